@@ -1,0 +1,69 @@
+"""Monte Carlo Batch Normalization: uncertainty from a trained network, with no retraining."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mcbn_jax import calibration, conformal, metrics, plot, prior, tau
+from mcbn_jax._standard_error import standard_error
+from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx
+from mcbn_jax.adapters._check import Report, check
+from mcbn_jax.kernel import predict, sample_outputs, summarize
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic
+from mcbn_jax.network import LayerStats, Network, Stats, from_functions
+from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.sampling import collect_stats, sample_and_predict, sample_stats
+from mcbn_jax.storage import load, save
+from mcbn_jax.streaming import predict_batches
+from mcbn_jax.thinning import thin
+
+if TYPE_CHECKING:
+    from mcbn_jax import models as models
+    from mcbn_jax import training as training
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "ClassificationPrediction",
+    "Gaussian",
+    "Heteroscedastic",
+    "LayerStats",
+    "Network",
+    "RegressionPrediction",
+    "Report",
+    "Stats",
+    "calibration",
+    "check",
+    "collect_stats",
+    "conformal",
+    "from_equinox",
+    "from_functions",
+    "from_haiku",
+    "from_keras",
+    "from_linen",
+    "from_nnx",
+    "load",
+    "metrics",
+    "plot",
+    "predict",
+    "predict_batches",
+    "prior",
+    "sample_and_predict",
+    "sample_outputs",
+    "sample_stats",
+    "save",
+    "standard_error",
+    "summarize",
+    "tau",
+    "thin",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`models` and `training` import linen and optax, so they load on first use."""
+        if name in ("models", "training"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

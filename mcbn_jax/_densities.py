@@ -1,0 +1,37 @@
+"""Elementwise scores of distributions, finite in value and gradient wherever they can be."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """A square root whose gradient at 0 is 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def normal_log_density(error: Float[Array, "..."], var: Float[Array, "..."]) -> Float[Array, "..."]:
+    safe = jnp.where(var == 0, 1, var)
+    density = -0.5 * (error**2 / safe + jnp.log(2 * math.pi * safe))
+    point_mass = jnp.where(error == 0, jnp.inf, -jnp.inf * jax.lax.stop_gradient(jnp.abs(error)))
+    return jnp.where(var == 0, point_mass, density)
+
+
+def normal_crps(error: Float[Array, "..."], var: Float[Array, "..."]) -> Float[Array, "..."]:
+    std = jnp.sqrt(jnp.where(var == 0, 1, var))
+    z = error / std
+    spread = math.sqrt(2 / math.pi) * jnp.exp(-0.5 * z**2) - 1 / math.sqrt(math.pi)
+    crps = error * jax.lax.erf(z / math.sqrt(2)) + std * spread
+    return jnp.where(var == 0, jnp.abs(error), crps)
+
+
+def mixture_log_density(error: Float[Array, "T ..."], var: Array) -> Float[Array, "..."]:
+    """Of an equal mixture of normals, given each component's error and variance."""
+    return jax.nn.logsumexp(normal_log_density(error, var), axis=0) - math.log(len(error))
+
+
+def entropy(log_probs: Float[Array, "... C"]) -> Float[Array, "..."]:
+    finite = jnp.where(jnp.isneginf(log_probs), 0, log_probs)
+    return 0.0 - (jnp.exp(log_probs) * finite).sum(-1)

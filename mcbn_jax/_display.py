@@ -1,0 +1,39 @@
+"""Short, readable reprs for objects that hold arrays."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from mcbn_jax._inputs import is_concrete
+
+
+def brief(value: Any) -> str:
+    """An array's first few values on one line."""
+    if not isinstance(value, jax.Array | np.ndarray) or not is_concrete(value):
+        return repr(value)
+    head = np.asarray(value.reshape(-1)[:5]).tolist()
+    text = ", ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in head)
+    return text if not value.ndim else f"[{text}{', ...' if value.size > 5 else ''}]"
+
+
+def one_line(self: Any) -> str:
+    """A `__repr__` for a dataclass of small arrays. It leaves out static fields at defaults."""
+    values = (
+        f"{field.name}={brief(getattr(self, field.name))}"
+        for field in dataclasses.fields(self)
+        if not (field.metadata.get("static") and getattr(self, field.name) == field.default)
+    )
+    return f"{type(self).__name__}({', '.join(values)})"
+
+
+def table(self: Any, names: tuple[str, ...]) -> str:
+    """A line for each named attribute, with its shape and its first values."""
+    leaves = jax.tree.leaves(self)
+    if not leaves or not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
+        return one_line(self)
+    values = {name: value for name in names if (value := getattr(self, name)) is not None}
+    width, shape_width = max(map(len, values)), max(len(str(v.shape)) for v in values.values())
+    lines = (f"  {k:{width}}  {v.shape!s:{shape_width}}  {brief(v)}" for k, v in values.items())
+    return "\n".join([type(self).__name__, *lines])

@@ -1,0 +1,111 @@
+"""Summaries of draws that merge, so that a prediction never holds all T outputs.
+
+Each is built from a tile of draws and `valid`, which is False for draws that only fill the tile.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+Valid = Bool[Array, " T"] | None
+
+
+def _masked(values: Float[Array, "T ..."], valid: Valid) -> Float[Array, "T ..."]:
+    if valid is None:
+        return values
+    return jnp.where(valid.reshape((-1,) + (1,) * (values.ndim - 1)), values, 0)
+
+
+def _sum(values: Float[Array, "T ..."], valid: Valid) -> Float[Array, "..."]:
+    return _masked(values, valid).sum(0)
+
+
+def as_vectors(values: Float[Array, "N ..."]) -> Float[Array, "N ... D"]:
+    """Outputs of shape [N] are vectors of one element."""
+    return values if values.ndim > 1 else values[..., None]
+
+
+def outer(values: Float[Array, "N ..."]) -> Float[Array, "N ... D D"]:
+    return as_vectors(values)[..., :, None] * as_vectors(values)[..., None, :]
+
+
+class Total(NamedTuple):
+    """A plain sum over the draws, of any pytree."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, values: Any, valid: Valid) -> Self:
+        return cls(jax.tree.map(lambda leaf: _sum(leaf, valid), values))
+
+    def merge(self, other: Self) -> "Total":
+        return Total(jax.tree.map(jnp.add, self.value, other.value))
+
+
+class Moments(NamedTuple):
+    """Centred moments, merged as in Chan, Golub and LeVeque (1979).
+
+    The mean is kept as an offset from one of the draws. A large mean then costs the variance no
+    digits, and equal draws have a variance of exactly 0.
+    """
+
+    size: Array
+    origin: Array
+    offset: Array
+    squares: Array
+    products: Array | None
+
+    @classmethod
+    def of(cls, values: Float[Array, "T ..."], valid: Valid, full_cov: bool = False) -> Self:
+        size = _sum(jnp.ones(len(values), values.dtype), valid)
+        origin = jax.lax.stop_gradient(values[0])
+        shifted = values - origin[None]
+        offset = _sum(shifted, valid) / jnp.maximum(size, 1)
+        centred = shifted - offset[None]
+        products = None
+        if full_cov:
+            vectors = jax.vmap(as_vectors)(_masked(centred, valid))
+            products = jnp.einsum("t...i,t...j->...ij", vectors, vectors, precision="highest")
+        return cls(size, origin, offset, _sum(centred**2, valid), products)
+
+    def merge(self, other: Self) -> "Moments":
+        size = self.size + other.size
+        share = other.size / jnp.maximum(size, 1)
+        gap = (other.origin - self.origin) + (other.offset - self.offset)
+        products = self.products
+        if products is not None:
+            products = products + other.products + self.size * share * outer(gap)
+        squares = self.squares + other.squares + self.size * share * gap**2
+        return Moments(size, self.origin, self.offset + share * gap, squares, products)
+
+    @property
+    def mean(self) -> Array:
+        return self.origin + self.offset
+
+    @property
+    def var(self) -> Array:
+        return self.squares / self.size
+
+
+class LogTotal(NamedTuple):
+    """A sum of exponentials, kept as `exp(top) * scaled` so that it cannot underflow."""
+
+    top: Array
+    scaled: Array
+
+    @classmethod
+    def of(cls, logs: Float[Array, "T ..."], valid: Valid) -> Self:
+        top = jax.lax.stop_gradient(jnp.maximum(logs.max(0), jnp.finfo(logs.dtype).min))
+        return cls(top, _sum(jnp.exp(logs - top[None]), valid))
+
+    def merge(self, other: Self) -> "LogTotal":
+        top = jnp.maximum(self.top, other.top)
+        scaled = self.scaled * jnp.exp(self.top - top) + other.scaled * jnp.exp(other.top - top)
+        return LogTotal(top, scaled)
+
+    def log_mean(self, count: int) -> Array:
+        empty = self.scaled == 0
+        log = self.top + jnp.log(jnp.where(empty, 1, self.scaled) / count)
+        return jnp.where(empty, -jnp.inf, log)

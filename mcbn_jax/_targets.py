@@ -1,0 +1,112 @@
+"""Lining targets and masks up with a prediction. What a mask leaves out is never checked."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mcbn_jax._inputs import AnyArray, as_array, is_concrete
+
+Shape = tuple[int, ...]
+
+
+def _aligned(y: Any, shape: Shape, name: str, hint: str = "") -> AnyArray:
+    """Adds or drops a last axis of one element, and never broadcasts."""
+    array = as_array(y, name)
+    if shape not in (array.shape, (*array.shape, 1)) and array.shape != (*shape, 1):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but the prediction calls for {shape}. "
+            f"Pass one for each row and output.{hint}"
+        )
+    return array.reshape(shape)
+
+
+def as_mask(where: Any, shape: Shape) -> AnyArray:
+    """`where`, which covers `shape` or its leading axes, broadcast to `shape`."""
+    if where is None:
+        return np.broadcast_to(True, shape)
+    mask = as_array(where, "where")
+    if mask.shape == (*shape, 1):
+        mask = mask.reshape(shape)
+    if mask.shape != shape[: mask.ndim]:
+        raise ValueError(
+            f"where has shape {mask.shape}, but must have the shape of y, {shape}, or of its "
+            "leading axes."
+        )
+    if not is_concrete(mask):
+        mask = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
+        return jnp.broadcast_to(mask != 0, shape)
+    host = np.asarray(mask)
+    if host.dtype != bool and not np.isin(host, (0, 1)).all():
+        raise ValueError("where must be a boolean mask, not weights or indices.")
+    if host.size and not host.any():
+        raise ValueError("where leaves out every element. It is True for the ones to keep.")
+    return np.broadcast_to(host.reshape(host.shape + (1,) * (len(shape) - host.ndim)) != 0, shape)
+
+
+def _mask(where: Any, shape: Shape) -> Bool[Array, "..."]:
+    """Without `where`, a traced program gets a broadcast and not a constant of full size."""
+    return jnp.ones(shape, bool) if where is None else jnp.asarray(as_mask(where, shape))
+
+
+def _refuse(invalid: np.ndarray, values: np.ndarray, message: str) -> None:
+    if invalid.any():
+        index = tuple(int(i) for i in np.argwhere(invalid)[0])
+        raise ValueError(f"{message} Found {values[index]} at index {index}.")
+
+
+def as_values(
+    y: Any, shape: Shape, where: Any = None, name: str = "y"
+) -> tuple[Float[Array, "..."], Bool[Array, "..."]]:
+    """Finite real targets of `shape`, zero where they are left out, and the mask."""
+    array = _aligned(y, shape, name)
+    if is_concrete(array, where):
+        host = np.asarray(array)
+        _refuse(
+            ~np.isfinite(host) & as_mask(where, shape),
+            host,
+            f"{name} must be finite. Drop the NaN and infinite ones, or mask them with `where=`.",
+        )
+    mask = _mask(where, shape)
+    values = jnp.asarray(array)
+    return jnp.where(mask, values.astype(jnp.promote_types(values.dtype, jnp.float32)), 0), mask
+
+
+def as_labels(
+    y: Any, shape: Shape, num_classes: int, where: Any = None, name: str = "y"
+) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
+    """Labels of `shape`, zero where they are left out, and the mask.
+
+    A traced label that is out of range becomes `num_classes`, which `pick` turns into NaN.
+    """
+    array = _aligned(y, shape, name, " For one-hot labels pass y.argmax(-1).")
+
+    def invalid(labels: Any) -> Any:
+        labels = labels.astype(np.float32)
+        return ~((labels >= 0) & (labels < num_classes) & (labels == labels.round()))
+
+    if is_concrete(array, where):
+        host = np.asarray(array)
+        _refuse(
+            invalid(host) & as_mask(where, shape),
+            host,
+            f"{name} has labels out of range: they must be whole numbers from 0 to "
+            f"{num_classes - 1}. Renumber them, or mask a void label with `where=`.",
+        )
+    mask = _mask(where, shape)
+    labels = jnp.asarray(array)
+    labels = jnp.where(invalid(labels), num_classes, labels.astype(jnp.int32))
+    return jnp.where(mask, labels, 0), mask
+
+
+def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Array, "..."]:
+    """Each label's entry on the last axis, or NaN for a label past its end."""
+    picked = jnp.take_along_axis(values, labels[..., None], -1, mode="fill", fill_value=jnp.nan)
+    return picked[..., 0]
+
+
+def masked_mean(values: Array, mask: Bool[Array, "..."]) -> Float[Array, ""]:
+    if not values.size:
+        raise ValueError("y has no rows, so there is nothing to score or fit. Pass at least one.")
+    return jnp.where(mask, values, 0).sum() / mask.sum()

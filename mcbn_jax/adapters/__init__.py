@@ -1,0 +1,119 @@
+"""Networks from each framework's models. A framework is imported when its adapter is used.
+
+Every adapter keeps one contract: `apply(params, batch_stats(params, b), b)` is the framework's own
+training-mode output on `b` with dropout off, and the user's model is left as it was.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from mcbn_jax._errors import require
+from mcbn_jax.adapters._base import Kwargs, Layers
+from mcbn_jax.adapters._network import network_of
+from mcbn_jax.network import Network
+
+
+def from_linen(
+    module: Any,
+    *,
+    method: str | Callable[..., Any] | None = None,
+    train_kwargs: Kwargs = None,
+    eval_kwargs: Kwargs = None,
+    layers: Layers = None,
+) -> Network:
+    """Makes a `Network` from a linen module. Its `params` are the whole variables dict.
+
+    The flags `train`, `training`, `is_training`, `use_running_average`, `deterministic` and
+    `inference` are found among the call's arguments and the module's attributes.
+
+    Args:
+        module: The unbound module.
+        method: As in `module.apply`.
+        train_kwargs: Further keywords of the training call, which shows what layers are live.
+        eval_kwargs: Further keywords of the inference call, which must turn off dropout.
+        layers: Which layers are stochastic: path prefixes, or a predicate on the path. The rest
+            keep their running statistics. By default, all that used batch statistics in training.
+
+    Example:
+        >>> model = mcbn.models.MLP()
+        >>> params = model.init(jax.random.key(0), jnp.ones((2, 3)))
+        >>> net = mcbn.from_linen(model, layers=["norm_1"])
+        >>> list(net.batch_stats(params, jnp.eye(3)))
+        ['norm_1']
+    """
+    from mcbn_jax.adapters._linen import Linen
+
+    return network_of(Linen(module, method, train_kwargs, eval_kwargs, layers))
+
+
+def from_nnx(
+    model: Any, *, train_kwargs: Kwargs = None, eval_kwargs: Kwargs = None, layers: Layers = None
+) -> tuple[Network, Any]:
+    """Makes `(net, params)` from an NNX module, also inside `nnx.jit`.
+
+    `params` is a snapshot of `nnx.state(model)`. Where no layer is in training mode, as after
+    `model.eval()`, all are taken to be stochastic. Where some are, the others stay frozen.
+    The keywords are those of `from_linen`.
+    """
+    from flax import nnx
+
+    from mcbn_jax.adapters._nnx import NNX, snapshot
+
+    return network_of(NNX(model, train_kwargs, eval_kwargs, layers)), snapshot(nnx.state(model))
+
+
+def from_haiku(
+    transformed: Any,
+    *,
+    train_kwargs: Kwargs = None,
+    eval_kwargs: Kwargs = None,
+    layers: Layers = None,
+) -> Network:
+    """Makes a `Network` from `hk.transform_with_state`. Its `params` are `(params, state)`.
+
+    Paths are Haiku's module names without their `~` components. The keywords are those of
+    `from_linen`. Needs the `haiku` extra.
+    """
+    require("haiku", "haiku")
+    from mcbn_jax.adapters._haiku import Haiku
+
+    return network_of(Haiku(transformed, train_kwargs, eval_kwargs, layers))
+
+
+def from_equinox(model: Any, state: Any, *, layers: Layers = None) -> tuple[Network, Any]:
+    """Makes `(net, params)` from an Equinox model whose layers have `mode="batch"`.
+
+    The model is called on one row, as `model(x, state)`, and returns `(outputs, state)`. `params`
+    is `(eqx.filter(model, eqx.is_array), state)`. Frozen layers follow the rule of `from_nnx`, and
+    `layers` is as in `from_linen`. Needs the `equinox` extra.
+    """
+    equinox = require("equinox", "equinox")
+    from mcbn_jax.adapters._equinox import Equinox
+
+    net = network_of(Equinox(model, state, layers))
+    # Using a `State` invalidates it, so the user's next training step must not share this one.
+    return net, (equinox.filter(model, equinox.is_array), jax.tree.map(lambda leaf: leaf, state))
+
+
+def from_keras(model: Any, *, layers: Layers = None) -> tuple[Network, Any]:
+    """Makes `(net, params)` from a Keras 3 model on the JAX backend.
+
+    `params` is a copy of the trainable and the non-trainable values, as two lists. Layers with
+    `trainable=False` stay frozen, and `layers` is as in `from_linen`. If the model ends in a
+    softmax, predict with `Categorical(from_logits=False)`. Needs the `keras` extra.
+    """
+    if "keras" not in sys.modules:
+        raise TypeError(f"model must be a Keras 3 model, but got {type(model).__name__}.")
+    backend = sys.modules["keras"].backend.backend()
+    if backend != "jax":
+        raise ValueError(
+            f"Keras is running on its {backend} backend, and MCBN needs to trace the model with "
+            "JAX. Set KERAS_BACKEND=jax before importing keras, and load the model again."
+        )
+    from mcbn_jax.adapters._keras import Keras
+
+    adapter = Keras(model, layers)
+    return network_of(adapter), adapter.params()

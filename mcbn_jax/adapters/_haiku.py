@@ -1,0 +1,116 @@
+"""Haiku: an interceptor on `hk.BatchNorm.__call__`, with slots in the state."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import haiku as hk
+import jax.numpy as jnp
+
+from mcbn_jax._errors import ModelError
+from mcbn_jax.adapters import _flags
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
+from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype, temporarily
+from mcbn_jax.adapters._slots import Slots
+from mcbn_jax.network import LayerStats
+
+_MEAN = "/~/mean_ema"
+_NEEDS_PAIR = "Pass the pair (params, state), as `init` of hk.transform_with_state returns it"
+
+
+def _path(module_name: str) -> str:
+    """Haiku puts `~` in the name of a module that was made in its parent's constructor."""
+    return module_name.replace("/~/", "/")
+
+
+class Haiku(Adapter):
+    def __init__(
+        self, transformed: Any, train_kwargs: Kwargs, eval_kwargs: Kwargs, layers: Layers
+    ) -> None:
+        if not isinstance(transformed, hk.TransformedWithState):
+            raise TypeError(
+                "transformed must come from hk.transform_with_state, since batch normalization "
+                f"has state, but got {type(transformed).__name__}."
+            )
+        self.apply = transformed.apply
+        self.function = getattr(self.apply, "_original_fn", self.apply)
+        self.takes_key = "rng" in _flags.parameters(self.apply)
+        self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
+        super().__init__((self.function, self.takes_key, self.kwargs), layers)
+
+    def run(
+        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
+    ) -> tuple[Any, dict[str, Slots]]:
+        is_pair = isinstance(params, tuple | list) and len(params) == 2
+        weights, stored = params if is_pair else (params, {})
+        if not isinstance(weights, Mapping) or not isinstance(stored, Mapping):
+            raise ModelError(f"params is a {type(params).__name__}. {_NEEDS_PAIR}.")
+        names = [name.removesuffix(_MEAN) for name in stored if name.endswith(_MEAN)]
+        state = dict(stored)
+        for name in names:
+            state[name] = {**stored.get(name, {}), this.name: slots.get(_path(name), jnp.zeros(()))}
+
+        def interceptor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if context.orig_class is not hk.BatchNorm or context.method_name != "__call__":
+                return call(*args, **kwargs)
+            layer = context.module
+            if layer.module_name not in names:
+                raise ModelError(
+                    f"params has no state (batch_stats) for layer {_path(layer.module_name)!r}. "
+                    f"{_NEEDS_PAIR} with is_training=True. Under hk.lift, use hk.transparent_lift."
+                )
+            return _batch_norm(this, call, layer, *args, **kwargs)
+
+        kwargs = _flags.call_flags(self.function, this.training) | self.kwargs[this.training]
+        apply = functools.partial(self.apply, weights, state, *[this.key] * self.takes_key)
+        with hk.intercept_methods(interceptor):
+            outputs, state = apply(*arguments(x), **kwargs)
+        return outputs, {_path(n): state[n][this.name] for n in names if _path(n) in slots}
+
+
+class _Average:
+    """Stands in for a moving average: it holds the last value, or the one to replay."""
+
+    def __init__(self, average: Any = None) -> None:
+        self.average = average
+
+    def __call__(self, value: Any) -> None:
+        self.average = value
+
+
+def _batch_norm(
+    this: Pass,
+    call: Callable[..., Any],
+    layer: Any,
+    inputs: Any,
+    is_training: bool,
+    test_local_stats: bool = False,
+    scale: Any = None,
+    offset: Any = None,
+) -> Any:
+    path, ndim = _path(layer.module_name), inputs.ndim
+    reduced = set(range(ndim)) - {layer.channel_index % ndim} if layer.axis is None else layer.axis
+    reduced = sorted(axis % ndim for axis in reduced)
+    shape = tuple(size for axis, size in enumerate(inputs.shape) if axis not in reduced)
+    live = bool(is_training or test_local_stats)
+    this.note(path, Call(live, False, shape, stats_dtype(inputs.dtype), one_pass=True))
+    slots = hk.get_state(this.name)
+    if not isinstance(slots, Slots):
+        return call(inputs, False, False, scale, offset)
+
+    def run(training: bool, mean: _Average, var: _Average) -> Any:
+        axes = bound_axes(layer.cross_replica_axis) or None
+        with temporarily(layer, mean_ema=mean, var_ema=var, cross_replica_axis=axes):
+            return call(inputs, training, False, scale, offset)
+
+    def capture() -> tuple[Any, LayerStats]:
+        mean, var = _Average(), _Average()
+        y = run(True, mean, var)
+        return y, LayerStats(mean.average, jnp.maximum(var.average, 0))  # Rounding can pass 0.
+
+    def replay(stats: LayerStats) -> Any:
+        return run(False, *(_Average(jnp.expand_dims(part, reduced)) for part in stats))
+
+    y, slots = this.normalize(slots, capture, replay)
+    hk.set_state(this.name, slots)
+    return y

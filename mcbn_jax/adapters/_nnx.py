@@ -1,0 +1,179 @@
+"""Flax NNX: a hook class above `nnx.BatchNorm`, on a copy of the model made inside the trace."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mcbn_jax._errors import ModelError, no_batch_norm
+from mcbn_jax.adapters import _flags
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
+from mcbn_jax.adapters._hooks import (
+    Call,
+    Pass,
+    arguments,
+    bound_axes,
+    stats_dtype,
+    temporarily,
+    with_hook,
+)
+from mcbn_jax.adapters._plan import refusal
+from mcbn_jax.adapters._slots import Slots
+from mcbn_jax.network import LayerStats
+
+_SLOTS = tuple(f"mcbn_{name}" for name in Slots._fields)
+
+
+def snapshot(state: Any) -> Any:
+    """The same arrays in new Variables. `nnx.split` and `nnx.merge` share the user's."""
+    return jax.tree.map(lambda leaf: leaf, state)
+
+
+def _modules(model: Any) -> dict[str, Any]:
+    nodes = nnx.iter_graph(model)
+    return {"/".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Module)}
+
+
+class NNX(Adapter):
+    def __init__(
+        self, model: Any, train_kwargs: Kwargs, eval_kwargs: Kwargs, layers: Layers
+    ) -> None:
+        if not isinstance(model, nnx.Module):
+            raise TypeError(
+                f"model must be an instance of flax.nnx.Module, but got {type(model).__name__}. "
+                "For a linen module use `from_linen`."
+            )
+        self.graphdef = nnx.graphdef(model)
+        self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
+        super().__init__((self.graphdef, self.kwargs), layers)
+        modules = _modules(model)
+        for path, module in modules.items():
+            names = [name for name, v in vars(module).items() if isinstance(v, nnx.BatchStat)]
+            is_norm = all(any(word in name for name in names) for word in ("mean", "var"))
+            if is_norm and not isinstance(module, nnx.BatchNorm) and self.selects(path):
+                raise refusal(
+                    path,
+                    "keeps a mean and a variance as BatchStat but is not an nnx.BatchNorm",
+                    "Wrap the model with `from_functions`",
+                )
+        if not any(isinstance(module, nnx.BatchNorm) for module in modules.values()):
+            raise no_batch_norm()
+
+    def run(
+        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
+    ) -> tuple[Any, dict[str, Slots]]:
+        result = self._run(params, x, this, slots, everywhere=not this.training)
+        if this.training and not any(c.live for calls in this.seen.values() for c in calls):
+            this.seen.clear()  # Inner modules may hold flags of their own.
+            self._run(params, x, this, slots, everywhere=True)
+        return result
+
+    def _run(
+        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots], everywhere: bool
+    ) -> tuple[Any, dict[str, Slots]]:
+        try:
+            model = nnx.merge(self.graphdef, snapshot(params))
+        except (ValueError, TypeError, KeyError) as error:
+            raise ModelError(
+                "params is not the whole state of this model, with its batch_stats (BatchStat "
+                "variables). Pass what `from_nnx` returned, or nnx.state(model)."
+            ) from error
+        modules = _modules(model)
+        norms = {path: m for path, m in modules.items() if isinstance(m, nnx.BatchNorm)}
+        # `.eval()` erases which layers were frozen: where none is live, all are.
+        if all(layer.use_running_average for layer in norms.values()):
+            for layer in norms.values():
+                layer.use_running_average = False
+        for module in modules.values() if everywhere else [model]:
+            vars(module).update(_flags.attribute_flags(module, this.training))
+        if not this.training:
+            model.eval()
+
+        for path, layer in norms.items():
+            object.__setattr__(layer, "__class__", with_hook(type(layer), _Hook))
+            layer.mcbn_tag = _Tag(this, path, layer.mean.shape)
+            if path in slots:
+                for name, value in zip(_SLOTS, slots[path], strict=True):
+                    setattr(layer, name, type(layer.mean)(value))
+
+        kwargs = _flags.call_flags(model.__call__, this.training) | self.kwargs[this.training]
+        rngs = _flags.parameters(model.__call__).get("rngs")
+        if rngs and "rngs" not in kwargs and (this.training or rngs.default is rngs.empty):
+            kwargs["rngs"] = nnx.Rngs(this.key)
+        outputs = model(*arguments(x), **kwargs)
+        return outputs, {path: _slots_of(norms[path]) for path in slots}
+
+
+def _slots_of(layer: Any) -> Slots:
+    return Slots(*(getattr(layer, name)[...] for name in _SLOTS))
+
+
+@dataclass(frozen=True)
+class _Tag:
+    """Static, and equal to no other pass's, so that `nnx.jit` traces the layer anew."""
+
+    this: Pass
+    path: str
+    shape: tuple[int, ...]
+
+
+@jax.custom_jvp
+def _with_gradient_of(value: LayerStats, proxy: LayerStats) -> LayerStats:
+    return value
+
+
+_with_gradient_of.defjvp(lambda primals, tangents: (_with_gradient_of(*primals), tangents[1]))
+
+
+class _Hook(nnx.BatchNorm):
+    mcbn_tag: _Tag
+
+    def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
+        this, call = self.mcbn_tag.this, super().__call__
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        dtype = stats_dtype(x.dtype if self.dtype is None else self.dtype)
+        this.note(
+            self.mcbn_tag.path,
+            Call(not frozen, mask is not None, self.mcbn_tag.shape, dtype, self.use_fast_variance),
+        )
+        if not hasattr(self, _SLOTS[0]):
+            return call(x, True, mask=mask)
+
+        def capture() -> tuple[Any, LayerStats]:
+            mean, var = (nnx.BatchStat(jnp.zeros(self.mean.shape, dtype)) for _ in range(2))
+            axes = bound_axes(self.axis_name) or None
+            with temporarily(self, mean=mean, var=var, momentum=0.0, axis_name=axes):
+                y = call(x, False, mask=mask)
+                # NNX stops the gradient of what it stores, and the prior needs it.
+                proxy = self._moments(x.astype(self.dtype or dtype).astype(dtype), mask)
+            return y, _with_gradient_of(LayerStats(mean[...], var[...]), proxy)
+
+        def replay(stats: LayerStats) -> Any:
+            promote = self.promote_dtype
+
+            def keep_stats(args: Any, **kwargs: Any) -> Any:
+                """Inference would round them to a bfloat16 layer's dtype. Training does not."""
+                x, _, _, *affine = promote(args, **kwargs)
+                return x, *stats, *affine
+
+            with temporarily(self, promote_dtype=keep_stats):
+                return call(x, True, mask=mask)
+
+        y, slots = this.normalize(_slots_of(self), capture, replay)
+        for name, value in zip(_SLOTS, slots, strict=True):
+            getattr(self, name)[...] = value
+        return y
+
+    def _moments(self, x: Any, mask: Any) -> LayerStats:
+        axes = tuple(i for i in range(x.ndim) if i != self.axis % x.ndim)
+
+        def average(values: Any) -> Any:
+            mean = values.mean(axes, where=None if mask is None else mask.astype(bool))
+            if self.axis_name is None:
+                return mean
+            return jax.lax.pmean(mean, self.axis_name, axis_index_groups=self.axis_index_groups)
+
+        mean = average(x)
+        return LayerStats(mean, average((x - jnp.expand_dims(mean, axes)) ** 2))

@@ -1,0 +1,96 @@
+"""Split-conformal intervals and label sets (Lei et al., 2018; Sadinle et al., 2019).
+
+They cover with probability at least `level`, whatever the model, if the calibration rows are
+exchangeable with the queries and were used for nothing else: no training, no τ, no temperature.
+"""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mcbn_jax._inputs import as_positive, check_level, is_concrete
+from mcbn_jax._outputs import per_output
+from mcbn_jax._targets import pick
+from mcbn_jax.metrics._elements import check_kind, classification, regression
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+
+__all__ = ["fit", "interval", "label_sets"]
+
+
+def fit(prediction: Prediction, y: Any, *, level: float, where: Any = None) -> Float[Array, "..."]:
+    """The `ceil((n + 1) * level)`-th smallest of n calibration scores, or infinity if n is too few.
+
+    The score is `|y - mean| / std` for regression, and `1 - probs[y]` for classification.
+
+    Args:
+        prediction: The prediction on the calibration rows.
+        y: Their targets.
+        level: The coverage wanted, such as 0.9.
+        where: Which targets to use, with the shape of `y` or of its leading axes.
+
+    Returns:
+        The threshold: a scalar, or one for each output of a regression with several.
+
+    Example:
+        >>> standard_normals = mcbn.summarize(jnp.zeros((1, 19)), mcbn.Gaussian(tau=1.0))
+        >>> mcbn.conformal.fit(standard_normals, jnp.arange(1, 20), level=0.9).item()
+        18.0
+    """
+    check_level(level)
+    if isinstance(prediction, ClassificationPrediction):
+        log_probs, labels, mask = classification(prediction, y, where)
+        scores, width = _label_scores(pick(log_probs, labels)), 1
+    else:
+        error, var, mask = regression(prediction, y, where)
+        scores = jnp.where(error == 0, 0 * var, jnp.abs(error) / jnp.sqrt(var))
+        width = scores.shape[-1] if scores.ndim > 1 else 1
+    scores, mask = jnp.where(mask, scores, jnp.inf).reshape(-1, width), mask.reshape(-1, width)
+    unknown = jnp.isnan(scores).any(0)
+    if is_concrete(unknown) and unknown.any():
+        raise ValueError("prediction holds NaN. Drop those rows, or mask them with `where=`.")
+    ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
+    rank = _rank(mask.sum(0), len(scores), level)
+    threshold = jnp.where(unknown, jnp.nan, ordered[rank - 1, jnp.arange(width)])
+    return threshold[0] if width == 1 else threshold
+
+
+def _rank(counts: Array, most: int, level: Any) -> Array:
+    """In exact arithmetic, since in floating point 0.07 * 100 is more than 7."""
+    if not is_concrete(level):
+        return jnp.ceil((counts + 1) * level * (1 - 2**-23)).astype(int)
+    exact = Fraction(str(np.asarray(level)[()])).limit_denominator(10**9)
+    if is_concrete(counts):
+        return jnp.array([math.ceil((n + 1) * exact) for n in counts.tolist()])
+    ranks = -(-np.arange(1, most + 2) * exact.numerator // exact.denominator)
+    return jnp.asarray(ranks)[counts]
+
+
+def _label_scores(log_probs: Array) -> Array:
+    return jnp.maximum(-jnp.expm1(log_probs), 0)
+
+
+def interval(
+    prediction: RegressionPrediction, threshold: Any
+) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
+    """`mean ± threshold * std`, as `(low, high)`."""
+    check_kind(prediction, RegressionPrediction)
+    threshold = as_positive(threshold, "threshold", zero=True, infinite=True)
+    factor = per_output(threshold, "threshold", prediction.mean.shape)
+    half_width = jnp.where(jnp.isinf(factor), jnp.inf, factor * prediction.std)
+    return prediction.mean - half_width, prediction.mean + half_width
+
+
+def label_sets(prediction: ClassificationPrediction, threshold: Any) -> Bool[Array, "N ... C"]:
+    """The labels with `1 - probs <= threshold`. A set may be empty.
+
+    `Bernoulli` gains a last axis for the labels 0 and 1. Where `probs` is NaN, no label is ruled out.
+    """
+    check_kind(prediction, ClassificationPrediction)
+    threshold = as_positive(threshold, "threshold", zero=True, infinite=True)
+    if threshold.ndim:
+        raise ValueError(f"threshold must be a scalar, but has shape {threshold.shape}.")
+    return ~(_label_scores(prediction._by_class) > threshold)

@@ -1,0 +1,86 @@
+"""The paper's normalized scores: 0% for a constant variance, 100% for the best at each point."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from mcbn_jax import _densities
+from mcbn_jax._fitting import variances
+from mcbn_jax._targets import masked_mean
+from mcbn_jax.likelihoods import Gaussian
+from mcbn_jax.metrics._elements import Scalar, check_kind, regression
+from mcbn_jax.metrics._scores import crps, log_likelihood
+from mcbn_jax.predictions import RegressionPrediction
+
+
+def constant_baseline(
+    prediction: RegressionPrediction,
+    val_prediction: RegressionPrediction,
+    y_val: Any,
+    *,
+    objective: str = "crps",
+    where: Any = None,
+) -> RegressionPrediction:
+    """The paper's CUBN: the mean of `prediction`, with one variance for each output.
+
+    Args:
+        prediction: The prediction to be judged, on test rows.
+        val_prediction: The same model's prediction on validation rows.
+        y_val: Their targets, to which the variance is fitted.
+        objective: `"crps"`, as in the paper, or `"nll"`.
+        where: Which validation targets to use.
+    """
+    check_kind(prediction, RegressionPrediction)
+    check_kind(val_prediction, RegressionPrediction, "val_prediction")
+    mean = prediction.mean
+    if mean.shape[1:][-1:] != val_prediction.mean.shape[1:][-1:]:
+        raise ValueError(
+            f"prediction has shape {mean.shape} and val_prediction {val_prediction.mean.shape}. "
+            "Both must have the same outputs, from one model."
+        )
+    data = variances.residuals(val_prediction.mean[None], y_val, Gaussian(1.0), objective, where)
+    noise = variances.fit(data, objective, False)[0]
+    return RegressionPrediction(mean, jnp.zeros_like(mean), jnp.broadcast_to(noise, mean.shape))
+
+
+def optimal_crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scalar:
+    """The CRPS if each error e had its best variance, `e² / ln 2`. That is `0.5949 |e|`."""
+    error, _, mask = regression(prediction, y, where)
+    return masked_mean(jnp.abs(error), mask) * math.erf(math.sqrt(math.log(2) / 2))
+
+
+def optimal_log_likelihood(
+    prediction: RegressionPrediction, y: Any, *, where: Any = None
+) -> Scalar:
+    """The log-likelihood if each error e had its best variance, `e²`.
+
+    An exact hit would score infinity, so no error counts as less than float rounding.
+    """
+    error, _, mask = regression(prediction, y, where)
+    precision = jnp.finfo(error.dtype)
+    rounding = precision.eps * masked_mean(jnp.abs(prediction.mean), mask)
+    var = jnp.maximum(jnp.where(error == 0, rounding, error) ** 2, precision.tiny)
+    return masked_mean(_densities.normal_log_density(jnp.sqrt(var), var), mask)
+
+
+def normalized_crps(
+    prediction: RegressionPrediction, baseline: RegressionPrediction, y: Any, *, where: Any = None
+) -> Scalar:
+    """`100 * (crps - baseline's) / (optimal - baseline's)`, on the means. Higher is better.
+
+    `baseline` comes from `constant_baseline`.
+    """
+    check_kind(baseline, RegressionPrediction, "baseline")
+    lower, upper = crps(baseline, y, where=where), optimal_crps(prediction, y, where=where)
+    return 100 * (crps(prediction, y, where=where) - lower) / (upper - lower)
+
+
+def normalized_log_likelihood(
+    prediction: RegressionPrediction, baseline: RegressionPrediction, y: Any, *, where: Any = None
+) -> Scalar:
+    """Like `normalized_crps`, for the log-likelihood of one Gaussian."""
+    check_kind(baseline, RegressionPrediction, "baseline")
+    lower = log_likelihood(baseline, y, where=where)
+    upper = optimal_log_likelihood(prediction, y, where=where)
+    return 100 * (log_likelihood(prediction, y, where=where) - lower) / (upper - lower)

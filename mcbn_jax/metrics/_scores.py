@@ -1,0 +1,82 @@
+"""Errors and proper scoring rules."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from mcbn_jax import _densities, _outputs
+from mcbn_jax._moments import Moments
+from mcbn_jax._targets import as_values, masked_mean, pick
+from mcbn_jax.kernel import summarize
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Likelihood
+from mcbn_jax.metrics._elements import Scalar, classification, hits, regression
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+
+
+def rmse(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scalar:
+    """The root mean squared error of the predictive mean."""
+    error, _, mask = regression(prediction, y, where)
+    return jnp.sqrt(masked_mean(error**2, mask))
+
+
+def crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scalar:
+    """The continuous ranked probability score of one Gaussian, in y's units. Lower is better.
+
+    With `z = (y - mean) / std` it is `std * (z * (2 Φ(z) - 1) + 2 φ(z) - 1 / sqrt(π))`.
+
+    Example:
+        >>> standard_normal = mcbn.summarize([[0.0]], mcbn.Gaussian(tau=1.0))
+        >>> print(f"{mcbn.metrics.crps(standard_normal, [0.0]):.5f}")
+        0.23369
+    """
+    error, var, mask = regression(prediction, y, where)
+    return masked_mean(_densities.normal_crps(error, var), mask)
+
+
+def log_likelihood(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
+    """The mean of `prediction.log_prob(y)`: for regression, under one Gaussian."""
+    if isinstance(prediction, ClassificationPrediction):
+        log_probs, labels, mask = classification(prediction, y, where)
+        return masked_mean(pick(log_probs, labels), mask)
+    error, var, mask = regression(prediction, y, where)
+    return masked_mean(_densities.normal_log_density(error, var), mask)
+
+
+def nll(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
+    """The negative of `log_likelihood`."""
+    return -log_likelihood(prediction, y, where=where)
+
+
+def mixture_log_likelihood(
+    samples: Any, y: Any, likelihood: Likelihood, *, where: Any = None
+) -> Scalar:
+    """The paper's PLL: the mean of `log E_t[p(y | draw t)]`, output by output.
+
+    For regression that is a mixture of T Gaussians, whose means `variance_scale` has widened.
+    """
+    if isinstance(likelihood, Categorical | Bernoulli):
+        return log_likelihood(summarize(samples, likelihood), y, where=where)
+    means, noise = _outputs.means_and_noise(_outputs.as_samples(samples, likelihood), likelihood)
+    y, mask = as_values(y, means.shape[1:], where)
+    means, noise = jnp.where(mask[None], means, 0), jnp.where(mask[None], noise, 1)
+    mean = Moments.of(means, None).mean
+    scale = _outputs.per_output(likelihood.variance_scale, "variance_scale", y.shape)
+    errors = (y - mean)[None] - _densities.safe_sqrt(scale)[None] * (means - mean[None])
+    return masked_mean(_densities.mixture_log_density(errors, noise), mask)
+
+
+def accuracy(prediction: ClassificationPrediction, y: Any, *, where: Any = None) -> Scalar:
+    """The share of labels that are predicted."""
+    log_probs, labels, mask = classification(prediction, y, where)
+    return masked_mean(hits(log_probs, labels), mask)
+
+
+def brier(prediction: ClassificationPrediction, y: Any, *, where: Any = None) -> Scalar:
+    """`Σ_c (probs_c - [y = c])²`, from 0 to 2. For `Bernoulli`, `(probs - y)²`, from 0 to 1."""
+    log_probs, labels, mask = classification(prediction, y, where)
+    missing = jnp.expm1(pick(log_probs, labels)) ** 2
+    if prediction.log_complement is not None:
+        return masked_mean(missing, mask)
+    classes = jnp.broadcast_to(jnp.arange(log_probs.shape[-1]), log_probs.shape)
+    others = jnp.where(classes == labels[..., None], 0, jnp.exp(2 * log_probs)).sum(-1)
+    return masked_mean(missing + others, mask)

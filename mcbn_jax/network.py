@@ -1,0 +1,72 @@
+"""The one seam between a model and the rest of the library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from jaxtyping import Array, Float
+
+
+class LayerStats(NamedTuple):
+    """One layer's batch mean and biased variance, at least float32, without epsilon.
+
+    Both have the shape of the layer's features, behind any axis that `scan` or `vmap` stacks.
+    In a set of T draws they have a leading axis of that length.
+    """
+
+    mean: Float[Array, "..."]
+    var: Float[Array, "..."]
+
+
+Stats: TypeAlias = dict[str, LayerStats]
+"""The statistics of every stochastic layer.
+
+A key is the layer's path joined by `/`. Later calls of a shared layer add `#1`, `#2`, ...
+"""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Network:
+    """A model as MCBN sees it: a pair of pure functions, each for one draw.
+
+    It holds no arrays and compares by value, so it is an ordinary argument of a jitted function,
+    and one that is built again does not recompile. Callables given to it compare by identity.
+
+    Attributes:
+        batch_stats: `(params, batch) -> Stats`, the statistics of a training-mode pass.
+        apply: `(params, stats, x) -> outputs`, the inference pass under those statistics.
+    """
+
+    batch_stats: Callable[[Any, Any], Stats]
+    apply: Callable[[Any, Stats, Any], Any]
+
+
+def from_functions(
+    batch_stats: Callable[[Any, Any], Stats], apply: Callable[[Any, Stats, Any], Any]
+) -> Network:
+    """Makes a `Network` from a model written in plain JAX.
+
+    Define the functions once: a new closure is a new network, and compiles again.
+
+    Args:
+        batch_stats: `(params, batch) -> {name: LayerStats(mean, var)}`. Each layer must see
+            activations that were normalized by the same batch.
+        apply: `(params, stats, x) -> outputs`. It must treat the rows of `x` independently.
+            Both functions get a tuple of inputs as one argument.
+
+    Example:
+        >>> def batch_stats(params, batch):
+        ...     return {"norm": mcbn.LayerStats(batch.mean(0), batch.var(0))}
+        >>> def apply(params, stats, x):
+        ...     return (x - stats["norm"].mean[None]) / stats["norm"].var[None] ** 0.5
+        >>> net = mcbn.from_functions(batch_stats, apply)
+        >>> stats = net.batch_stats(None, jnp.array([[0.0], [2.0]]))
+        >>> net.apply(None, stats, jnp.array([[2.0]])).item()
+        1.0
+    """
+    for name, function in {"batch_stats": batch_stats, "apply": apply}.items():
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, but got {type(function).__name__}.")
+    return Network(batch_stats, apply)

@@ -1,0 +1,85 @@
+"""The prior, and the identity `std_variance * 2 * num_data * tau * l2 = 1`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mcbn_jax import _pytree
+from mcbn_jax._display import one_line
+from mcbn_jax._inputs import as_positive, is_concrete
+
+
+def scalar(value: Any, name: str, **allowed: bool) -> Any:
+    array = as_positive(value, name, **allowed)
+    if array.size != 1:
+        raise ValueError(
+            f"{name} must be a scalar, but has shape {array.shape}. The objective has one for all "
+            "outputs and units."
+        )
+    return array.reshape(())
+
+
+@_pytree.register
+@dataclass(frozen=True)
+class Prior:
+    """Independent priors on every unit: `μ_B ~ N(0, mean_variance)`, `σ_B ~ N(0, std_variance)`.
+
+    Attributes:
+        mean_variance: A variance, or `inf` for a flat prior.
+        std_variance: Likewise.
+    """
+
+    mean_variance: Any
+    std_variance: Any
+
+    def __post_init__(self) -> None:
+        for name in ("mean_variance", "std_variance"):
+            object.__setattr__(self, name, scalar(getattr(self, name), name, infinite=True))
+
+    __repr__ = one_line
+
+
+def _remaining_factor(num_data: Any, first: Any, second: Any) -> Float[Array, ""]:
+    return 1 / (2 * jnp.asarray(scalar(num_data, "num_data")) * first * second)
+
+
+def _std_variance(prior: Prior) -> Any:
+    if is_concrete(prior) and np.isfinite(prior.mean_variance):
+        raise ValueError(
+            "prior has a finite mean_variance, and that term's gradient lies along the mean input, "
+            "so no weight decay equals it. Use Prior(inf, std_variance), or train with `regularizer`."
+        )
+    return jnp.where(jnp.isinf(prior.mean_variance), prior.std_variance, jnp.nan)
+
+
+def from_l2(l2: Any, *, num_data: Any, tau: Any) -> Prior:
+    """The prior that the penalty `l2 * Σ ||W||²` implies: `Prior(inf, 1 / (2 N τ l2))`.
+
+    It assumes white inputs to each layer and a large batch; `gradient_agreement` tests that.
+
+    Args:
+        l2: λ. `optax.add_decayed_weights(c)` ahead of the optimizer is λ = c / 2. AdamW's
+            decoupled decay is not an L2 penalty.
+        num_data: N, the number of training rows.
+        tau: The noise precision in the units of training, or 1 for classification.
+
+    Example:
+        >>> mcbn.prior.from_l2(1e-4, num_data=1000, tau=5.0)
+        Prior(mean_variance=inf, std_variance=1)
+    """
+    l2, tau = scalar(l2, "l2", zero=True), scalar(tau, "tau")
+    return Prior(np.inf, _remaining_factor(num_data, tau, l2))
+
+
+def to_l2(prior: Prior, *, num_data: Any, tau: Any) -> Float[Array, ""]:
+    """The inverse of `from_l2`: `1 / (2 N τ std_variance)`, for a flat prior on the means."""
+    return _remaining_factor(num_data, scalar(tau, "tau"), _std_variance(prior))
+
+
+def implied_tau(prior: Prior, l2: Any, *, num_data: Any) -> Float[Array, ""]:
+    """The τ under which a prior and a weight decay agree: `1 / (2 N l2 std_variance)`."""
+    variance = scalar(_std_variance(prior), "prior.std_variance")
+    return _remaining_factor(num_data, scalar(l2, "l2"), variance)

@@ -1,0 +1,62 @@
+"""Draw once where the training data is, and serve where it is not. The format is in the manual."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mcbn_jax._inputs import as_count, is_concrete
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.network import Stats
+from mcbn_jax.storage import _archive, _format
+
+__all__ = ["load", "save"]
+
+
+def save(
+    path: str | os.PathLike[str],
+    stats: Stats,
+    likelihood: Likelihood | None = None,
+    *,
+    params: Any = None,
+) -> None:
+    """Writes draws, and their likelihood, as one `.npz` file at exactly `path`.
+
+    The write is atomic: a failure or a kill leaves any earlier file whole.
+
+    Args:
+        path: The file. No suffix is added.
+        stats: The draws.
+        likelihood: The calibrated likelihood, if there is one.
+        params: The weights that the draws belong to. Only a fingerprint is stored.
+
+    Example:
+        >>> mcbn.save("draws.npz", stats, mcbn.Gaussian(4.0), params=params)
+        >>> stats, noise = mcbn.load("draws.npz", params=params)
+        >>> noise
+        Gaussian(tau=4, variance_scale=1)
+    """
+    if not is_concrete(stats, likelihood, params):
+        raise TypeError("save writes concrete arrays. Call it outside jit.")
+    _archive.write(Path(path), _format.encode(stats, likelihood, params))
+
+
+def load(
+    path: str | os.PathLike[str], *, params: Any = None, max_bytes: int = 2**31
+) -> tuple[Stats, Any]:
+    """Reads what `save` wrote, as `(stats, likelihood)`. It runs no code from the file.
+
+    Args:
+        path: The file.
+        params: If given, they must be the weights that the file was saved with.
+        max_bytes: A file that declares more is refused before it is read. By default 2 GiB.
+
+    Raises:
+        ValueError: If the file is damaged, foreign, newer than this release, too large, or of
+            other weights.
+    """
+    max_bytes = as_count(max_bytes, "max_bytes")
+    with open(path, "rb") as file:
+        try:
+            return _format.decode(_archive.read(file, max_bytes), params)
+        except _archive.BadFileError as error:
+            raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from error.__cause__

@@ -1,0 +1,89 @@
+"""The noise precision τ of regression, chosen on validation data."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mcbn_jax._fitting import FitInfo, report, unchecked, variances
+from mcbn_jax._inputs import as_positive
+from mcbn_jax._outputs import per_output
+from mcbn_jax.likelihoods import Gaussian
+
+__all__ = ["FitInfo", "fit", "score"]
+
+
+def fit(
+    samples: Any,
+    y: Any,
+    *,
+    objective: str = "nll",
+    fit_scale: bool = True,
+    where: Any = None,
+    full_output: bool = False,
+) -> Any:
+    """Fits `var = variance_scale * Var_t[samples] + 1 / tau` to held-out targets, for each output.
+
+    The result does not depend on the targets' units. It is always finite: `1 / tau` stays within
+    a factor of 1e8 of the squared mean absolute error, and the scale within 1e4 of 1. Reaching a
+    bound raises a warning, or under `jit` shows in `info.at_bound`.
+
+    Args:
+        samples: Outputs of shape [T, N, ...], from `sample_outputs` on rows not trained on.
+        y: Their targets.
+        objective: `"nll"` or `"crps"` of one Gaussian, or `"mixture"`, the negative log-likelihood
+            of the mixture over the draws. Fit by the score that you care about.
+        fit_scale: Whether to fit the variance scale too. The paper does not, and uses CRPS.
+        where: Which targets to use, with the shape of `y` or of its leading axes.
+        full_output: Whether to return `(likelihood, FitInfo)`.
+
+    Returns:
+        A `Gaussian`, with scalars for one output and a value for each of several.
+
+    Example:
+        >>> samples = jnp.array([[-1.0, -1.0], [1.0, 1.0]])  # Variance 1, squared errors 5.
+        >>> mcbn.tau.fit(samples, jnp.array([5**0.5, -(5**0.5)]), fit_scale=False)
+        Gaussian(tau=0.25, variance_scale=1)
+    """
+    data = variances.residuals(samples, y, Gaussian(1.0), objective, where)
+    noise, scale, loss, bounds = variances.fit(data, objective, bool(fit_scale))
+    return report(unchecked(Gaussian(1.0), 1 / noise, scale), loss, bounds, full_output)
+
+
+def score(
+    samples: Any,
+    y: Any,
+    taus: Any,
+    *,
+    objective: str = "nll",
+    variance_scale: Any = 1.0,
+    where: Any = None,
+) -> Float[Array, "K ..."]:
+    """The objective of `fit` at each of K values of τ, for plotting. Lower is better.
+
+    Returns:
+        Shape [K] for one output, and [K, D] for several.
+
+    Example:
+        >>> mcbn.tau.score([[0.0]], [0.0], [1.0, 4.0], objective="crps").round(3).tolist()
+        [0.234..., 0.117...]
+    """
+    data = variances.residuals(samples, y, Gaussian(1.0), objective, where)
+    taus = as_positive(taus, "taus", infinite=True)
+    if taus.ndim != 1:
+        raise ValueError(f"taus must be a 1-D range of values, but has shape {taus.shape}.")
+    scale = as_positive(variance_scale, "variance_scale", zero=True)
+    scale = per_output(scale, "variance_scale", (1, len(data.unit)))[0]
+    scores: Array = _scores(data, taus, jnp.broadcast_to(scale, data.unit.shape), objective)
+    return scores[:, 0] if len(data.unit) == 1 else scores
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _scores(data: variances.Residuals, taus: Array, scales: Array, objective: str) -> Any:
+    def one(data: variances.Residuals, scale: Array, tau: Array) -> Array:
+        loss = data.loss(1 / (tau * data.unit**2), scale, objective)
+        return data.in_target_units(loss, objective)
+
+    return jax.lax.map(lambda tau: jax.vmap(one, (0, 0, None))(data, scales, tau), taus)

@@ -1,0 +1,172 @@
+"""A small optax loop for the paper's objective. MCBN itself never needs it.
+
+It needs the `train` extra.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+from tqdm.auto import trange
+
+from mcbn_jax._densities import normal_log_density
+from mcbn_jax._errors import require
+from mcbn_jax._inputs import as_count, as_key, as_positive, as_rows, is_concrete, length
+from mcbn_jax._targets import as_labels, as_values, pick
+
+__all__ = ["fit"]
+
+optax = require("optax", "train")
+
+_LOSSES: dict[str, Callable[[Any, Array], Array]] = {
+    "squared_error": lambda outputs, y: 0.5 * (outputs - y) ** 2,
+    "gaussian_nll": lambda outputs, y: -normal_log_density(y - outputs[0], outputs[1]),
+    "cross_entropy": lambda outputs, y: -pick(jax.nn.log_softmax(outputs), y),
+}
+
+
+def fit(
+    key: PRNGKeyArray,
+    model: Any,
+    x: Any,
+    y: Any,
+    *,
+    batch_size: int,
+    num_epochs: int,
+    loss: str = "squared_error",
+    l2: Any = 0.0,
+    learning_rate: Any = 3e-3,
+    progress: bool = True,
+) -> tuple[Any, Float[Array, " num_epochs"]]:
+    """Trains a linen model on `E_rows[loss] + l2 * Σ ||W||²`, with cosine-decayed Adam.
+
+    Whole epochs are compiled, and each drops the rows that do not fill a batch. The key, the data,
+    `l2` and `learning_rate` are traced, so `jax.vmap` trains many seeds or grid points at once.
+
+    Args:
+        key: For the initial weights, the order of the rows and any dropout.
+        model: A module called as `model(x, train=...)`, such as those in `models`.
+        x: Inputs, with a leading row axis.
+        y: Targets or labels.
+        batch_size: Rows to a step. Give MCBN the same.
+        num_epochs: Passes over the data.
+        loss: `"squared_error"` (half of it), `"cross_entropy"`, or `"gaussian_nll"` for a model
+            that returns `(mean, variance)`.
+        l2: The λ of `prior.from_l2`. It covers the weights that have two axes or more.
+        learning_rate: The first step size.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The variables, and each epoch's mean objective.
+
+    Example:
+        >>> key, model = jax.random.key(0), mcbn.models.MLP()
+        >>> params, losses = mcbn.training.fit(
+        ...     key, model, x_train, x_train[:, 0], batch_size=32, num_epochs=20, progress=False
+        ... )
+        >>> bool(losses[-1] < losses[0])
+        True
+    """
+    if loss not in _LOSSES:
+        raise ValueError(f"loss must be one of {list(_LOSSES)}, but got {loss!r}.")
+    x, num_rows = as_rows(x, "x")
+    batch_size, num_epochs = (
+        as_count(batch_size, "batch_size", 2),
+        as_count(num_epochs, "num_epochs"),
+    )
+    if batch_size > num_rows:
+        raise ValueError(f"batch_size is {batch_size}, but x has only {num_rows} rows. Lower it.")
+    rates = as_positive(l2, "l2", zero=True), as_positive(learning_rate, "learning_rate")
+    x = jax.tree.map(jnp.asarray, x)
+    init_key, key = jax.random.split(as_key(key))
+    state = _initial_state(model, init_key, x)
+    y = _targets(jax.eval_shape(functools.partial(model.apply, train=False), state[0], x), y, loss)
+
+    stride, losses = _epochs_per_call(num_rows // batch_size), []
+    with trange(num_epochs, desc="training", unit="epoch", disable=not progress) as bar:
+        for first in range(0, num_epochs, stride):
+            count = min(stride, num_epochs - first)
+            span = (first, count, num_epochs)
+            state, part = _epochs(model, loss, batch_size, state, key, x, y, rates, span)
+            losses.append(part)
+            if progress and is_concrete(part):
+                bar.set_postfix(loss=f"{np.asarray(part)[count - 1]:.4f}", refresh=False)
+            bar.update(count)
+    history = jnp.concatenate(losses)[:num_epochs]
+    if is_concrete(history) and not jnp.isfinite(history[-1]):
+        raise ValueError("The loss is not finite. Look for NaN in x, or lower learning_rate.")
+    return state[0], history
+
+
+def _epochs_per_call(steps: int) -> int:
+    """Short epochs share a call, so that its overhead does not show."""
+    return max(1, 500 // steps)
+
+
+def _targets(outputs: Any, y: Any, loss: str) -> Array:
+    if isinstance(outputs, tuple) != (loss == "gaussian_nll"):
+        raise ValueError(
+            f"loss={loss!r} does not suit the model's outputs. 'gaussian_nll' is the one for "
+            "(mean, variance), and for nothing else."
+        )
+    shape = jax.tree.leaves(outputs)[0].shape
+    return (
+        as_labels(y, shape[:-1], shape[-1]) if loss == "cross_entropy" else as_values(y, shape)
+    )[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _initial_state(model: Any, key: PRNGKeyArray, x: Any) -> Any:
+    variables = model.init(key, jax.tree.map(lambda leaf: leaf[:2], x), train=False)
+    return variables, optax.scale_by_adam().init(variables["params"])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _epochs(
+    model: Any,
+    loss: str,
+    batch_size: int,
+    state: Any,
+    key: PRNGKeyArray,
+    x: Any,
+    y: Array,
+    rates: tuple[Array, Array],
+    span: tuple[int, int, int],
+) -> Any:
+    (l2, learning_rate), (first, count, num_epochs) = rates, span
+    steps = length(x) // batch_size
+
+    def objective(weights: Any, variables: Any, rows: Array, key: PRNGKeyArray) -> Any:
+        outputs, updated = model.apply(
+            {**variables, "params": weights},
+            jax.tree.map(lambda leaf: leaf[rows], x),
+            train=True,
+            mutable="batch_stats",
+            rngs={"dropout": key},
+        )
+        penalty = sum((w**2).sum() for w in jax.tree.leaves(weights) if w.ndim > 1)
+        return _LOSSES[loss](outputs, y[rows]).sum() / batch_size + l2 * penalty, updated
+
+    def step(state: Any, batch: tuple[Array, PRNGKeyArray]) -> Any:
+        variables, adam = state
+        (value, updated), grads = jax.value_and_grad(objective, has_aux=True)(
+            variables["params"], variables, *batch
+        )
+        rate = learning_rate * (1 + jnp.cos(jnp.pi * adam.count / (steps * num_epochs))) / 2
+        updates, adam = optax.scale_by_adam().update(grads, adam)
+        weights = optax.apply_updates(
+            variables["params"], jax.tree.map(lambda u: -rate * u, updates)
+        )
+        return ({**variables, **updated, "params": weights}, adam), value
+
+    def epoch(i: Array, carry: Any) -> Any:
+        keys = jax.random.split(jax.random.fold_in(key, first + i), steps + 1)
+        rows = jax.random.permutation(keys[0], length(x))[: steps * batch_size]
+        state, values = jax.lax.scan(step, carry[0], (rows.reshape(steps, -1), keys[1:]))
+        return state, carry[1].at[i].set(values.mean())
+
+    return jax.lax.fori_loop(0, count, epoch, (state, jnp.zeros(_epochs_per_call(steps))))

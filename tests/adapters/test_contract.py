@@ -1,0 +1,141 @@
+"""What every adapter must do."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mcbn_jax as mcbn
+from tests.adapters.subjects import FRAMEWORKS, X
+from tests.helpers import KEY, close, draw, normal, same
+
+pytestmark = pytest.mark.usefixtures("rank_promotion")
+DATA = normal(30, 3, seed=2)
+
+
+def _batch_stats(params, batch):
+    h = batch @ params
+    return {"a": mcbn.LayerStats(h.mean(0), h.var(0))}
+
+
+def _apply(params, stats, x):
+    return (x @ params - stats["a"].mean) / jnp.sqrt(stats["a"].var)
+
+
+@functools.cache
+def build(name):
+    if name != "functions":
+        return FRAMEWORKS[name]()
+    weights = jnp.asarray(normal(3, 2))
+    return type(build("linen"))(
+        lambda: (mcbn.from_functions(_batch_stats, _apply), weights),
+        lambda batch: jax.nn.standardize(batch @ weights, axis=0, epsilon=0),
+        lambda: weights,
+    )
+
+
+@pytest.fixture(params=[*FRAMEWORKS, "functions"])
+def subject(request):
+    return build(request.param)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return build(request.param)
+
+
+def sampled(net, params, key=KEY):
+    return mcbn.sample_stats(key, net, params, DATA, batch_size=8, num_samples=5)
+
+
+def test_round_trip_is_training_mode_and_changes_nothing(subject):
+    before = jax.tree.map(np.array, subject.state())
+    net, params = subject.wrap()
+    close(net.apply(params, net.batch_stats(params, X), X), subject.training(X))
+    same(subject.state(), before)
+
+
+def test_a_batch_of_all_rows_has_no_spread(subject):  # Case 2
+    net, params = subject.wrap()
+    stats = mcbn.sample_stats(KEY, net, params, X, batch_size=8, num_samples=5)
+    prediction = mcbn.predict(net, params, stats, X, mcbn.Gaussian(1.0))
+    close(prediction.mean, subject.training(X))
+    assert prediction.epistemic_var.max() < 1e-12
+
+
+def test_the_tiled_kernel_is_a_loop_over_apply(subject):
+    net, params = subject.wrap()
+    stats, apply = sampled(net, params), jax.jit(net.apply)
+    expected = np.stack([apply(params, draw(stats, t), X) for t in range(5)])
+    assert expected.std(0).min() > 1e-3
+    close(mcbn.sample_outputs(net, params, stats, X, tile=(2, 3)), expected)
+
+
+def test_a_row_ignores_its_neighbours(subject):  # Case 3
+    net, params = subject.wrap()
+    stats = sampled(net, params)
+    alone = mcbn.predict(net, params, stats, X[:1], mcbn.Gaussian(1.0))
+    for value in (1e6, np.nan):
+        x = np.concatenate([X[:1], np.full((7, 3), value, np.float32)])
+        close(draw(mcbn.predict(net, params, stats, x, mcbn.Gaussian(1.0)), slice(1)), alone)
+
+
+def test_a_rebuilt_network_with_new_values_compiles_nothing(subject, compiles):
+    def run(net, params, seed):
+        stats = sampled(net, params, jax.random.key(seed))
+        return mcbn.predict(net, params, stats, X + seed, mcbn.Gaussian(seed))
+
+    first, second = subject.wrap(), subject.wrap()
+    assert first[0] == second[0] and hash(first[0]) == hash(second[0])
+    assert not jax.tree.leaves(first[0])
+    run(*first, 1)
+    compiles.clear()
+    run(*second, 2)
+    assert not compiles
+
+
+def test_gradients_flow_through_the_statistics(subject):
+    net, params = subject.wrap()
+    direction = normal(8, 3, seed=3)
+    replayed = jax.jit(lambda b: jnp.sin(net.apply(params, net.batch_stats(params, b), b)).sum())
+    step = 3e-3 * direction
+    ends = [np.sin(np.asarray(subject.training(X + s), float)).sum() for s in (step, -step)]
+    close((jax.grad(replayed)(X) * direction).sum(), (ends[0] - ends[1]) / 6e-3, 1e-2)
+
+
+def test_statistics_of_another_architecture_are_refused(framework):
+    net, params = framework.wrap()
+    stats = sampled(net, params)
+    narrower = jax.tree.map(lambda leaf: leaf[:, :1], stats)
+    for wrong in (narrower, {"a": stats["a"]}, stats | {"c": stats["a"]}):
+        with pytest.raises(ValueError, match="stats come from another architecture"):
+            mcbn.sample_outputs(net, params, wrong, X)
+
+
+def test_check_names_the_layers(framework):
+    report = mcbn.check(*framework.wrap(), X)
+    assert (report.stochastic, report.frozen) == (("a", "b", "b#1"), ("frozen",))
+    assert report.round_trip_error < 1e-5
+    assert "b#1" in repr(report)
+
+
+def test_statistics_have_the_features_shape(framework):
+    for leaf in jax.tree.leaves(sampled(*framework.wrap())):
+        assert (leaf.shape, leaf.dtype) == ((5, 4), np.float32)
+
+
+def test_layers_narrows_the_stochastic_layers(framework):
+    for layers in (["b"], lambda path: path != "a"):
+        net, params = framework.wrap(layers=layers)
+        assert set(jax.eval_shape(net.batch_stats, params, X)) == {"b", "b#1"}
+    for layers in (["b", "typo"], ["frozen"], [], lambda path: False):
+        with pytest.raises(ValueError, match=r"layers=.* matches no layer"):
+            sampled(*framework.wrap(layers=layers))
+
+
+def test_a_query_needs_its_row_axis(subject):
+    net, params = subject.wrap()
+    with pytest.raises(ValueError, match=r"row axis.*x\[None\]"):
+        mcbn.sample_outputs(net, params, sampled(net, params), X[0])

@@ -1,0 +1,51 @@
+import equinox as eqx
+import jax
+import pytest
+
+import mcbn_jax as mcbn
+from tests.helpers import KEY, close, normal
+
+pytestmark = pytest.mark.usefixtures("rank_promotion")
+IMAGES = normal(5, 2, 6, 6)
+
+
+def convolutional(mode="batch"):
+    """Equinox ships no network with batch normalization, so this is made of its stock layers."""
+    return eqx.nn.make_with_state(eqx.nn.Sequential)(
+        [
+            eqx.nn.Conv2d(2, 3, 3, key=KEY),
+            eqx.nn.BatchNorm(3, "batch", mode=mode),
+            eqx.nn.Lambda(jax.nn.relu),
+            eqx.nn.Sequential(
+                [eqx.nn.Conv2d(3, 4, 3, key=KEY), eqx.nn.BatchNorm(4, "batch", mode=mode)]
+            ),
+            eqx.nn.Lambda(lambda h: h.mean((1, 2))),
+        ]
+    )
+
+
+def training(model, state, x):
+    return jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_trained_sequential_in_either_mode(inference):
+    model, state = convolutional()
+    state = training(model, state, 3 * IMAGES)[1]
+    net, params = mcbn.from_equinox(eqx.nn.inference_mode(model, inference), state)
+    stats = mcbn.sample_stats(KEY, net, params, IMAGES, batch_size=5, num_samples=1)
+    assert list(stats) == ["layers/1", "layers/3/layers/1"]
+    close(mcbn.sample_outputs(net, params, stats, IMAGES)[0], training(model, state, IMAGES)[0])
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match=r"'layers/1' has mode='ema'.*running statistics"):
+        mcbn.from_equinox(*convolutional("ema"))
+    model, state = convolutional()
+    with pytest.raises(TypeError, match="make_with_state"):
+        mcbn.from_equinox(model, None)
+    with pytest.raises(ValueError, match="no batch normalization"):
+        mcbn.from_equinox(model.layers[0], state)
+    net, params = mcbn.from_equinox(model, state)
+    with pytest.raises(ValueError, match="params has no state"):
+        mcbn.check(net, params[0], IMAGES)

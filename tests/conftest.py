@@ -1,0 +1,36 @@
+import os
+
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ["MPLBACKEND"] = "Agg"
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")  # So that a GPU meets the oracles.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def compiles():
+    """A list that grows by one for every XLA compilation."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def rank_promotion():
+    """For code that is not ours and relies on it."""
+    with jax.numpy_rank_promotion("allow"):
+        yield

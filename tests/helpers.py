@@ -1,0 +1,106 @@
+"""A small trained-looking MLP, and the same network in float64 NumPy as its oracle."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import mcbn_jax as mcbn
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def close(actual, expected, tol=1e-4):
+    if isinstance(expected, list):
+        expected = np.array(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(np.asarray(a, float), np.asarray(b, float), rtol=tol, atol=tol)
+
+
+def same(actual, expected):
+    close(actual, expected, tol=0)
+
+
+def draw(stats, t):
+    return jax.tree.map(lambda leaf: leaf[t], stats)
+
+
+def randomized(model, x, seed=0):
+    """Variables with every weight, scale and running statistic away from its initial value."""
+    rng = np.random.default_rng(seed)
+
+    def fill(path, leaf):
+        values = rng.normal(size=leaf.shape).astype(leaf.dtype) / 2
+        return jax.device_put(1 + np.abs(values) if path[-1].key in ("var", "scale") else values)
+
+    return jax.tree.map_with_path(fill, jax.eval_shape(model.init, KEY, x[:2]))
+
+
+class Problem(NamedTuple):
+    net: Any
+    params: Any
+    stats: Any
+    x: np.ndarray
+    data: np.ndarray
+
+    @property
+    def args(self):
+        return self[:4]
+
+    def oracle(self):
+        return np.stack([numpy_mlp(self.params, self.x, draw(self.stats, t))[0] for t in range(11)])
+
+
+@functools.cache
+def problem(num_outputs=3, heteroscedastic=False):
+    """11 draws and 7 query rows, so that nothing divides evenly."""
+    model, data = mcbn.models.MLP(num_outputs, (6, 5), heteroscedastic), normal(60, 4)
+    net, params = mcbn.from_linen(model), randomized(model, data)
+    stats = mcbn.sample_stats(KEY, net, params, data, batch_size=8, num_samples=11)
+    return Problem(net, params, stats, normal(7, 4, seed=1), data)
+
+
+def numpy_mlp(variables, x, stats=None):
+    """The outputs and the statistics used, which without `stats` are those of `x`."""
+    p, used = jax.tree.map(lambda v: np.asarray(v, float), variables["params"]), {}
+    for i in range(2):
+        x, name = x @ p[f"dense_{i}"]["kernel"], f"norm_{i}"
+        mean, var = map(np.asarray, stats[name]) if stats else (x.mean(0), x.var(0))
+        used[name] = mcbn.LayerStats(mean, var)
+        x = np.maximum((x - mean) / np.sqrt(var + 1e-5) * p[name]["scale"] + p[name]["bias"], 0)
+    return x @ p["head"]["kernel"] + p["head"]["bias"], used
+
+
+def start_python(*args, cwd=ROOT, **env):
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=os.environ | env,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=500)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err[-4000:]
+    return out
+
+
+def python(*args, **options):
+    return finish(start_python(*args, **options))
