@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mcbn_jax import _analysis, _mesh, _tiling
+from mcbn_jax import _memory, _mesh, _tiling
 from mcbn_jax._errors import explained
 from mcbn_jax._inputs import as_stats, is_concrete, length
 from mcbn_jax._passes import Options
@@ -24,17 +24,20 @@ def _one_batch(net: Network, params: Any, batch: Any) -> Stats:
 _cached_batch = jax.jit(_one_batch, static_argnums=0)
 
 
-def check_model(net: Network, params: Any, data: Any, name: str) -> None:
-    """Raises whatever is wrong with the model, or with the rows of `data` as its input."""
+def check_model(net: Network, params: Any, data: Any, name: str, batch_size: Any) -> None:
+    """Raises whatever is wrong with the model, or with the rows of `data` as its input.
 
-    def abstract(leaf: Any, *rows: int) -> Any:
+    That comes ahead of any complaint about `batch_size`, which may be anything here.
+    """
+    rows = max(int(batch_size), 2) if isinstance(batch_size, int | np.integer) else 2
+
+    def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
-            (*rows, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype)
+            (rows, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype)
         )
 
     with explained(name, data):
-        rows = 3 if length(data) == 2 else 2
-        _cached_batch.eval_shape(net, params, jax.tree.map(lambda leaf: abstract(leaf, rows), data))
+        _cached_batch.eval_shape(net, params, jax.tree.map(abstract, data))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -60,7 +63,7 @@ def capture(
         if platform != "cpu":
             first = jax.tree.map(lambda leaf: leaf[0], batches)
             program = Program(lambda _, batch: one(batch), jnp.zeros(()), first)
-            per_batch = 2 * _analysis.peak_bytes(program.steps, program.outputs) + 1
+            per_batch = 2 * _memory.peak_bytes(program.steps, program.outputs) + 1
             budget = _tiling.budget_for(options.memory_budget, platform)
             size = _tiling.even(length(batches), budget // per_batch)
         return _tiling.map_tiles(jax.vmap(one), batches, size)

@@ -6,12 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from mcbn_jax._inputs import is_concrete
-
 
 def brief(value: Any) -> str:
     """An array's first few values on one line."""
-    if not isinstance(value, jax.Array | np.ndarray) or not is_concrete(value):
+    if not isinstance(value, jax.Array | np.ndarray) or isinstance(value, jax.core.Tracer):
         return repr(value)
     head = np.asarray(value.reshape(-1)[:5]).tolist()
     text = ", ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in head)
@@ -26,6 +24,13 @@ def one_line(self: Any) -> str:
         if not (field.metadata.get("static") and getattr(self, field.name) == field.default)
     )
     return f"{type(self).__name__}({', '.join(values)})"
+
+
+def named_tuple(self: Any) -> str:
+    """A `__repr__` for a named tuple of arrays that share a shape."""
+    values = [f"{name}={brief(value)}" for name, value in self._asdict().items()]
+    shape = [f"shape={self[0].shape}"] if getattr(self[0], "shape", ()) else []
+    return f"{type(self).__name__}({', '.join(shape + values)})"
 
 
 def table(self: Any, names: tuple[str, ...]) -> str:

@@ -31,7 +31,7 @@ def as_array(value: Any, name: str) -> AnyArray:
         value = value.float() if "bfloat16" in str(value.dtype) else value
     try:
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         array = np.asarray(value)
         if array.dtype == object and value is not None:  # pandas, with mixed or nullable columns
             is_pandas = hasattr(value, "iloc")
@@ -140,6 +140,18 @@ def as_draws(stats: Any) -> tuple[Stats, int]:
     if lengths == {(0,)}:
         raise ValueError("stats holds no draws. Draw it again with num_samples of at least 1.")
     return stats, length(stats)
+
+
+def check_layers(given: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Compares each layer's shape in one draw with what the network needs."""
+    if given != wanted:
+        key = min(key for key in given | wanted if given.get(key) != wanted.get(key))
+        raise ModelError(
+            f"stats come from another architecture or another `layers=`: for one draw of layer "
+            f"{key!r} they hold {given.get(key, 'nothing')}, and this network needs "
+            f"{wanted.get(key, 'nothing')}. Draw them with `sample_stats` from this network. If "
+            "they were, see that x has its row axis: for a single row pass x[None]."
+        )
 
 
 def as_positive(value: Any, name: str, *, zero: bool = False, infinite: bool = False) -> AnyArray:

@@ -71,7 +71,7 @@ def spread(function: Callable[[Any, Any, Any], Any], mesh: Mesh, split: Any, sha
     def on_device(parts: Any, shared: Any) -> Any:
         token = spread_axes.set(mesh.axis_names)
         try:
-            return jax.lax.all_gather(function(*parts, shared), axes)
+            return jax.lax.all_gather(function(parts[0], parts[1], shared), axes)
         finally:
             spread_axes.reset(token)
 

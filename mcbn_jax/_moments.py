@@ -75,7 +75,7 @@ class Moments(NamedTuple):
         share = other.size / jnp.maximum(size, 1)
         gap = (other.origin - self.origin) + (other.offset - self.offset)
         products = self.products
-        if products is not None:
+        if products is not None and other.products is not None:
             products = products + other.products + self.size * share * outer(gap)
         squares = self.squares + other.squares + self.size * share * gap**2
         return Moments(size, self.origin, self.offset + share * gap, squares, products)

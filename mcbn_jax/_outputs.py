@@ -30,6 +30,14 @@ def not_logits(likelihood: Categorical | Bernoulli, evidence: str) -> str:
     )
 
 
+def not_one_array(outputs: Any, likelihood: Likelihood) -> TypeError:
+    return TypeError(
+        f"{type(likelihood).__name__} needs one array of outputs, but got a "
+        f"{type(outputs).__name__}. For (mean, variance) use Heteroscedastic() and "
+        "`calibration.fit_scales`. Otherwise pass one array from `sample_outputs` to `summarize`."
+    )
+
+
 def negative_variance() -> ValueError:
     return ValueError(
         "Heteroscedastic needs (mean, variance), but a variance is negative or NaN. If the model "
@@ -41,11 +49,7 @@ def _as_arrays(outputs: Any, likelihood: Likelihood) -> Any:
     """One float array, or for `Heteroscedastic` a pair of them."""
     if not isinstance(likelihood, Heteroscedastic):
         if isinstance(outputs, tuple | dict):
-            raise TypeError(
-                f"{type(likelihood).__name__} needs one array of outputs, but got a "
-                f"{type(outputs).__name__}. For (mean, variance) use Heteroscedastic() and "
-                "`calibration.fit_scales`; otherwise have the model's call return one array."
-            )
+            raise not_one_array(outputs, likelihood)
         return as_float(outputs, "samples")
     if not isinstance(outputs, tuple | list) or len(outputs) != 2:
         raise TypeError(

@@ -3,7 +3,6 @@
 Everything here runs under `jit`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,13 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mcbn_jax import _analysis, _mesh, _tiling
-from mcbn_jax._errors import ModelError, check_network, explained, missing_row_axis, shapes
+from mcbn_jax import _memory, _mesh, _probe, _tiling
+from mcbn_jax._errors import check_network
 from mcbn_jax._inputs import as_count, as_draws, length
-from mcbn_jax._outputs import check_likelihood, not_logits
-from mcbn_jax._program import Program, Stages
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Likelihood
-from mcbn_jax.network import Network, Stats
+from mcbn_jax._tiling import Cost
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.network import Network
 
 
 class Options(NamedTuple):
@@ -40,13 +38,6 @@ def options(net: Any, mesh: Any, memory_budget: Any, tile: Any = None) -> Option
     return Options(mesh, memory_budget, tile)
 
 
-def _trace(net: Network, params: Any, stats: Stats, x: Any, num_rows: int) -> Program:
-    one_draw = jax.tree.map(lambda leaf: leaf[0], stats)
-    rows = jax.tree.map(lambda leaf: _tiling.zeros(leaf, (num_rows, *leaf.shape[1:])), x)
-    with explained("x", x):
-        return Program(functools.partial(net.apply, params), one_draw, rows)
-
-
 class Passes:
     """T passes of a network over the rows of `x`, checked and ready to be run."""
 
@@ -55,35 +46,24 @@ class Passes:
         self._params, stats, self._x = _mesh.unsharded((params, stats, x))
         self._stats, self.num_draws = as_draws(stats)
         self.num_rows = length(x)
-        # A query without its row axis passes for N rows, but not for another number of them.
-        self._probe_rows = rows = 3 if self.num_rows == 2 else 2
-        self._probe = _trace(net, self._params, self._stats, self._x, rows)
-        found = self._probe.shapes
-        if not self._probe.outputs or any(v.aval.shape[:1] != (rows,) for v in self._probe.outputs):
-            raise missing_row_axis("x", x, f"for {rows} rows it returned shape {shapes(found)}.")
-        if _analysis.convolves_over_rows(self._probe, rows):
-            raise missing_row_axis("x", x, "it would convolve along the first axis.")
-        self.row = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape[1:], s.dtype), found)
+        self._probe = _probe.probe(net, self._params, self._stats, self._x)
+        self.row = jax.tree.map(
+            lambda s: jax.ShapeDtypeStruct(s.shape[1:], s.dtype), self._probe.shapes
+        )
         """The shapes of one row's outputs."""
-        self.row_bytes = sum(map(_analysis.num_bytes, jax.tree.leaves(self.row)))
+        self.row_bytes = _memory.num_bytes(self.row)
 
     def check(self, likelihood: Likelihood) -> None:
-        check_likelihood(likelihood)
-        if isinstance(likelihood, Categorical | Bernoulli) and likelihood.from_logits:
-            activation = _analysis.final_activation(self._probe)
-            if activation:
-                raise ModelError(not_logits(likelihood, f"The model ends in a {activation}"))
+        _probe.check_outputs(self._probe, likelihood)
 
-    def _tile(self, num_draws: int, num_rows: int, copies: int, extra: int) -> tuple[int, int]:
+    def _tile(self, num_draws: int, num_rows: int, consumer: Cost) -> tuple[int, int]:
         if self._options.tile:
             return min(self._options.tile[0], num_draws), min(self._options.tile[1], num_rows)
-        probe, rows = self._probe, self._probe_rows
-        cost = _tiling.Cost(
-            max(
-                _analysis.peak_bytes(probe.inner, probe.outputs) // rows, copies * self.row_bytes, 1
-            ),
-            _analysis.peak_bytes(probe.row_steps, probe.by_row) // rows + extra,
-            _analysis.convolves(probe.inner),
+        probe, rows = self._probe, self._probe.outputs[0].aval.shape[0]
+        cost = Cost(
+            max(_memory.peak_bytes(probe.inner, probe.outputs) // rows, consumer.per_pair, 1),
+            _memory.peak_bytes(probe.row_steps, probe.by_row) // rows + consumer.per_row,
+            consumer.stored,
         )
         platform = _mesh.platform_of(self._options.mesh)
         budget = _tiling.budget_for(self._options.memory_budget, platform)
@@ -93,14 +73,14 @@ class Passes:
         self,
         consume: Callable[[Callable[[Any], Any], Any, int, Any], Any],
         operands: tuple[Any, Any, Any, Any],
-        cost: tuple[int, int],
+        cost: Cost,
         out_axis: int,
     ) -> Any:
         """Calls `consume(evaluate, draws, draws_per_tile, per_row)` on each tile of rows."""
         params, stats, x, per_row = operands
         num_draws = length(stats)
-        draws_per_tile, rows_per_tile = self._tile(num_draws, length(x), *cost)
-        stages: Stages = _trace(self._net, params, stats, x, rows_per_tile).staged()
+        draws_per_tile, rows_per_tile = self._tile(num_draws, length(x), cost)
+        stages = _probe.trace(self._net, params, stats, x, rows_per_tile).staged()
         # The counter keeps the axis of draws, even for a model whose outputs ignore them.
         draws = jnp.arange(num_draws), jax.vmap(stages.prepare_draw)(stats)
 
@@ -144,8 +124,10 @@ class Passes:
 
         def run(rows: Any, model: Any) -> Any:
             held = jax.eval_shape(select, *self._one_pair(per_row))
-            column = length(model[1]) * sum(map(_analysis.num_bytes, jax.tree.leaves(held)))
-            return self._over_rows(consume, (*model, *rows), (2, column), out_axis=1)
+            column = length(model[1]) * _memory.num_bytes(held)
+            return self._over_rows(
+                consume, (*model, *rows), Cost(2 * self.row_bytes, 0, column), out_axis=1
+            )
 
         rows, mesh = (self._x, per_row), self._options.mesh
         if self._splits_rows():
@@ -187,7 +169,7 @@ class Passes:
             )
         outputs, row = self._one_pair(per_row)
         summary = jax.eval_shape(reduce, outputs, None, shared, row)
-        cost = (copies, 2 * sum(map(_analysis.num_bytes, jax.tree.leaves(summary))))
+        cost = Cost(copies * self.row_bytes, 2 * _memory.num_bytes(summary))
         mesh = None if self._splits_rows() else self._options.mesh
 
         def run(stats: Any, valid: Any, rows: Any, params: Any, shared: Any) -> Any:

@@ -106,7 +106,7 @@ def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Arra
     return picked[..., 0]
 
 
-def masked_mean(values: Array, mask: Bool[Array, "..."]) -> Float[Array, ""]:
+def masked_mean(values: Array, mask: AnyArray) -> Float[Array, ""]:
     if not values.size:
         raise ValueError("y has no rows, so there is nothing to score or fit. Pass at least one.")
     return jnp.where(mask, values, 0).sum() / mask.sum()

@@ -13,14 +13,16 @@ import jax.numpy as jnp
 from mcbn_jax._inputs import length
 
 MIB = 2**20
+# Large enough for XLA to use every core on each step, and small enough to stay in the cache.
+_CPU_WORKING_SET = 8 * MIB
 
 
 class Cost(NamedTuple):
-    """Bytes of working memory, and the kind of model."""
+    """Bytes of working memory."""
 
     per_pair: int  # For each draw of each row.
     per_row: int  # For the work that no draw affects, and the running summary.
-    convolves: bool
+    stored: int = 0  # For each row's finished outputs, which need not stay in a cache.
 
 
 def budget_for(memory_budget: int | None, platform: str) -> int:
@@ -36,13 +38,12 @@ def choose_tile(
     num_draws: int, num_rows: int, cost: Cost, platform: str, budget: int
 ) -> tuple[int, int]:
     """Draws and rows to a tile. It is never less than one of each, whatever the budget."""
-    room = budget // 2  # XLA's buffers can be twice the estimate.
+    room = budget // 3  # XLA's buffers can be twice the estimate. The last third is for `stored`.
     if platform == "cpu":
-        room = min(room, (16 if cost.convolves else 4) * MIB)
-    most_rows = room // (cost.per_pair + cost.per_row)
-    if platform == "cpu" and not cost.convolves:
-        most_rows = min(most_rows, 512)
-    rows = even(num_rows, most_rows)
+        room = min(room, _CPU_WORKING_SET)
+    # Rows come first. They enlarge the model's own products, where draws add an axis to all else.
+    most = min(room // (cost.per_pair + cost.per_row), budget // 3 // max(cost.stored, 1))
+    rows = even(num_rows, most)
     return even(num_draws, (room // rows - cost.per_row) // cost.per_pair), rows
 
 
@@ -50,11 +51,18 @@ def _window(tree: Any, start: Any, size: int) -> Any:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), tree)
 
 
-def zeros(like: Any, shape: tuple[int, ...] | None = None) -> Any:
-    """Zeros that vary over the same axes of a caller's `shard_map` as `like` does."""
-    array = jnp.zeros(like.shape if shape is None else shape, like.dtype)
-    axes = getattr(jax.typeof(like).manual_axis_type, "varying", ())
+def zeros(kind: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """Zeros of a `jax.typeof`: on its mesh, and varying over the same axes of a `shard_map`."""
+    mesh, axes = kind.sharding.mesh, kind.manual_axis_type.varying
+    sharding = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+    array = jnp.zeros(kind.shape if shape is None else shape, kind.dtype, out_sharding=sharding)
     return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
+
+
+def _result_types(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Like `jax.eval_shape`, which forgets the mesh."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
+    return jax.tree.unflatten(jax.tree.structure(shapes), program.out_avals)
 
 
 def map_tiles(function: Callable[[Any], Any], xs: Any, size: int, out_axis: int = 0) -> Any:
@@ -75,7 +83,7 @@ def map_tiles(function: Callable[[Any], Any], xs: Any, size: int, out_axis: int 
 
     empty = jax.tree.map(
         lambda part: zeros(part, (*part.shape[:out_axis], total, *part.shape[out_axis + 1 :])),
-        jax.eval_shape(function, _window(xs, 0, size)),
+        _result_types(function, _window(xs, 0, size)),
     )
     return jax.lax.fori_loop(0, -(-total // size), step, empty)
 
@@ -109,5 +117,5 @@ def fold_tiles(function: Callable[[Any, Any], Any], xs: Any, size: int, valid: A
         new = summary(i)
         return jax.tree.map(lambda a, b: jnp.where(i == 0, a, b), new, _merge(so_far, new))
 
-    empty = jax.tree.map(zeros, jax.eval_shape(summary, 0))
+    empty = jax.tree.map(zeros, _result_types(summary, 0))
     return jax.lax.fori_loop(0, -(-total // size), step, empty)

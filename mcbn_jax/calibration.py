@@ -86,7 +86,7 @@ def fit_temperature_streaming(
     _check_classifier(likelihood)
     options = _passes.options(net, mesh, memory_budget)
     model = placed((params, stats, as_rows(x, "x")[0]), mesh)
-    outputs = jax.eval_shape(lambda *model: Passes(net, *model, options).stack(), *model)
+    outputs = jax.eval_shape(lambda p, s, x: Passes(net, p, s, x, options).stack(), *model)
     labels, mask = placed(_labels(outputs, y, likelihood, where), mesh)
     best, loss, bounds = temperature.search(
         functools.partial(_streamed_losses, net, options, model, likelihood, labels, mask)

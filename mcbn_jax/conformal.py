@@ -87,7 +87,7 @@ def interval(
 def label_sets(prediction: ClassificationPrediction, threshold: Any) -> Bool[Array, "N ... C"]:
     """The labels with `1 - probs <= threshold`. A set may be empty.
 
-    `Bernoulli` gains a last axis for the labels 0 and 1. Where `probs` is NaN, no label is ruled out.
+    `Bernoulli` gains a last axis for the labels 0 and 1. A NaN probability rules nothing out.
     """
     check_kind(prediction, ClassificationPrediction)
     threshold = as_positive(threshold, "threshold", zero=True, infinite=True)

@@ -67,6 +67,7 @@ def _digits(datasets: Any, ax: Any) -> str:
     prediction = mcbn.predict(*model, x_test, mcbn.Categorical())
     information = np.asarray(prediction.mutual_information)
     auroc = mcbn.metrics.auroc(information, withheld)
+    accuracy = mcbn.metrics.accuracy(prediction, y_test, where=~withheld)
     bins = np.geomspace(1e-5, 1, 30)
     for rows, label in ((~withheld, "digits 0-6, trained on"), (withheld, "digits 7-9, withheld")):
         ax.hist(information[rows].clip(bins[0], bins[-1]), bins, alpha=0.6, label=label)
@@ -76,7 +77,7 @@ def _digits(datasets: Any, ax: Any) -> str:
     ax.legend(frameon=False)
     return (
         "Digits, trained without 7, 8 and 9\n"
-        f"  accuracy on the others {mcbn.metrics.accuracy(prediction, y_test, where=~withheld):.3f}\n"
+        f"  accuracy on the others {accuracy:.3f}\n"
         f"  AUROC of mutual information for the withheld digits: {auroc:.3f}"
     )
 

@@ -1,6 +1,7 @@
 """Evaluating a query under every draw, in one compiled call."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -123,13 +124,7 @@ def _predict(
     passes.check(likelihood)
     full_cov = cov_limit is not None
     if cov_limit is not None:
-        row = jax.tree.leaves(passes.row)[0]
-        _check_size(
-            passes.num_rows * row.size * (row.shape or (1,))[-1] * max(4, row.dtype.itemsize),
-            cov_limit,
-            f"full_cov for {passes.num_rows:,} rows of shape {row.shape}",
-            "Leave out full_cov, or stream the rows with `predict_batches`",
-        )
+        _check_cov_size(passes.num_rows, jax.tree.leaves(passes.row)[0].shape, cov_limit)
     prediction: Prediction = passes.fold(
         lambda outputs, valid, likelihood, _: _predictive.reduce(
             outputs, valid, likelihood, full_cov
@@ -140,19 +135,29 @@ def _predict(
     return prediction
 
 
-def summarize(samples: Any, likelihood: Likelihood, *, full_cov: bool = False) -> Any:
+def summarize(
+    samples: Any,
+    likelihood: Likelihood,
+    *,
+    full_cov: bool = False,
+    max_result_bytes: int = _MAX_RESULT_BYTES,
+) -> Any:
     """What `predict` returns, from stored samples of any method: MCBN, dropout or an ensemble.
 
     Args:
         samples: Outputs of shape [T, N, ...], or for `Heteroscedastic` a pair of such arrays.
         likelihood: What the outputs mean.
         full_cov: For regression, also compute the covariance between outputs.
+        max_result_bytes: As in `predict`.
 
     Example:
         >>> mcbn.summarize([[9999.0], [10001.0]], mcbn.Gaussian(tau=0.5)).var.item()
         3.0
     """
     samples = _outputs.as_samples(samples, likelihood)
+    if full_cov:
+        shape = jax.tree.leaves(samples)[0].shape[1:] or (1,)
+        _check_cov_size(shape[0], shape[1:], as_count(max_result_bytes, "max_result_bytes"))
     return _checked(_summarize(bool(full_cov), samples, likelihood), likelihood)
 
 
@@ -163,10 +168,22 @@ def _summarize(full_cov: bool, samples: Any, likelihood: Likelihood) -> Predicti
 
 
 def _checked(prediction: Any, likelihood: Likelihood) -> Any:
-    if isinstance(likelihood, Heteroscedastic) and is_concrete(prediction):
-        if np.any(np.isnan(prediction.aleatoric_var) & np.isfinite(prediction.mean)):
-            raise _outputs.negative_variance()
+    if (
+        isinstance(likelihood, Heteroscedastic)
+        and is_concrete(prediction)
+        and np.any(np.isnan(prediction.aleatoric_var) & np.isfinite(prediction.mean))
+    ):
+        raise _outputs.negative_variance()
     return prediction
+
+
+def _check_cov_size(num_rows: int, row: tuple[int, ...], limit: int) -> None:
+    _check_size(
+        num_rows * math.prod(row + row[-1:]) * jax.dtypes.canonicalize_dtype(float).itemsize,
+        limit,
+        f"full_cov for {num_rows:,} rows of shape {row}",
+        "Leave out full_cov, or stream the rows with `predict_batches`",
+    )
 
 
 def _check_size(size: int, limit: int, request: str, remedy: str) -> None:

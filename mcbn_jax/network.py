@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jaxtyping import Array, Float
 
+from mcbn_jax._display import named_tuple
+
 
 class LayerStats(NamedTuple):
     """One layer's batch mean and biased variance, at least float32, without epsilon.
@@ -17,6 +19,9 @@ class LayerStats(NamedTuple):
 
     mean: Float[Array, "..."]
     var: Float[Array, "..."]
+
+    def __repr__(self) -> str:
+        return named_tuple(self)
 
 
 Stats: TypeAlias = dict[str, LayerStats]

@@ -60,7 +60,7 @@ def sample_stats(
     """
     key, options = as_key(key), _passes.options(net, mesh, memory_budget)
     data, num_rows = as_rows(data, "data")
-    check_model(net, params, data, "data")
+    check_model(net, params, data, "data", batch_size)
     batch_size = as_count(batch_size, "batch_size", 2, _NO_VARIANCE)
     num_samples = as_count(num_samples, "num_samples", 1, _NO_DRAWS)
     if batch_size > num_rows:
@@ -170,7 +170,7 @@ def _full_batches(net: Network, params: Any, batches: Iterable[Any]) -> Iterator
     for i, batch in enumerate(iterator):
         batch, num_rows = as_rows(batch, "batches")
         if size is None:
-            check_model(net, params, batch, "batches")
+            check_model(net, params, batch, "batches", num_rows)
             size = as_count(num_rows, "The batch size of batches", 2, _NO_VARIANCE)
         if num_rows < size and next(iterator, None) is None:
             return

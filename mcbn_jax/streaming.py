@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
@@ -56,7 +57,7 @@ def predict_batches(
     _passes.options(net, mesh, memory_budget)
     check_likelihood(likelihood)
     # Host arrays would be sent again with every batch.
-    params, stats = placed(jax.device_put((params, stats)), mesh)
+    params, stats = placed(jax.tree.map(jnp.asarray, (params, stats)), mesh)
     one = functools.partial(
         predict,
         net,

@@ -67,8 +67,8 @@ def score(
         Shape [K] for one output, and [K, D] for several.
 
     Example:
-        >>> mcbn.tau.score([[0.0]], [0.0], [1.0, 4.0], objective="crps").round(3).tolist()
-        [0.234..., 0.117...]
+        >>> [f"{s:.3f}" for s in mcbn.tau.score([[0.0]], [0.0], [1.0, 4.0], objective="crps")]
+        ['0.234', '0.117']
     """
     data = variances.residuals(samples, y, Gaussian(1.0), objective, where)
     taus = as_positive(taus, "taus", infinite=True)

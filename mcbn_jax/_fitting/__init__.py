@@ -1,5 +1,7 @@
 """The searches behind `tau` and `calibration`."""
 
+import functools
+import operator
 import warnings
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax._display import brief
+from mcbn_jax._display import named_tuple
 from mcbn_jax._inputs import is_concrete
 
 
@@ -23,7 +25,7 @@ class FitInfo(NamedTuple):
     loss: Float[Array, "..."]
 
     def __repr__(self) -> str:
-        return f"FitInfo(at_bound={brief(self.at_bound)}, loss={brief(self.loss)})"
+        return named_tuple(self)
 
 
 def report(likelihood: Any, loss: Array, bounds: dict[str, Array], full_output: bool) -> Any:
@@ -39,7 +41,8 @@ def report(likelihood: Any, loss: Array, bounds: dict[str, Array], full_output: 
             warnings.warn(
                 f"The fit reached a bound, at {likelihood}: {'; '.join(reasons)}.", stacklevel=3
             )
-    return (likelihood, FitInfo(sum(bounds.values()) > 0, loss)) if full_output else likelihood
+    at_bound = functools.reduce(operator.or_, bounds.values())
+    return (likelihood, FitInfo(at_bound, loss)) if full_output else likelihood
 
 
 def unchecked(kind: Any, *values: Any) -> Any:

@@ -20,8 +20,7 @@ from mcbn_jax.likelihoods import Bernoulli, Categorical
 
 _POINTS = 11
 _RANGE = math.log(100)
-_COARSE = np.linspace(-_RANGE, _RANGE, _POINTS)
-_STEP = _COARSE[1] - _COARSE[0]
+_STEP = 2 * _RANGE / (_POINTS - 1)
 _NODES = np.polynomial.chebyshev.chebpts2(_POINTS)
 _FINE = np.linspace(-1, 1, 257)
 # These take the losses at the nodes to their interpolant and its derivatives on the fine grid.
@@ -31,7 +30,7 @@ _INTERPOLANT = np.stack(
         np.polynomial.chebyshev.chebval(_FINE, np.polynomial.chebyshev.chebder(_BASIS, order)).T
         for order in range(3)
     ]
-)
+).astype(np.float32)
 
 
 def label_totals(
@@ -57,8 +56,8 @@ def row_losses(totals: LogTotal, num_draws: int, mask: Array) -> Float[Array, "N
 
 def search(losses: Callable[[Array], Array]) -> tuple[Array, Array, dict[str, Array]]:
     """The best temperature, its loss and the bounds reached."""
-    coarse = losses(jnp.exp(_COARSE))
-    centre = jnp.asarray(_COARSE)[jnp.clip(coarse.argmin(), 1, _POINTS - 2)]
+    coarse = losses(jnp.exp(_STEP * np.arange(_POINTS) - _RANGE))
+    centre = _STEP * jnp.clip(coarse.argmin(), 1, _POINTS - 2) - _RANGE
     result: tuple[Array, Array, dict[str, Array]] = _refine(
         coarse, centre, losses(jnp.exp(centre + _STEP * _NODES))
     )
@@ -71,8 +70,9 @@ def _refine(coarse: Array, centre: Array, fine: Array) -> Any:
     best = curves[0].argmin()
     level, slope, curvature = curves[:, best]
     nudge = jnp.clip(-slope / jnp.where(curvature > 0, curvature, jnp.inf), -1 / 128, 1 / 128)
-    loss = fine.min() + level + slope * nudge / 2
-    point = centre + _STEP * jnp.clip(jnp.asarray(_FINE)[best] + nudge, -1, 1)
+    start = best / 128 - 1
+    end = jnp.clip(start + nudge, -1, 1)
+    point, loss = centre + _STEP * end, fine.min() + level + slope * (end - start) / 2
     cold, hot = coarse[jnp.array([0, -1])] <= jnp.maximum(loss, 0) + 1e-6
     point = jnp.select([cold & hot, cold, hot], [0.0, -_RANGE, _RANGE], point)
     loss = jnp.select([cold, hot], [coarse[0], coarse[-1]], loss)

@@ -22,7 +22,7 @@ _SCALE_RANGE = math.log(1e4)
 # Shares of the squared error for the noise and for the draws, from which the search may start.
 _STARTS = np.log(
     [[size * p, size * (1 - p)] for size in (10, 1.5, 0.2, 0.01) for p in (0.02, 0.5, 0.98)]
-)
+).astype(np.float32)
 
 
 class Residuals(NamedTuple):
@@ -104,7 +104,7 @@ def fit(data: Residuals, objective: str, fit_scale: bool) -> tuple[Array, Array,
         spread = masked_mean(data.spread, data.mask)
         varies = spread > 1e-10
         reach = jnp.array([_NOISE_RANGE, jnp.where(varies & fit_scale, _SCALE_RANGE, 0)])
-        starts = _STARTS - jnp.array([[0, jnp.log(jnp.where(varies, spread, 1))]])
+        starts = jnp.asarray(_STARTS) - jnp.array([[0, jnp.log(jnp.where(varies, spread, 1))]])
 
         def loss(point: Array, data: Residuals) -> Array:
             return data.loss(jnp.exp(point[0]), jnp.exp(point[1]), objective)

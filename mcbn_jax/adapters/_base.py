@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,7 +26,7 @@ class _ByIdentity:
         return id(self.value)
 
 
-def _frozen(value: Any, met: dict[int, int]) -> Hashable:
+def _frozen(value: Any, met: dict[int, int]) -> Any:
     """A hashable stand-in that compares by value where it can, and by identity otherwise."""
     if isinstance(value, Mapping):
         return type(value), tuple((key, _frozen(item, met)) for key, item in value.items())

@@ -28,7 +28,7 @@ def call_flags(function: Callable[..., Any], training: bool) -> dict[str, bool]:
     return {name: value == training for name, value in FLAGS.items() if name in names}
 
 
-def attribute_flags(module: Any, training: bool) -> dict[str, bool]:
+def attribute_flags(module: Any, training: bool) -> dict[str, Any]:
     """The flags that a module holds as attributes, set for training or for inference."""
     held = vars(module)
     return {

@@ -81,7 +81,7 @@ class Keras(Adapter):
         with _one_at_a_time, ExitStack() as stack:
             stack.callback(_current.reset, _current.set(trace))
             for layer in self.norms:
-                stack.enter_context(temporarily(layer, __class__=with_hook(type(layer), _Hook)))
+                stack.enter_context(temporarily(layer, __class__=with_hook(layer.__class__, _Hook)))
             stack.enter_context(keras.StatelessScope(mapping))
             try:
                 outputs = self.model(x, training=this.training)

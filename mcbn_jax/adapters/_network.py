@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._errors import ModelError
-from mcbn_jax._inputs import as_rows, as_stats
+from mcbn_jax._inputs import as_rows, as_stats, check_layers
 from mcbn_jax.adapters._base import Adapter
 from mcbn_jax.adapters._hooks import Pass
 from mcbn_jax.adapters._plan import Plan, plan_for
@@ -41,14 +40,7 @@ def _check_stats(stats: Stats, plan: Plan) -> None:
         for path, call in plan.stochastic.items()
         for i in range(plan.num_calls[path])
     }
-    given = {key: layer.mean.shape for key, layer in stats.items()}
-    if given != wanted:
-        key = min(key for key in given | wanted if given.get(key) != wanted.get(key))
-        raise ModelError(
-            f"stats come from another architecture or another `layers=`: for one draw of layer "
-            f"{key!r} they hold {given.get(key, 'nothing')}, and this network needs "
-            f"{wanted.get(key, 'nothing')}. Draw them with `sample_stats` from this network."
-        )
+    check_layers({key: layer.mean.shape for key, layer in stats.items()}, wanted)
 
 
 @dataclass(frozen=True)

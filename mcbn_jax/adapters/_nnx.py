@@ -81,7 +81,9 @@ class NNX(Adapter):
                 "variables). Pass what `from_nnx` returned, or nnx.state(model)."
             ) from error
         modules = _modules(model)
-        norms = {path: m for path, m in modules.items() if isinstance(m, nnx.BatchNorm)}
+        norms: dict[str, Any] = {
+            path: m for path, m in modules.items() if isinstance(m, nnx.BatchNorm)
+        }
         # `.eval()` erases which layers were frozen: where none is live, all are.
         if all(layer.use_running_average for layer in norms.values()):
             for layer in norms.values():
@@ -92,7 +94,7 @@ class NNX(Adapter):
             model.eval()
 
         for path, layer in norms.items():
-            object.__setattr__(layer, "__class__", with_hook(type(layer), _Hook))
+            object.__setattr__(layer, "__class__", with_hook(layer.__class__, _Hook))
             layer.mcbn_tag = _Tag(this, path, layer.mean.shape)
             if path in slots:
                 for name, value in zip(_SLOTS, slots[path], strict=True):

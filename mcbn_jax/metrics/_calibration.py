@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
+from mcbn_jax._display import named_tuple
 from mcbn_jax._inputs import as_array, as_count, as_float
 from mcbn_jax._targets import as_labels, as_mask, as_values, masked_mean, pick
 from mcbn_jax.metrics._elements import Scalar, check_kind, classification, hits, regression
@@ -60,6 +61,9 @@ class Reliability(NamedTuple):
     expected: Float[Array, " K"]
     observed: Float[Array, " K"]
     weight: Float[Array, " K"]
+
+    def __repr__(self) -> str:
+        return named_tuple(self)
 
 
 def reliability(

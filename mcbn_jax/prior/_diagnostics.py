@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcbn_jax._densities import safe_sqrt
+from mcbn_jax._display import named_tuple
 from mcbn_jax._inputs import as_count, as_float, as_rows
 from mcbn_jax.network import Network
 from mcbn_jax.prior._objectives import regularizer
@@ -25,6 +26,9 @@ class BatchLaw(NamedTuple):
     mean_variance: Float[Array, " F"]
     std: Float[Array, " F"]
     std_variance: Float[Array, " F"]
+
+    def __repr__(self) -> str:
+        return named_tuple(self)
 
 
 def batch_law(activations: Any, *, batch_size: int) -> BatchLaw:

@@ -50,7 +50,7 @@ def _std_variance(prior: Prior) -> Any:
     if is_concrete(prior) and np.isfinite(prior.mean_variance):
         raise ValueError(
             "prior has a finite mean_variance, and that term's gradient lies along the mean input, "
-            "so no weight decay equals it. Use Prior(inf, std_variance), or train with `regularizer`."
+            "so no weight decay equals it. Make it inf, or train with `regularizer`."
         )
     return jnp.where(jnp.isinf(prior.mean_variance), prior.std_variance, jnp.nan)
 

@@ -98,7 +98,7 @@ def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return dict(header)
 
 
-def decode(arrays: dict[str, np.ndarray], params: Any) -> tuple[Stats, Any]:
+def decode(arrays: dict[str, Any], params: Any) -> tuple[Stats, Any]:
     header = _header(arrays)
     try:
         layers, kind, saved = header["layers"], header["likelihood"], header["fingerprint"]

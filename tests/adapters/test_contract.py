@@ -105,11 +105,11 @@ def test_gradients_flow_through_the_statistics(subject):
     close((jax.grad(replayed)(X) * direction).sum(), (ends[0] - ends[1]) / 6e-3, 1e-2)
 
 
-def test_statistics_of_another_architecture_are_refused(framework):
-    net, params = framework.wrap()
+def test_statistics_of_another_architecture_are_refused(subject):
+    net, params = subject.wrap()
     stats = sampled(net, params)
     narrower = jax.tree.map(lambda leaf: leaf[:, :1], stats)
-    for wrong in (narrower, {"a": stats["a"]}, stats | {"c": stats["a"]}):
+    for wrong in (narrower, {"b": stats["a"]}, stats | {"c": stats["a"]}):
         with pytest.raises(ValueError, match="stats come from another architecture"):
             mcbn.sample_outputs(net, params, wrong, X)
 

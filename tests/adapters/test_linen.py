@@ -348,7 +348,10 @@ def test_check_warns_of_cancellation_and_capture_keeps_it():
     model = module(lambda x, train: nn.BatchNorm(not train)(x))
     with pytest.warns(UserWarning, match="use_fast_variance=False"):
         mcbn.check(mcbn.from_linen(model), model.init(KEY, x), x)
-    assert exact(model, x)["BatchNorm_0"].var.item() != 1
+    net, params = mcbn.from_linen(model), model.init(KEY, x)
+    stats = net.batch_stats(params, x)
+    assert stats["BatchNorm_0"].var.item() != 1
+    close(net.apply(params, stats, x), model.apply(params, x, True, mutable="batch_stats")[0])
 
 
 def test_check_finds_rows_that_interact():

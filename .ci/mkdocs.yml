@@ -1,0 +1,40 @@
+site_name: mcbn-jax
+docs_dir: ../docs
+site_dir: ../site
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+nav:
+  - index.md
+  - method.md
+  - adapters.md
+  - calibration.md
+  - speed.md
+  - serving.md
+  - results.md
+  - when.md
+  - api.md
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [..]
+          options:
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false

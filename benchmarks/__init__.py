@@ -1,0 +1,1 @@
+"""Benchmarks. Run each as `python -m benchmarks.<name>` from the repository root."""

@@ -1,0 +1,1 @@
+"""Classification on CIFAR-10 and segmentation on CamVid."""

@@ -1,0 +1,1 @@
+"""The speed of `predict` against its peers."""

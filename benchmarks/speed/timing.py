@@ -1,0 +1,61 @@
+"""Interleaved timing, so that a machine's slow spells fall on every contender alike."""
+
+import json
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, TypeAlias, cast
+
+import jax
+import numpy as np
+
+Timer: TypeAlias = Callable[[int], float]
+"""Runs something that many times, and returns the seconds in all."""
+
+_SHORTEST_SAMPLE = 0.05
+
+
+def timer(function: Callable[[], Any]) -> Timer:
+    def run(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            jax.block_until_ready(function())
+        return time.perf_counter() - start
+
+    return run
+
+
+def race(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
+    """Each contender's best seconds per call. All must have been run once already."""
+    best: dict[str, float] = {}
+    for _ in range(rounds):
+        for name, run in timers.items():
+            count = max(1, int(_SHORTEST_SAMPLE / best.get(name, 1)))
+            best[name] = min(best.get(name, np.inf), run(count) / count)
+    return best
+
+
+class Peer:
+    """`peer.py`, running under another Python."""
+
+    def __init__(self, python: Path, arrays: dict[str, Any], work: Path) -> None:
+        np.savez(work / "peer.npz", **arrays)
+        command = [python, Path(__file__).with_name("peer.py"), work / "peer.npz"]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self.answers = cast(IO[str], self.process.stdout)
+        line = self.answers.readline()
+        if not line:
+            raise SystemExit(f"The peer did not start under {python}. See benchmarks/README.md.")
+        self.facts = json.loads(line)
+
+    def __call__(self, count: int) -> float:
+        print(count, file=self.process.stdin, flush=True)
+        seconds = float(self.answers.readline())
+        time.sleep(0.05)  # Its threads spin for a moment after their last task.
+        return seconds
+
+    def close(self) -> None:
+        self.process.communicate()

@@ -1,0 +1,73 @@
+"""Reproduces the paper's regression table, and more. Run it again to resume."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from benchmarks.common import Run, parser
+from benchmarks.uci import networks, paper, report, sensitivity, standard, thinning
+from benchmarks.uci.data import NAMES, Data
+
+PARTS = ("paper", "standard", "sensitivity", "thinning")
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--sets", nargs="+", choices=NAMES, help="by default, all eight")
+    options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    args = options.parse_args()
+    run, names = Run("uci", args), args.sets or (["yacht"] if args.quick else NAMES)
+    by_paper = paper.QUICK if args.quick else paper.Protocol()
+    by_standard = standard.QUICK if args.quick else standard.Protocol()
+    warnings.filterwarnings("ignore", "The fit reached a bound")
+
+    jobs: list[tuple[str, str, str, Callable[[], Any]]] = []
+    for name in names:
+        data = Data.read(args.data, name)
+        for split in range(by_paper.splits):
+            mcbn, dropout = (
+                paper.Experiment(run, by_paper, data, split, m) for m in ("mcbn", "dropout")
+            )
+            if "paper" in args.parts:
+                jobs += [(e.method, name, f"{e.name}/scores", e.scores) for e in (mcbn, dropout)]
+                jobs.append(("rebatched", name, f"{mcbn.name}/rebatched", mcbn.rebatched))
+            if "sensitivity" in args.parts and name in sensitivity.NAMES:
+                compute = functools.partial(sensitivity.scores, mcbn)
+                jobs.append(("sensitivity", name, f"{mcbn.name}/sensitivity", compute))
+            if "thinning" in args.parts and not split:
+                compute = functools.partial(thinning.errors, mcbn)
+                jobs.append(("thinning", name, f"{mcbn.name}/thinning", compute))
+        for split in range(by_standard.num_splits(name) if "standard" in args.parts else 0):
+            compute = functools.partial(standard.scores, run, by_standard, data, split)
+            jobs.append(("standard", name, f"{name}/standard{split}/scores", compute))
+
+    results: dict[str, dict[str, list[Any]]] = {}
+    for kind, name, step, job in (bar := tqdm(jobs, unit="split")):
+        bar.set_description(step)
+        results.setdefault(kind, {}).setdefault(name, []).append(run.step(step, job))
+
+    if args.sets and not args.quick:
+        print("Done. Run without --sets to write the tables.")
+        return
+    if "paper" in args.parts:
+        report.paper(run, results["mcbn"], results["dropout"], results["rebatched"])
+    if "standard" in args.parts:
+        report.standard(run, results["standard"])
+    if "sensitivity" in results:
+        sensitivity.report(run, results["sensitivity"])
+    if "thinning" in results:
+        thinning.report(run, results["thinning"])
+    run.record(
+        seeds="split k of the paper's protocol has seed k; grid networks have seed 0",
+        paper=asdict(by_paper),
+        standard=asdict(by_standard),
+        epochs=networks.EPOCHS,
+    )
+
+
+if __name__ == "__main__":
+    main()

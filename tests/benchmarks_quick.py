@@ -1,0 +1,52 @@
+"""Every benchmark's quick mode, on made-up data. `make quick-benchmarks` runs this file."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.helpers import python
+
+
+@pytest.fixture
+def data(tmp_path):
+    rng, folder = np.random.default_rng(0), tmp_path / "data"
+    (folder / "uci").mkdir(parents=True)
+    x = rng.normal(size=(150, 3))
+    np.savez(folder / "uci" / "yacht", x=x, y=x[:, :1] ** 2 + rng.normal(size=(150, 1)))
+
+    def images(count):
+        return rng.integers(256, size=(count, 8, 8, 3), dtype=np.uint8)
+
+    for name in ("cifar10_train", "cifar10_test", "cifar100_test"):
+        np.savez(folder / name, x=images(80), y=rng.integers(10, size=80))
+    frames = {f"x_{part}": images(8) for part in ("train", "val", "test")}
+    labels = {
+        f"y{name[1:]}": rng.integers(4, size=(8, 2, 2)).repeat(4, 1).repeat(4, 2) for name in frames
+    }
+    np.savez(folder / "camvid", **frames, **labels, ignore_label=3, palette=np.eye(3))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("module", "tables"),
+    [
+        ("uci", 13),
+        ("images.cifar", 5),
+        ("images.camvid", 2),
+        ("speed", 5),
+        ("scale", 2),
+        ("prior", 2),
+    ],
+)
+def test_quick_mode_writes_its_tables(module, tables, data, tmp_path):
+    command = ["-m", f"benchmarks.{module}", "--quick", "--work", tmp_path]
+    command += ["--data", data] if module.startswith(("uci", "images")) else []
+    printed = python(*command)
+    (results,) = tmp_path.glob("quick/*/results")
+    assert len(list(results.glob("*.md"))) == tables
+    assert "jax" in json.loads(next(results.glob("*.json")).read_text())["versions"]
+    if module == "uci":
+        steps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.msgpack")}
+        assert python(*command) == printed and "nan" not in printed
+        assert steps == {path: path.stat().st_mtime_ns for path in steps}

@@ -1,0 +1,93 @@
+import jax
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+import mcbn_jax as mcbn
+from mcbn_jax.calibration import choose_batch_size, fit_temperature, fit_temperature_streaming
+from tests.helpers import KEY, close, normal, problem, same
+from tests.test_kernel import MIB, abstract, temporary_bytes
+
+CLEAN = 2 * normal(200, 4)
+LOGITS = 3 * (CLEAN + normal(6, 200, 4, seed=1))
+NOISY = CLEAN + np.random.default_rng(2).gumbel(size=CLEAN.shape)
+
+
+def best(probability_of_label):
+    def loss(log_t):
+        return -np.log(probability_of_label(np.exp(log_t)).mean(0)).mean()
+
+    result = optimize.minimize_scalar(loss, (-1, 2), tol=1e-9)
+    return np.exp(result.x), result.fun
+
+
+def test_a_known_temperature():  # Case 18
+    close(fit_temperature([[[4.0, 0.0]] * 4], [0, 0, 0, 1]).temperature, 4 / np.log(3))
+
+
+def test_categorical_against_scipy():
+    y = NOISY.argmax(-1)
+    expected = best(lambda t: special.softmax(LOGITS.astype(float) / t, -1)[:, np.arange(200), y])
+    fit, info = jax.jit(lambda y: fit_temperature(LOGITS, y, full_output=True))(y)
+    close((fit.temperature, info.loss), expected)
+    assert not info.at_bound
+    from_probs = fit_temperature(
+        special.softmax(LOGITS, -1), y, mcbn.Categorical(from_logits=False)
+    )
+    close(from_probs.temperature, expected[0])
+    assert not from_probs.from_logits
+
+
+def test_bernoulli_against_scipy():
+    y = NOISY > 0.5
+    fit = fit_temperature(LOGITS, y, mcbn.Bernoulli())
+    assert isinstance(fit, mcbn.Bernoulli)
+    close(fit.temperature, best(lambda t: special.expit((2 * y - 1) * LOGITS / t))[0])
+
+
+def test_bounds():
+    with pytest.warns(UserWarning, match="sharper is always better"):
+        close(fit_temperature(CLEAN[None], CLEAN.argmax(-1)).temperature, 0.01)
+    with pytest.warns(UserWarning, match="say nothing"):
+        close(fit_temperature(CLEAN[None], CLEAN.argmin(-1)).temperature, 100.0)
+    with pytest.raises(ValueError, match="labels of probability 0"):
+        fit_temperature([[[0.0, -np.inf]]], [1])
+    with pytest.raises(TypeError, match=r"tau\.fit"):
+        fit_temperature(LOGITS, NOISY, mcbn.Gaussian(1.0))
+
+
+@pytest.mark.parametrize("likelihood", [mcbn.Categorical(), mcbn.Bernoulli()])
+def test_streaming_equals_stored_with_a_void_label(likelihood):
+    net, params, stats, _, x = problem()
+    samples = mcbn.sample_outputs(net, params, stats, x)
+    noisy = np.asarray(samples[0]) + normal(60, 3, seed=5)
+    y = noisy.argmax(-1) if isinstance(likelihood, mcbn.Categorical) else (noisy > 0).astype(int)
+    y[:9], where = 255, np.arange(60) >= 9
+    streamed = fit_temperature_streaming(
+        net, params, stats, x, y, likelihood, where=where, memory_budget=9000
+    )
+    close(streamed, fit_temperature(samples[:, 9:], y[9:], likelihood), 1e-3)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other platforms have a larger budget")
+def test_streaming_never_holds_all_outputs():
+    args = abstract(mcbn.models.EncoderDecoder(11, (4, 4)), (90, 120, 3), 640, 4)
+    labels = jax.ShapeDtypeStruct((4, 90, 120), np.int32)
+    assert temporary_bytes(fit_temperature_streaming, *args, labels) < 64 * MIB  # All are 1.1 GiB.
+
+
+@pytest.mark.filterwarnings("ignore:The fit reached")
+@pytest.mark.parametrize(
+    "likelihood", [mcbn.Gaussian(1.0), mcbn.Heteroscedastic(), mcbn.Categorical()]
+)
+def test_the_chosen_batch_size_scores_best(likelihood):
+    net, params, _, _, x = problem(heteroscedastic=isinstance(likelihood, mcbn.Heteroscedastic))
+    y = jax.tree.leaves(net.apply(params, net.batch_stats(params, x), x))[0] + normal(60, 3) / 3
+    y = y.argmax(-1) if isinstance(likelihood, mcbn.Categorical) else y
+    choice = choose_batch_size(
+        KEY, net, params, x, x, y, likelihood, batch_sizes=[2, 8], num_samples=11
+    )
+    assert choice.batch_size == 8 and choice.losses[8] < choice.losses[2]
+    same(choice.stats, mcbn.sample_stats(KEY, net, params, x, batch_size=8, num_samples=11))
+    prediction = mcbn.predict(net, params, choice.stats, x, choice.likelihood)
+    close(mcbn.metrics.nll(prediction, y), choice.losses[8])

@@ -1,0 +1,68 @@
+"""Runs the examples of the README, the manual and the docstrings."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mcbn_jax as mcbn
+from tests.helpers import KEY, ROOT, normal
+
+pytestmark = pytest.mark.usefixtures("rank_promotion")
+
+
+def blocks(path):
+    return re.findall(r"^```python\n(.*?)^```", path.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def run(path, names):
+    for number, block in enumerate(blocks(path), 1):
+        exec(compile(block, f"{path.name}, example {number}", "exec"), names)
+    return names
+
+
+@pytest.fixture(scope="module")
+def started():
+    """The names that the first page defines, and that the other pages build on."""
+    with jax.numpy_rank_promotion("allow"):
+        return run(ROOT / "docs" / "index.md", {"__name__": "index"})
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme(started):
+    given = ("model", "params", "x_train", "x_val", "y_val", "x_test")
+    names = run(ROOT / "README.md", {name: started[name] for name in given})
+    assert 0.8 < mcbn.metrics.coverage(names["pred"].interval(0.9), started["y_test"]) < 0.97
+
+
+@pytest.mark.parametrize(
+    "path",
+    [p for p in sorted(ROOT.glob("docs/*.md")) if blocks(p) and p.stem != "index"],
+    ids=lambda p: p.stem,
+)
+def test_the_manual(path, started):
+    assert set(run(path, dict(started))) > set(started)
+
+
+def test_the_docstrings():
+    model, x = mcbn.models.MLP(), normal(100, 3)
+    net, params = mcbn.from_linen(model), model.init(KEY, x)
+    stats = mcbn.sample_stats(KEY, net, params, x, batch_size=32, num_samples=20)
+    names = {"jax": jax, "jnp": jnp, "mcbn": mcbn, "net": net, "params": params, "stats": stats}
+    results = [
+        doctest.testmod(
+            importlib.import_module(found.name),
+            globs=names | {"x_train": x, "x_test": x[:5]},
+        )
+        for found in pkgutil.walk_packages(mcbn.__path__, "mcbn_jax.")
+    ]
+    assert sum(result.attempted for result in results) > 40
+    assert not any(result.failed for result in results)

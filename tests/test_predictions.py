@@ -1,0 +1,123 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import mcbn_jax as mcbn
+from tests.helpers import close, normal, problem, same
+
+F = 2 * normal(9, 5, 3)
+
+
+def test_regression_against_scipy():
+    prediction, y = mcbn.summarize(F, mcbn.Gaussian(4.0, 2.0)), normal(5, 3, seed=1)
+    law = stats.norm(F.mean(0), np.sqrt(2 * F.var(0) + 0.25))
+    close(prediction.std, law.std())
+    close(prediction.interval(0.8), law.interval(0.8))
+    close(prediction.log_prob(y), law.logpdf(y))
+    assert prediction.cov is None
+
+
+def test_heteroscedastic():
+    variance = np.exp(normal(9, 5, 3, seed=1))
+    prediction = mcbn.summarize((F, variance), mcbn.Heteroscedastic(2.0, [1, 2, 3]), full_cov=True)
+    close(prediction.var, 2 * F.var(0) + [1, 2, 3] * variance.mean(0))
+    close(jnp.diagonal(prediction.cov, axis1=1, axis2=2), prediction.var)
+    with pytest.raises(ValueError, match="variance is negative"):
+        mcbn.summarize((F, np.log(variance)), mcbn.Heteroscedastic())
+
+
+def test_categorical_against_scipy():
+    prediction, probs = mcbn.summarize(F, mcbn.Categorical(2.0)), special.softmax(F / 2, -1)
+    total, expected = stats.entropy(probs.mean(0), axis=-1), stats.entropy(probs, axis=-1).mean(0)
+    close(prediction.probs, probs.mean(0))
+    close((prediction.entropy, prediction.expected_entropy), (total, expected))
+    close(prediction.mutual_information, total - expected)
+    same(prediction.labels, probs.mean(0).argmax(-1))
+    close(prediction.log_prob([2] * 5), np.log(probs.mean(0)[:, 2]))
+    close(
+        mcbn.summarize(special.softmax(F, -1), mcbn.Categorical(2.0, from_logits=False)), prediction
+    )
+
+
+def test_bernoulli_against_scipy():
+    prediction, probs = mcbn.summarize(F, mcbn.Bernoulli(2.0)), special.expit(F / 2)
+    law, y = stats.bernoulli(probs.mean(0)), F[0] > 0
+    close(prediction.probs, probs.mean(0))
+    close(prediction.mutual_information, law.entropy() - stats.bernoulli(probs).entropy().mean(0))
+    close(prediction.log_prob(y), law.logpmf(y))
+    same(prediction.labels, probs.mean(0) > 0.5)
+
+
+def test_a_large_mean_costs_no_digits():  # Case 11
+    assert mcbn.summarize(np.float32([9999, 10001]), mcbn.Gaussian(1.0)).epistemic_var == 1
+
+
+def test_impossible_classes():  # Case 12
+    logits = jnp.array([[[0.0, -np.inf]]])
+    prediction = mcbn.summarize(logits, mcbn.Categorical())
+    same((prediction.entropy, prediction.mutual_information), (np.zeros(1), np.zeros(1)))
+    gradient = jax.grad(lambda a: mcbn.summarize(*a).entropy.sum())((logits, mcbn.Categorical()))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+def test_extreme_logits_keep_their_log_probabilities():
+    close(mcbn.summarize([[[0.0, -500.0]]] * 2, mcbn.Categorical()).log_prob([1]), [-500.0])
+    close(mcbn.summarize([[500.0, np.inf]], mcbn.Bernoulli()).log_prob([0, 1]), [-500.0, 0.0])
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 1), (4, 5)])
+def test_one_logit_points_to_bernoulli(shape):  # Case 13
+    with pytest.raises(ValueError, match="use Bernoulli"):
+        mcbn.summarize(normal(*shape), mcbn.Categorical())
+
+
+def test_targets_never_broadcast():  # Case 14
+    column, y = mcbn.summarize(F[..., :1], mcbn.Gaussian(1.0)), normal(5)
+    same(column.log_prob(y), column.log_prob(y[:, None]))
+    same(
+        mcbn.summarize(F[..., 0], mcbn.Gaussian(1.0)).log_prob(y[:, None]), column.log_prob(y)[:, 0]
+    )
+    with pytest.raises(ValueError, match=r"y has shape \(3,\)"):
+        mcbn.summarize(F, mcbn.Gaussian(1.0)).log_prob(np.zeros(3))
+
+
+def test_no_noise_and_no_spread():
+    prediction = mcbn.summarize(np.ones((3, 2)), mcbn.Gaussian(np.inf))
+    same(prediction.log_prob([1.0, 2.0]), [np.inf, -np.inf])
+    assert not jax.grad(lambda f: mcbn.summarize(f, mcbn.Gaussian(np.inf)).std.sum())(
+        jnp.ones((3, 2))
+    ).any()
+
+
+def test_nan_gives_no_label():
+    same(mcbn.summarize([[[np.nan, 1.0], [3.0, 2.0]]], mcbn.Categorical()).labels, [-1, 0])
+    prediction = mcbn.summarize(F, mcbn.Categorical())
+    assert np.isnan(jax.jit(prediction.log_prob)(jnp.array([-1, 3, 0, 1, 2]))).sum() == 2
+
+
+def test_probabilities_are_not_taken_for_logits():
+    with pytest.raises(ValueError, match="from_logits=False"):
+        mcbn.summarize(special.softmax(F, -1), mcbn.Categorical())
+    with pytest.warns(UserWarning, match="from_logits=False"):
+        mcbn.summarize(special.expit(F), mcbn.Bernoulli())
+    with pytest.raises(ValueError, match="not probabilities"):
+        mcbn.summarize(F, mcbn.Categorical(from_logits=False))
+    net, *rest = problem().args
+    soft = mcbn.from_functions(net.batch_stats, lambda *args: jax.nn.softmax(net.apply(*args)))
+    with pytest.raises(ValueError, match="ends in a softmax"):
+        mcbn.predict(soft, *rest, mcbn.Categorical())
+
+
+def test_results_are_immutable_and_readable():
+    prediction = mcbn.summarize([[1.0, 2.0]], mcbn.Gaussian(4.0))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        prediction.mean = 0
+    assert "  std            (2,)  [0.5, 0.5]" in repr(prediction).splitlines()
+    assert "mutual_information" in repr(mcbn.summarize(F, mcbn.Categorical()))
+    assert repr(problem().stats["norm_0"]).startswith("LayerStats(shape=(11, 6), mean=[")
+    assert "ShapeDtypeStruct" in repr(jax.eval_shape(lambda: prediction))
+    assert repr(mcbn.Bernoulli(from_logits=False)) == "Bernoulli(temperature=1, from_logits=False)"
