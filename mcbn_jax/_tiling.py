@@ -54,8 +54,9 @@ def _window(tree: Any, start: Any, size: int) -> Any:
 def zeros(kind: Any, shape: tuple[int, ...] | None = None) -> Any:
     """Zeros of a `jax.typeof`: on its mesh, and varying over the same axes of a `shard_map`."""
     mesh, axes = kind.sharding.mesh, kind.manual_axis_type.varying
-    sharding = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
-    array = jnp.zeros(kind.shape if shape is None else shape, kind.dtype, out_sharding=sharding)
+    array = jnp.zeros(kind.shape if shape is None else shape, kind.dtype)
+    if mesh.explicit_axes:
+        array = jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P()))
     return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
 
 
