@@ -54,7 +54,11 @@ def main() -> None:
         for each in models.values():
             stream(each, x[: min(rows, 2 * BATCH)])
         cases = [(rows, draws), (10 * rows, draws), (rows, 10 * draws)]
-        found = {case: stream(models[case[1]], x[: case[0]]) for case in cases}
+        found = {}
+        for (n, t), repeats in zip(cases, (10, 1, 1), strict=True):
+            # Equal work for each, or the short case would more often miss a machine's slow spell.
+            times, peaks = zip(*(stream(models[t], x[:n]) for _ in range(repeats)), strict=True)
+            found[n, t] = float(np.mean(times)), max(peaks)
         run.table(
             "streaming",
             [

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from mcbn_jax._inputs import length
 
 MIB = 2**20
-# Large enough for XLA to use every core on each step, and small enough to stay in the cache.
-_CPU_WORKING_SET = 8 * MIB
+# On a CPU, a dense net is fastest near this many rows; a convolutional one takes all that fit.
+_CPU_MAX_ROWS = 8192
+# Draws fill a tile up to here: enough for XLA to use every core, and little enough for the cache.
+_CPU_WORKING_SET = 5 * MIB
 
 
 class Cost(NamedTuple):
@@ -39,10 +41,10 @@ def choose_tile(
 ) -> tuple[int, int]:
     """Draws and rows to a tile. It is never less than one of each, whatever the budget."""
     room = budget // 3  # XLA's buffers can be twice the estimate. The last third is for `stored`.
-    if platform == "cpu":
-        room = min(room, _CPU_WORKING_SET)
     # Rows come first. They enlarge the model's own products, where draws add an axis to all else.
-    most = min(room // (cost.per_pair + cost.per_row), budget // 3 // max(cost.stored, 1))
+    most = min(room // (cost.per_pair + cost.per_row), room // max(cost.stored, 1))
+    if platform == "cpu":
+        most, room = min(most, _CPU_MAX_ROWS), min(room, _CPU_WORKING_SET)
     rows = even(num_rows, most)
     return even(num_draws, (room // rows - cost.per_row) // cost.per_pair), rows
 

@@ -40,6 +40,9 @@ def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int)
         "Flax loop": setup.loop,
         "plain vmap": setup.vmap,
     } | tiles
+    if jax.device_count() > 1 and len(setup.x) > 1:
+        mesh = jax.make_mesh((jax.device_count(),), ("devices",))
+        contenders["with mesh"] = functools.partial(setup.predict, mesh=mesh)
     results = {name: function() for name, function in contenders.items()}
     others: dict[str, Any] = {
         "draw": setup.draw,
@@ -81,7 +84,9 @@ def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int)
             "peer's fit, ms": ms(peer.facts["draw_seconds"]),
         }
     return {
-        "times": {name: ms(best[name]) for name in ("predict", *rivals)}
+        "times": {
+            name: ms(best[name]) for name in ("predict", *rivals, "with mesh") if name in best
+        }
         | {"best tile": f"{ms(best[tile])} at {tile}", "floor": ms(floor)},
         "ratios": {f"{name} / predict": times(best[name] / ours) for name in rivals}
         | {"predict / best tile": times(ours / best[tile]), "predict / floor": times(ours / floor)},
@@ -142,15 +147,19 @@ def profile(run: Run, workload: Workload, rounds: int) -> None:
 def main() -> None:
     options = parser(__doc__, data=False)
     options.add_argument("--peer", type=Path, help=f"the Python of an environment with {PEER}")
-    options.add_argument("--rounds", type=int, default=7, help="each figure is the best of these")
-    options.add_argument("--name", default="speed", help="the prefix of the result files")
+    options.add_argument("--rounds", type=int, default=6, help="each figure is the best of these")
     args = options.parse_args()
-    run, workloads = Run(args.name, args), QUICK if args.quick else WORKLOADS
+    run, workloads = Run("speed", args), QUICK if args.quick else WORKLOADS
     results = {w.name: measure(run, w, args.peer, args.rounds) for w in tqdm(workloads)}
     for table in ("times", "ratios", "costs"):
         run.table(table, [{"": name} | result[table] for name, result in results.items()])
     profile(run, workloads[-1], args.rounds)
-    run.record(peer=results[workloads[0].name]["peer"], rounds=args.rounds, seed=0)
+    run.record(
+        peer=results[workloads[0].name]["peer"],
+        rounds=args.rounds,
+        devices=jax.device_count(),
+        seed=0,
+    )
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ class Setup:
         self.net = mcbn.from_linen(self.model)
         self.params = jax.jit(self.model.init)(jax.random.key(0), self.x)
         self.stats = mcbn.collect_stats(self.net, self.params, self.batches)
-        self.likelihood: Any = mcbn.Categorical() if len(row) > 1 else mcbn.Gaussian(1.0)
+        # On the device, as a fit returns it.
+        self.likelihood = jax.device_put(mcbn.Categorical() if len(row) > 1 else mcbn.Gaussian(1.0))
         flat = {f"{path}/{k}": v for path, s in self.stats.items() for k, v in s._asdict().items()}
         self.nested = traverse_util.unflatten_dict(flat, sep="/")
         self.arrays = flat | traverse_util.flatten_dict(self.params["params"], sep="/")
