@@ -10,8 +10,10 @@ from jaxtyping import Array, Float
 
 from mcbn_jax._inputs import as_float, is_concrete
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.predictions import Prediction
 
 _ENOUGH_TO_SUSPECT = 100
+_MAX_PROBABILITY = 1.001  # With rounding.
 
 
 def check_likelihood(likelihood: Any) -> None:
@@ -68,6 +70,8 @@ def _as_arrays(outputs: Any, likelihood: Likelihood) -> Any:
 def as_samples(samples: Any, likelihood: Likelihood) -> Any:
     """Stored outputs of shape [T, N, ...], with their values checked if they are concrete."""
     check_likelihood(likelihood)
+    if isinstance(samples, Prediction):
+        raise TypeError("samples is a prediction. Pass each draw's outputs, from `sample_outputs`.")
     samples = _as_arrays(samples, likelihood)
     first = jax.tree.leaves(samples)[0]
     if not first.ndim or not len(first):
@@ -84,7 +88,7 @@ def _check_scale(samples: np.ndarray, likelihood: Categorical | Bernoulli) -> No
     """Tells logits from probabilities. A NaN counts for neither."""
     low, high = np.fmin.reduce(samples, axis=None), np.fmax.reduce(samples, axis=None)
     if not likelihood.from_logits:
-        if low < 0 or high > 1.001:
+        if low < 0 or high > _MAX_PROBABILITY:
             raise ValueError(
                 f"samples range from {low:.3g} to {high:.3g}, so they are not probabilities. "
                 "For logits leave out from_logits=False."
@@ -131,13 +135,15 @@ def class_logits(outputs: Any, likelihood: Categorical | Bernoulli) -> Float[Arr
     if isinstance(likelihood, Categorical) and (outputs.ndim < 3 or outputs.shape[-1] < 2):
         raise ValueError(
             "Categorical needs at least two logits per row, [T, N, ..., C], but the outputs have "
-            f"shape {outputs.shape[1:]} for each draw. For one logit per row use Bernoulli()."
+            f"shape {outputs.shape[1:]} for each draw. For one logit per row use Bernoulli(). "
+            "Stored samples need a leading axis of draws: for one pass, samples[None]."
         )
     if not likelihood.from_logits:
         if isinstance(likelihood, Bernoulli):
             outputs = jnp.stack([1 - outputs, outputs], axis=-1)
         # A saturated softmax has lost its logits; the floor keeps scores and fits finite.
         tiny = jnp.finfo(outputs.dtype).tiny
+        outputs = jnp.where(outputs > _MAX_PROBABILITY, jnp.nan, outputs)
         outputs = jnp.log(jnp.where((outputs >= 0) & (outputs < tiny), tiny, outputs))
     elif isinstance(likelihood, Bernoulli):
         outputs = jnp.stack([jnp.zeros_like(outputs), outputs], axis=-1)

@@ -17,7 +17,8 @@ def _aligned(y: Any, shape: Shape, name: str, hint: str = "") -> AnyArray:
     if shape not in (array.shape, (*array.shape, 1)) and array.shape != (*shape, 1):
         raise ValueError(
             f"{name} has shape {array.shape}, but the prediction calls for {shape}. "
-            f"Pass one for each row and output.{hint}"
+            "Pass one for each row and output. If the prediction lacks the rows, give samples "
+            f"a leading axis of draws.{hint}"
         )
     return array.reshape(shape)
 

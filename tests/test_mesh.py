@@ -69,6 +69,17 @@ def test_sharded_inputs_under_a_caller_s_jit_and_grad(mesh, ambient):
         close(gradient(params, sharded, mesh), expected, 1e-3)
 
 
+def test_gradients_when_the_draws_are_spread():
+    net, params, stats, x, _ = problem()
+
+    def loss(stats, mesh):
+        return mcbn.predict(net, params, stats, x[:1], NOISE, mesh=mesh).std.sum()
+
+    mesh, expected = make_mesh(EXPLICIT), jax.grad(loss)(stats, None)
+    with jax.set_mesh(mesh):
+        close(jax.grad(loss)(stats, mesh), expected)
+
+
 @pytest.mark.filterwarnings("ignore:The fit reached")
 def test_the_other_functions_take_a_mesh():
     (net, params, stats, x, _), mesh, y = problem(), make_mesh(EXPLICIT), np.arange(7) % 3

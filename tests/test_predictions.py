@@ -106,6 +106,9 @@ def test_probabilities_are_not_taken_for_logits():
         mcbn.summarize(special.expit(F), mcbn.Bernoulli())
     with pytest.raises(ValueError, match="not probabilities"):
         mcbn.summarize(F, mcbn.Categorical(from_logits=False))
+    assert np.isnan(
+        jax.jit(mcbn.summarize)(F**2 + 2, mcbn.Categorical(from_logits=False)).probs
+    ).all()
     net, *rest = problem().args
     soft = mcbn.from_functions(net.batch_stats, lambda *args: jax.nn.softmax(net.apply(*args)))
     with pytest.raises(ValueError, match="ends in a softmax"):

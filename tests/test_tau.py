@@ -121,5 +121,9 @@ def test_refusals():
         mcbn.tau.fit(F, Y * np.inf)
     with pytest.raises(ValueError, match="NaN or infinite outputs in samples"):
         mcbn.tau.fit(F * np.nan, Y)
+    with pytest.raises(TypeError, match="samples is a prediction"):
+        mcbn.tau.fit(mcbn.summarize(F, mcbn.Gaussian(1.0)), Y)
+    with pytest.raises(ValueError, match="leading axis of draws"):
+        mcbn.tau.fit(F[0], Y)
     with pytest.raises(ValueError, match="y has no rows"):
         mcbn.tau.fit(F[:, :0], Y[:0])

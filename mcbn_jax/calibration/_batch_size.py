@@ -1,0 +1,101 @@
+"""The batch size of the draws."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from mcbn_jax import tau
+from mcbn_jax._inputs import as_count
+from mcbn_jax._outputs import check_likelihood
+from mcbn_jax.calibration._scales import fit_scales
+from mcbn_jax.calibration._temperature import fit_temperature_streaming
+from mcbn_jax.kernel import sample_outputs
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from mcbn_jax.network import Network, Stats
+from mcbn_jax.sampling import sample_stats
+
+
+class BatchSizeChoice(NamedTuple):
+    """The result of `choose_batch_size`.
+
+    Attributes:
+        batch_size: The best candidate.
+        stats: Its draws.
+        likelihood: The likelihood fitted to them.
+        losses: Each candidate's validation score. Lower is better.
+    """
+
+    batch_size: int
+    stats: Stats
+    likelihood: Likelihood
+    losses: dict[int, float]
+
+    def __repr__(self) -> str:
+        losses = ", ".join(f"{size}: {loss:.4g}" for size, loss in self.losses.items())
+        return (
+            f"BatchSizeChoice(batch_size={self.batch_size}, likelihood={self.likelihood}, "
+            f"losses={{{losses}}})"
+        )
+
+
+def choose_batch_size(
+    key: PRNGKeyArray,
+    net: Network,
+    params: Any,
+    data: Any,
+    x: Any,
+    y: Any,
+    likelihood: Likelihood,
+    *,
+    batch_sizes: Sequence[int],
+    num_samples: int,
+    objective: str = "nll",
+    where: Any = None,
+) -> BatchSizeChoice:
+    """Chooses the batch size of the draws by validation score, on the host.
+
+    Smaller batches spread the draws more. Each candidate is scored after its own fit of the
+    likelihood, since that is how it would be used.
+
+    Args:
+        key: A random key, the same for every candidate.
+        net: The network.
+        params: Its parameters.
+        data: The training inputs.
+        x: Validation inputs.
+        y: Their targets.
+        likelihood: The kind to fit. Its own values are ignored.
+        batch_sizes: The candidates. Include the size used in training.
+        num_samples: T, the number of draws.
+        objective: As in `tau.fit`. Classification has `"nll"` only.
+        where: Which targets to use.
+    """
+    check_likelihood(likelihood)
+    sizes = [as_count(size, "batch_sizes", 2) for size in batch_sizes]
+    if not sizes:
+        raise ValueError("batch_sizes is empty. Pass candidates such as [16, 32, 64].")
+    if isinstance(likelihood, Categorical | Bernoulli) and objective != "nll":
+        raise ValueError(f"objective must be 'nll' for classification, but got {objective!r}.")
+
+    def fit(stats: Stats) -> Any:
+        shared: dict[str, Any] = {"where": where, "full_output": True}
+        if isinstance(likelihood, Categorical | Bernoulli):
+            return fit_temperature_streaming(net, params, stats, x, y, likelihood, **shared)
+        fitter: Any = tau.fit if isinstance(likelihood, Gaussian) else fit_scales
+        return fitter(sample_outputs(net, params, stats, x), y, objective=objective, **shared)
+
+    fits, losses = {}, {}
+    for size in sizes:
+        stats = sample_stats(key, net, params, data, batch_size=size, num_samples=num_samples)
+        with warnings.catch_warnings(record=True) as caught:  # Only the winner's are of interest.
+            warnings.simplefilter("always", UserWarning)
+            fitted, info = fit(stats)
+        fits[size], losses[size] = (stats, fitted, caught), float(jnp.mean(info.loss))
+    best = min(losses, key=losses.__getitem__)
+    stats, fitted, caught = fits[best]
+    for warning in caught:
+        warnings.warn(warning.message, stacklevel=2)
+    return BatchSizeChoice(best, stats, fitted, losses)

@@ -1,0 +1,122 @@
+"""The temperature of a classifier, from stored logits or from the network."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from mcbn_jax import _passes
+from mcbn_jax._fitting import report, temperature, unchecked
+from mcbn_jax._inputs import as_rows
+from mcbn_jax._mesh import placed, unsharded
+from mcbn_jax._outputs import as_samples, class_logits
+from mcbn_jax._passes import Options, Passes
+from mcbn_jax._targets import as_labels
+from mcbn_jax.likelihoods import Bernoulli, Categorical
+from mcbn_jax.network import Network, Stats
+
+_CATEGORICAL = Categorical()
+
+
+def fit_temperature(
+    samples: Any,
+    y: Any,
+    likelihood: Categorical | Bernoulli = _CATEGORICAL,
+    *,
+    where: Any = None,
+    full_output: bool = False,
+) -> Any:
+    """Fits the temperature through the average of probabilities.
+
+    It minimizes the mean of `-log E_t[softmax(samples_t / temperature)[y]]` between 0.01 and 100.
+    Reaching a bound raises a warning, or under `jit` shows in `info.at_bound`.
+
+    Args:
+        samples: Logits of shape [T, N, ...], from `sample_outputs` on rows not trained on.
+        y: Their labels.
+        likelihood: The kind to return. Its own temperature is ignored.
+        where: Which labels to use, with the shape of `y` or of its leading axes.
+        full_output: Whether to return `(likelihood, FitInfo)`.
+
+    Example:
+        >>> mcbn.calibration.fit_temperature([[[4.0, 0.0]] * 4], [0, 0, 0, 1])
+        Categorical(temperature=3.641)
+    """
+    _check_classifier(likelihood)
+    samples = as_samples(samples, likelihood)
+    labels, mask = _labels(samples, y, likelihood, where)
+    best, loss, bounds = temperature.search(
+        functools.partial(_stored_losses, samples, likelihood, labels, mask)
+    )
+    return report(unchecked(likelihood, best), loss, bounds, full_output)
+
+
+def fit_temperature_streaming(
+    net: Network,
+    params: Any,
+    stats: Stats,
+    x: Any,
+    y: Any,
+    likelihood: Categorical | Bernoulli = _CATEGORICAL,
+    *,
+    where: Any = None,
+    full_output: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+) -> Any:
+    """`fit_temperature` without storing the outputs, for dense prediction.
+
+    It runs the T passes twice, in the memory of `predict`, whose arguments it shares.
+    """
+    _check_classifier(likelihood)
+    options = _passes.options(net, mesh, memory_budget)
+    model = placed((params, stats, as_rows(x, "x")[0]), mesh)
+    outputs = jax.eval_shape(lambda p, s, x: Passes(net, p, s, x, options).stack(), *model)
+    labels, mask = placed(_labels(outputs, y, likelihood, where), mesh)
+    best, loss, bounds = temperature.search(
+        functools.partial(_streamed_losses, net, options, model, likelihood, labels, mask)
+    )
+    return report(unchecked(likelihood, best), loss, bounds, full_output)
+
+
+def _check_classifier(likelihood: Any) -> None:
+    if not isinstance(likelihood, Categorical | Bernoulli):
+        raise TypeError(
+            f"likelihood must be Categorical() or Bernoulli(), but got {likelihood!r}. For "
+            "regression use `tau.fit` or `fit_scales`."
+        )
+
+
+def _labels(outputs: Any, y: Any, likelihood: Any, where: Any) -> tuple[Array, Array]:
+    *shape, num_classes = jax.eval_shape(class_logits, outputs, likelihood).shape[1:]
+    labels, mask = as_labels(y, tuple(shape), num_classes, where)
+    if not labels.size:
+        raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
+    return labels.reshape(labels.shape or 1), mask.reshape(mask.shape or 1)
+
+
+@jax.jit
+def _stored_losses(samples: Array, likelihood: Any, labels: Array, mask: Array, grid: Array) -> Any:
+    samples, labels, mask = unsharded((samples, labels, mask))
+    totals = temperature.label_totals(samples, None, likelihood, labels, grid)
+    return temperature.row_losses(totals, len(samples), mask).sum(0) / mask.sum()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _streamed_losses(
+    net: Network, options: Options, model: Any, kind: Any, labels: Array, mask: Array, grid: Array
+) -> Any:
+    params, stats, x = model
+    passes = Passes(net, params, stats, x, options)
+    passes.check(kind)
+    losses = passes.fold(
+        lambda outputs, valid, grid, row: (
+            temperature.label_totals(outputs, valid, kind, row[0], grid),
+        ),
+        lambda totals, _, row: temperature.row_losses(totals[0], passes.num_draws, row[1]),
+        grid,
+        unsharded((labels, mask)),
+    )
+    return losses.sum(0) / mask.sum()
