@@ -1,12 +1,12 @@
 """The memory that a traced model needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
-from mcbn_jax._program import Step, Value, Varies
+from mcbn_jax._program import Step, Value, Varies, nested_equations
 
 
 def num_bytes(shapes: Any) -> int:
@@ -15,19 +15,13 @@ def num_bytes(shapes: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
 
 
-def _nested(eqn: Any) -> Iterator[Any]:
-    for jaxpr in core.jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield inner
-            yield from _nested(inner)
-
-
 def peak_bytes(steps: Sequence[Step], results: Sequence[Value]) -> int:
     """The most that the steps hold at once. Fusion only lowers it."""
     live, peak = {value for value in results if value.step}, 0
     for step in reversed(steps):
         live |= {value for value in step.inputs if value.step and Varies.BY_ROW in value.varies}
-        inside = [num_bytes(var.aval) for eqn in _nested(step.eqn) for var in eqn.outvars]
+        eqns = nested_equations(core.jaxprs_in_params(step.eqn.params))
+        inside = [num_bytes(var.aval) for eqn in eqns for var in eqn.outvars]
         held = sum(num_bytes(value.aval) for value in live)
         peak = max(peak, held + (2 * max(inside) if len(inside) > 8 else 0))
         live -= set(step.outputs)

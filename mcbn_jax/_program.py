@@ -6,7 +6,7 @@ here, for any model and without its help.
 """
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -138,6 +138,14 @@ class Stages(NamedTuple):
     prepare_draw: Callable[[Any], list[Any]]
     prepare_rows: Callable[[Any], list[Any]]
     combine: Callable[[list[Any], list[Any]], Any]
+
+
+def nested_equations(jaxprs: Iterable[Any]) -> Iterator[Any]:
+    """Every equation of the programs, those in their loops and branches too."""
+    for jaxpr in jaxprs:
+        for eqn in jaxpr.eqns:
+            yield eqn
+            yield from nested_equations(core.jaxprs_in_params(eqn.params))
 
 
 def _run(steps: list[Step], env: dict[Value, Any]) -> dict[Value, Any]:

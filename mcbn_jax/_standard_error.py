@@ -1,6 +1,5 @@
 """How much a prediction would change under another set of random draws."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from mcbn_jax import _densities, _outputs, _passes
+from mcbn_jax._compile import jit_passes
 from mcbn_jax._inputs import as_count, as_rows
 from mcbn_jax._mesh import placed
 from mcbn_jax._moments import Total
@@ -52,7 +52,7 @@ def standard_error(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_passes(static_argnums=(0, 1))
 def _errors(net: Network, options: Options, model: Any, likelihood: Any, prediction: Any) -> Any:
     params, stats, x = model
     passes = Passes(net, params, stats, x, options)

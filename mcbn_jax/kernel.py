@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mcbn_jax import _outputs, _passes, _predictive
+from mcbn_jax._compile import jit_passes
 from mcbn_jax._inputs import as_count, as_rows, is_concrete
 from mcbn_jax._mesh import placed, unsharded
 from mcbn_jax._passes import Options, Passes
@@ -46,7 +47,7 @@ def sample_outputs(
     return _sample_outputs(net, options, limit, *placed((params, stats, as_rows(x, "x")[0]), mesh))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jit_passes(static_argnums=(0, 1, 2))
 def _sample_outputs(
     net: Network, options: Options, limit: int, params: Any, stats: Stats, x: Any
 ) -> Any:
@@ -110,7 +111,7 @@ def predict(
     return _checked(_predict(net, options, limit, *operands), likelihood)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jit_passes(static_argnums=(0, 1, 2))
 def _predict(
     net: Network,
     options: Options,

@@ -1,6 +1,5 @@
 """Choosing the few draws that best stand for many."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from mcbn_jax import _passes
+from mcbn_jax._compile import jit_passes
 from mcbn_jax._inputs import as_count, as_draws, as_rows, is_concrete
 from mcbn_jax._mesh import placed, unsharded
 from mcbn_jax._moments import Moments
@@ -72,7 +72,7 @@ def thin(
     return dict(thinned)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jit_passes(static_argnums=(0, 1, 2))
 def _thin(net: Network, options: Options, count: int, params: Any, stats: Stats, x: Any) -> Any:
     passes = Passes(net, params, stats, x, options)
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(passes.row))

@@ -19,7 +19,7 @@ LAYERS = [
     "sampling kernel streaming _standard_error _capture _passes _subsets",
     "adapters",
     "network likelihoods predictions _densities _display _errors _inputs _memory _mesh _moments "
-    "_probe _outputs _predictive _program _pytree _targets _tiling",
+    "_compile _probe _outputs _predictive _program _pytree _targets _tiling",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 FRAMEWORKS = {"flax", "haiku", "equinox", "keras"}

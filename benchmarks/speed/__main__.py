@@ -17,6 +17,8 @@ from benchmarks.speed.workloads import QUICK, WORKLOADS, Setup, Workload, flops
 
 PEER = "torch-uncertainty"
 SQUARE = 2048
+# What `predict` compiles ungrouped convolutions with, and XLA's own choice.
+LIBRARIES = {"Eigen": {"xla_cpu_experimental_ynn_fusion_type": ""}, "XLA's default": None}
 
 
 def ms(seconds: float) -> str:
@@ -33,10 +35,12 @@ def times(ratio: float) -> str:
 
 def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int) -> dict[str, Any]:
     setup, square = Setup(workload), jnp.ones((64 if run.quick else SQUARE,) * 2)
+    operands = setup.net, setup.params, setup.stats, setup.x, setup.likelihood
     first_call = timer(setup.predict)(1)
     tiles = {str(tile): functools.partial(setup.predict, tile=tile) for tile in workload.tiles}
-    contenders = {
+    contenders: dict[str, Any] = {
         "predict": setup.predict,
+        "under jit": functools.partial(jax.jit(mcbn.predict), *operands),
         "Flax loop": setup.loop,
         "plain vmap": setup.vmap,
     } | tiles
@@ -68,7 +72,6 @@ def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int)
     floor = workload.num_draws * sum(map(flops, setup.products)) / rate
     tile, ours = min(tiles, key=best.__getitem__, default="predict"), best["predict"]
     rivals = [name for name in (PEER, "Flax loop", "plain vmap") if name in best]
-    operands = setup.net, setup.params, setup.stats, setup.x, setup.likelihood
     costs = {
         "compile, s": f"{first_call - ours:.1f}",
         "predict, MiB": mib(temporary_bytes(mcbn.predict, *operands)),
@@ -85,7 +88,9 @@ def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int)
         }
     return {
         "times": {
-            name: ms(best[name]) for name in ("predict", *rivals, "with mesh") if name in best
+            name: ms(best[name])
+            for name in ("predict", "under jit", *rivals, "with mesh")
+            if name in best
         }
         | {"best tile": f"{ms(best[tile])} at {tile}", "floor": ms(floor)},
         "ratios": {f"{name} / predict": times(best[name] / ours) for name in rivals}
@@ -114,19 +119,26 @@ def profile(run: Run, workload: Workload, rounds: int) -> None:
             product
         )
     for name, (product, *_) in kinds.items():
-        convolve = jax.jit(functools.partial(product.primitive.bind, **product.params))
-        functions[name] = functools.partial(
-            convolve, *(jnp.ones(v.aval.shape) for v in product.invars)
-        )
+        convolve = functools.partial(product.primitive.bind, **product.params)
+        arrays = [jnp.ones(v.aval.shape) for v in product.invars]
+        for library, options in LIBRARIES.items():
+            compiled = jax.jit(convolve, compiler_options=options)
+            functions[f"{name}, {library}"] = functools.partial(compiled, *arrays)
     jax.block_until_ready([function() for function in functions.values()])
     best = race({name: timer(function) for name, function in functions.items()}, rounds)
 
-    totals = {name: best[name] * len(group) * workload.num_draws for name, group in kinds.items()}
+    totals = {
+        name: best[f"{name}, Eigen"] * len(group) * workload.num_draws
+        for name, group in kinds.items()
+    }
     rows = [
         {
             "convolution": name,
             "layers": len(group),
-            "GFLOP/s": f"{flops(group[0]) / best[name] / 1e9:.0f}",
+            **{
+                f"GFLOP/s, {library}": f"{flops(group[0]) / best[f'{name}, {library}'] / 1e9:.0f}"
+                for library in LIBRARIES
+            },
             "ms for T passes": ms(totals[name]),
         }
         for name, group in kinds.items()
@@ -147,7 +159,7 @@ def profile(run: Run, workload: Workload, rounds: int) -> None:
 def main() -> None:
     options = parser(__doc__, data=False)
     options.add_argument("--peer", type=Path, help=f"the Python of an environment with {PEER}")
-    options.add_argument("--rounds", type=int, default=6, help="each figure is the best of these")
+    options.add_argument("--rounds", type=int, default=10, help="each figure is the best of these")
     args = options.parse_args()
     run, workloads = Run("speed", args), QUICK if args.quick else WORKLOADS
     results = {w.name: measure(run, w, args.peer, args.rounds) for w in tqdm(workloads)}

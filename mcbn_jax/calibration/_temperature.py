@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from mcbn_jax import _passes
+from mcbn_jax._compile import jit_passes
 from mcbn_jax._fitting import report, temperature, unchecked
 from mcbn_jax._inputs import as_rows
 from mcbn_jax._mesh import placed, unsharded
@@ -104,7 +105,7 @@ def _stored_losses(samples: Array, likelihood: Any, labels: Array, mask: Array, 
     return temperature.row_losses(totals, len(samples), mask).sum(0) / mask.sum()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_passes(static_argnums=(0, 1))
 def _streamed_losses(
     net: Network, options: Options, model: Any, kind: Any, labels: Array, mask: Array, grid: Array
 ) -> Any:
