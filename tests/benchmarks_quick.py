@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 
 @pytest.fixture
@@ -29,22 +29,17 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "tables"),
-    [
-        ("uci", 13),
-        ("images.cifar", 5),
-        ("images.camvid", 2),
-        ("speed", 5),
-        ("scale", 2),
-        ("prior", 2),
-    ],
+    "module", ["uci", "images.cifar", "images.camvid", "speed", "scale", "prior"]
 )
-def test_quick_mode_writes_its_tables(module, tables, data, tmp_path):
+def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
     command = ["-m", f"benchmarks.{module}", "--quick", "--work", tmp_path]
     command += ["--data", data] if module.startswith(("uci", "images")) else []
     printed = python(*command)
     (results,) = tmp_path.glob("quick/*/results")
-    assert len(list(results.glob("*.md"))) == tables
+    committed = ROOT.glob(f"benchmarks/results/{module.removeprefix('images.')}_*.md")
+    assert (
+        {path.name for path in results.glob("*.md")} == {path.name for path in committed} != set()
+    )
     assert "jax" in json.loads(next(results.glob("*.json")).read_text())["versions"]
     if module == "uci":
         steps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.msgpack")}
