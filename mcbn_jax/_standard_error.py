@@ -38,7 +38,7 @@ def standard_error(
         An error for each element of the prediction's attribute of that name: `mean`, `std` and
         `epistemic_var` for regression, or `probs`, `entropy` and `mutual_information`.
 
-    Example:
+    Examples:
         >>> errors = mcbn.standard_error(net, params, stats, x_test, mcbn.Gaussian(4.0))
         >>> sorted(errors), errors["std"].shape
         (['epistemic_var', 'mean', 'std'], (5, 1))

@@ -35,7 +35,7 @@ def fit(prediction: Prediction, y: Any, *, level: float, where: Any = None) -> F
     Returns:
         The threshold: a scalar, or one for each output of a regression with several.
 
-    Example:
+    Examples:
         >>> standard_normals = mcbn.summarize(jnp.zeros((1, 19)), mcbn.Gaussian(tau=1.0))
         >>> mcbn.conformal.fit(standard_normals, jnp.arange(1, 20), level=0.9).item()
         18.0

@@ -38,7 +38,7 @@ def sample_outputs(
     Returns:
         What the model returns, with shape [T, N, ...] on every array.
 
-    Example:
+    Examples:
         >>> mcbn.sample_outputs(net, params, stats, x_test).shape
         (20, 5, 1)
     """
@@ -99,7 +99,7 @@ def predict(
     Returns:
         A `RegressionPrediction` or a `ClassificationPrediction`.
 
-    Example:
+    Examples:
         >>> prediction = mcbn.predict(net, params, stats, x_test, mcbn.Gaussian(tau=4.0))
         >>> prediction.std.shape, prediction.aleatoric_var[0].item()
         ((5, 1), 0.25)
@@ -151,7 +151,7 @@ def summarize(
         full_cov: For regression, also compute the covariance between outputs.
         max_result_bytes: As in `predict`.
 
-    Example:
+    Examples:
         >>> mcbn.summarize([[9999.0], [10001.0]], mcbn.Gaussian(tau=0.5)).var.item()
         3.0
     """

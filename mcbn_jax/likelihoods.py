@@ -28,7 +28,7 @@ class Gaussian:
 
     Each is a scalar or one value per output. `tau.fit` chooses both.
 
-    Example:
+    Examples:
         >>> mcbn.Gaussian(tau=4.0)
         Gaussian(tau=4, variance_scale=1)
     """

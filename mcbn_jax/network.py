@@ -61,7 +61,7 @@ def from_functions(
         apply: `(params, stats, x) -> outputs`. It must treat the rows of `x` independently.
             Both functions get a tuple of inputs as one argument.
 
-    Example:
+    Examples:
         >>> def batch_stats(params, batch):
         ...     return {"norm": mcbn.LayerStats(batch.mean(0), batch.var(0))}
         >>> def apply(params, stats, x):

@@ -52,7 +52,7 @@ def sample_stats(
         mesh: Devices to spread the draws over. One batch is never split.
         memory_budget: Bytes of batches to hold at once, with the default of `predict`.
 
-    Example:
+    Examples:
         >>> key = jax.random.key(0)
         >>> stats = mcbn.sample_stats(key, net, params, x_train, batch_size=32, num_samples=100)
         >>> stats["norm_0"].mean.shape
@@ -133,7 +133,7 @@ def collect_stats(
         mesh: Devices to spread the draws over. One batch is never split.
         memory_budget: As in `sample_stats`.
 
-    Example:
+    Examples:
         >>> loader = (x_train[i : i + 30] for i in range(0, 100, 30))
         >>> mcbn.collect_stats(net, params, loader)["norm_0"].mean.shape
         (3, 50)

@@ -48,7 +48,7 @@ def predict_batches(
         mesh: As in `predict`.
         memory_budget: As in `predict`.
 
-    Example:
+    Examples:
         >>> batches = (x_train[i : i + 64] for i in range(0, 100, 64))
         >>> stream = mcbn.predict_batches(net, params, stats, batches, mcbn.Gaussian(4.0))
         >>> [prediction.mean.shape for prediction in stream]

@@ -42,7 +42,7 @@ def fit(
     Returns:
         A `Gaussian`, with scalars for one output and a value for each of several.
 
-    Example:
+    Examples:
         >>> samples = jnp.array([[-1.0, -1.0], [1.0, 1.0]])  # Variance 1, squared errors 5.
         >>> mcbn.tau.fit(samples, jnp.array([5**0.5, -(5**0.5)]), fit_scale=False)
         Gaussian(tau=0.25, variance_scale=1)
@@ -66,7 +66,7 @@ def score(
     Returns:
         Shape [K] for one output, and [K, D] for several.
 
-    Example:
+    Examples:
         >>> [f"{s:.3f}" for s in mcbn.tau.score([[0.0]], [0.0], [1.0, 4.0], objective="crps")]
         ['0.234', '0.117']
     """

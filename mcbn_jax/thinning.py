@@ -50,7 +50,7 @@ def thin(
         Distinct draws of the pool, in its order: an ordinary `stats`. They are chosen as a set, so
         thin again for another number instead of slicing.
 
-    Example:
+    Examples:
         >>> mcbn.thin(net, params, stats, x_train, num_samples=4)["norm_0"].mean.shape
         (4, 50)
     """

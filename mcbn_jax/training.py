@@ -63,7 +63,7 @@ def fit(
     Returns:
         The variables, and each epoch's mean objective.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), mcbn.models.MLP()
         >>> params, losses = mcbn.training.fit(
         ...     key, model, x_train, x_train[:, 0], batch_size=32, num_epochs=20, progress=False

@@ -37,7 +37,7 @@ def from_linen(
         layers: Which layers are stochastic: path prefixes, or a predicate on the path. The rest
             keep their running statistics. By default, all that used batch statistics in training.
 
-    Example:
+    Examples:
         >>> model = mcbn.models.MLP()
         >>> params = model.init(jax.random.key(0), jnp.ones((2, 3)))
         >>> net = mcbn.from_linen(model, layers=["norm_1"])

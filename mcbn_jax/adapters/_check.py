@@ -48,7 +48,7 @@ def check(net: Network, params: Any, batch: Any) -> Report:
     on the statistics, and no row may affect another. It warns where a layer's own variance
     cancels in floating point.
 
-    Example:
+    Examples:
         >>> report = mcbn.check(net, params, x_train[:32])
         >>> report.stochastic, report.frozen, report.round_trip_error < 1e-5
         (('norm_0', 'norm_1'), (), True)

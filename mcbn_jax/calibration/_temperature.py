@@ -41,7 +41,7 @@ def fit_temperature(
         where: Which labels to use, with the shape of `y` or of its leading axes.
         full_output: Whether to return `(likelihood, FitInfo)`.
 
-    Example:
+    Examples:
         >>> mcbn.calibration.fit_temperature([[[4.0, 0.0]] * 4], [0, 0, 0, 1])
         Categorical(temperature=3.641)
     """

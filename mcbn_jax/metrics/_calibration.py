@@ -29,7 +29,7 @@ def _as_interval(interval: Any) -> tuple[Array, Array]:
 def coverage(region: Any, y: Any, *, where: Any = None) -> Scalar:
     """The share of targets inside an interval `(low, high)`, or in boolean label sets.
 
-    Example:
+    Examples:
         >>> mcbn.metrics.coverage(([0.0, 0.0], [1.0, 1.0]), [0.5, 2.0]).item()
         0.5
     """

@@ -45,7 +45,7 @@ def risk_coverage(
         losses: Each element's loss, such as `prediction.labels != y`.
         where: Which elements to use.
 
-    Example:
+    Examples:
         >>> _, risk = mcbn.metrics.risk_coverage([0.1, 0.9], [False, True])
         >>> risk.tolist()
         [0.0, 0.5]
@@ -71,7 +71,7 @@ def auroc(scores: Any, positive: Any, *, where: Any = None) -> Scalar:
         positive: True for those it should flag: out of distribution, or wrong.
         where: Which elements to use.
 
-    Example:
+    Examples:
         >>> mcbn.metrics.auroc([0.1, 0.4, 0.3, 0.8], [False, False, True, True]).item()
         0.75
     """

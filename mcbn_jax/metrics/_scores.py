@@ -24,7 +24,7 @@ def crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scal
 
     With `z = (y - mean) / std` it is `std * (z * (2 Φ(z) - 1) + 2 φ(z) - 1 / sqrt(π))`.
 
-    Example:
+    Examples:
         >>> standard_normal = mcbn.summarize([[0.0]], mcbn.Gaussian(tau=1.0))
         >>> print(f"{mcbn.metrics.crps(standard_normal, [0.0]):.5f}")
         0.23369

@@ -18,7 +18,7 @@ class MLP(nn.Module):
         hidden: The width of each hidden layer. The default is the paper's.
         heteroscedastic: Return `(mean, variance)`, for the `Heteroscedastic` likelihood.
 
-    Example:
+    Examples:
         >>> model = mcbn.models.MLP(num_outputs=3)
         >>> variables = model.init(jax.random.key(0), jnp.ones((2, 5)))
         >>> model.apply(variables, jnp.ones((7, 5))).shape

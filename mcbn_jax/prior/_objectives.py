@@ -19,7 +19,7 @@ def gaussian_kl(mean: Any, var: Any, prior_mean: Any, prior_var: Any) -> Float[A
 
     An infinite `prior_var` is the flat prior of density 1, which leaves the negative entropy.
 
-    Example:
+    Examples:
         >>> mcbn.prior.gaussian_kl(1.0, 1.0, 0.0, 1.0).item()
         0.5
     """
@@ -59,7 +59,7 @@ def kl(stats: Stats, prior: Prior) -> Float[Array, ""]:
 def regularizer(stats: Stats, prior: Prior, *, num_data: Any, tau: Any) -> Float[Array, ""]:
     """`Ω = kl / (N τ)`, a loss term to use in place of weight decay. τ is 1 for classification.
 
-    Example:
+    Examples:
         >>> prior = mcbn.prior.Prior(mean_variance=jnp.inf, std_variance=1.0)
         >>> def penalty(params, key):
         ...     stats = mcbn.sample_stats(key, net, params, x_train, batch_size=32, num_samples=8)

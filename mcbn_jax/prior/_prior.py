@@ -66,7 +66,7 @@ def from_l2(l2: Any, *, num_data: Any, tau: Any) -> Prior:
         num_data: N, the number of training rows.
         tau: The noise precision in the units of training, or 1 for classification.
 
-    Example:
+    Examples:
         >>> mcbn.prior.from_l2(1e-4, num_data=1000, tau=5.0)
         Prior(mean_variance=inf, std_variance=1)
     """

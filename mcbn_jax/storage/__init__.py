@@ -29,7 +29,7 @@ def save(
         likelihood: The calibrated likelihood, if there is one.
         params: The weights that the draws belong to. Only a fingerprint is stored.
 
-    Example:
+    Examples:
         >>> mcbn.save("draws.npz", stats, mcbn.Gaussian(4.0), params=params)
         >>> stats, noise = mcbn.load("draws.npz", params=params)
         >>> noise
