@@ -40,6 +40,11 @@ FULL = Protocol(Recipe(epochs=50, batch_size=32, learning_rate=0.05))
 QUICK = Protocol(Recipe(1, 8, 0.05), (2,), (8,), 2, 4, 8, 2, 5)
 
 
+def _edges(num_rows: int) -> list[int]:
+    """Where the validation rows end, and then the conformal ones. The rest are scored."""
+    return [round(0.3 * num_rows), num_rows // 2]
+
+
 class Methods:
     """Logits [T, N, C] of each method, for the rows of the test file and then the foreign ones."""
 
@@ -119,7 +124,7 @@ def _scores(test: Any, y: Any, foreign: Any, threshold: Any, resamples: Any) -> 
 
 def evaluate(logits: np.ndarray, y: np.ndarray, tempered: bool, protocol: Protocol) -> Any:
     """The scores, then those of each bootstrap resample. Every method gets the same resamples."""
-    edges = [round(0.3 * len(y)), len(y) // 2]
+    edges = _edges(len(y))
     y_val, y_calibration, y_test = np.split(y, edges)
     parts = np.split(logits, [*edges, len(y)], axis=1)
     likelihood = (
@@ -183,7 +188,7 @@ def main() -> None:
     )
 
     logits = {"standard BN": run.step("standard", methods.standard)}
-    y_val = y[: round(0.3 * len(y))]
+    y_val = y[: _edges(len(y))[0]]
     losses = search(methods, y_val)
     cell = "{:.3f} / {:.3f}".format
     rows = [

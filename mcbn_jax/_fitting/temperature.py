@@ -22,7 +22,8 @@ _POINTS = 11
 _RANGE = math.log(100)
 _STEP = 2 * _RANGE / (_POINTS - 1)
 _NODES = np.polynomial.chebyshev.chebpts2(_POINTS)
-_FINE = np.linspace(-1, 1, 257)
+_SPACING = 1 / 128
+_FINE = np.linspace(-1, 1, round(2 / _SPACING) + 1)
 # These take the losses at the nodes to their interpolant and its derivatives on the fine grid.
 _BASIS = np.linalg.inv(np.polynomial.chebyshev.chebvander(_NODES, _POINTS - 1))
 _INTERPOLANT = np.stack(
@@ -69,8 +70,8 @@ def _refine(coarse: Array, centre: Array, fine: Array) -> Any:
     curves = jnp.matmul(_INTERPOLANT, fine - fine.min(), precision="highest")
     best = curves[0].argmin()
     level, slope, curvature = curves[:, best]
-    nudge = jnp.clip(-slope / jnp.where(curvature > 0, curvature, jnp.inf), -1 / 128, 1 / 128)
-    start = best / 128 - 1
+    nudge = jnp.clip(-slope / jnp.where(curvature > 0, curvature, jnp.inf), -_SPACING, _SPACING)
+    start = best * _SPACING - 1
     end = jnp.clip(start + nudge, -1, 1)
     point, loss = centre + _STEP * end, fine.min() + level + slope * (end - start) / 2
     cold, hot = coarse[jnp.array([0, -1])] <= jnp.maximum(loss, 0) + 1e-6
