@@ -5,10 +5,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mcbn_jax import calibration, conformal, metrics, plot, prior, tau
-from mcbn_jax._standard_error import standard_error
 from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.kernel import predict, sample_outputs, summarize
+from mcbn_jax.kernel._standard_error import standard_error
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic
 from mcbn_jax.network import LayerStats, Network, Stats, from_functions
 from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import mcbn_jax as mcbn
-from mcbn_jax._errors import require
+from mcbn_jax._checks.extras import require
 
 _BATCH_SIZE = 32
 _KNOWN_DIGITS = 7

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jaxtyping import Array, Float
 
-from mcbn_jax._display import named_tuple
+from mcbn_jax._base.display import named_tuple
 
 
 class LayerStats(NamedTuple):

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Int
 
-from mcbn_jax import _densities, _pytree
-from mcbn_jax._display import table
-from mcbn_jax._inputs import check_level
-from mcbn_jax._targets import as_labels, as_values, pick
+from mcbn_jax._base import pytrees
+from mcbn_jax._base.display import table
+from mcbn_jax._checks.settings import check_level
+from mcbn_jax._checks.targets import as_labels, as_values, pick
+from mcbn_jax._math import densities
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class RegressionPrediction:
     """A Gaussian for each output. Everything but `cov` has the shape of the model's outputs.
@@ -38,7 +39,7 @@ class RegressionPrediction:
     @property
     def std(self) -> Float[Array, "N ..."]:
         """The predictive standard deviation."""
-        return _densities.safe_sqrt(self.var)
+        return densities.safe_sqrt(self.var)
 
     def interval(self, level: float) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
         """The central interval `(low, high)` that holds `level` of the probability."""
@@ -49,13 +50,13 @@ class RegressionPrediction:
     def log_prob(self, y: Any) -> Float[Array, "N ..."]:
         """The log density of each target, output by output."""
         y, _ = as_values(y, self.mean.shape)
-        return _densities.normal_log_density(y - self.mean, self.var)
+        return densities.normal_log_density(y - self.mean, self.var)
 
     def __repr__(self) -> str:
         return table(self, ("mean", "std", "epistemic_var", "aleatoric_var", "cov"))
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class ClassificationPrediction:
     """Probabilities averaged over the draws. Entropies are in nats.
@@ -94,7 +95,7 @@ class ClassificationPrediction:
     @property
     def entropy(self) -> Float[Array, "N ..."]:
         """The entropy of `probs`: the total uncertainty."""
-        return _densities.entropy(self._by_class)
+        return densities.entropy(self._by_class)
 
     @property
     def mutual_information(self) -> Float[Array, "N ..."]:

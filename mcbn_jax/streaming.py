@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcbn_jax import _passes
-from mcbn_jax._capture import joined
-from mcbn_jax._inputs import as_rows, length
-from mcbn_jax._mesh import placed
-from mcbn_jax._outputs import check_likelihood
+from mcbn_jax._base.pytrees import joined, length
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.passes import as_options
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._outputs import check_likelihood
 from mcbn_jax.network import Network, Stats
 
 
@@ -54,7 +54,7 @@ def predict_batches(
         >>> [prediction.mean.shape for prediction in stream]
         [(64, 1), (36, 1)]
     """
-    _passes.options(net, mesh, memory_budget)
+    as_options(net, mesh, memory_budget)
     check_likelihood(likelihood)
     # Host arrays would be sent again with every batch.
     params, stats = placed(jax.tree.map(jnp.asarray, (params, stats)), mesh)

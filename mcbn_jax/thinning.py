@@ -9,12 +9,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from mcbn_jax import _passes
-from mcbn_jax._compile import jit_passes
-from mcbn_jax._inputs import as_count, as_draws, as_rows, is_concrete
-from mcbn_jax._mesh import placed, unsharded
-from mcbn_jax._moments import Moments
-from mcbn_jax._passes import Options, Passes
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._engine.compile import jit_passes
+from mcbn_jax._engine.devices import placed, unsharded
+from mcbn_jax._engine.passes import Options, Passes, as_options
+from mcbn_jax._math.moments import Moments
 from mcbn_jax.network import Network, Stats
 
 _MAX_ELEMENTS = 4096
@@ -54,7 +56,7 @@ def thin(
         >>> mcbn.thin(net, params, stats, x_train, num_samples=4)["norm_0"].mean.shape
         (4, 50)
     """
-    options = _passes.options(net, mesh, memory_budget)
+    options = as_options(net, mesh, memory_budget)
     (stats, pool), (x, num_rows) = as_draws(stats), as_rows(x, "x")
     num_samples = as_count(num_samples, "num_samples")
     if num_samples > pool:

@@ -13,10 +13,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm.auto import trange
 
-from mcbn_jax._densities import normal_log_density
-from mcbn_jax._errors import require
-from mcbn_jax._inputs import as_count, as_key, as_positive, as_rows, is_concrete, length
-from mcbn_jax._targets import as_labels, as_values, pick
+from mcbn_jax._base.pytrees import is_concrete, length
+from mcbn_jax._checks.extras import require
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count, as_key, as_positive
+from mcbn_jax._checks.targets import as_labels, as_values, pick
+from mcbn_jax._math.densities import normal_log_density
 
 __all__ = ["fit"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax import _compile
+from mcbn_jax._engine import compile as _compile
 from tests.helpers import KEY, close, draw, normal, randomized
 
 IMAGES = normal(4, 5, 5, 24)  # Wide enough for YNNPACK.

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from scipy import special
 
 import mcbn_jax as mcbn
-from mcbn_jax._tiling import Cost, choose_tile
+from mcbn_jax._engine.tiling import Cost, choose_tile
 from tests.helpers import KEY, close, draw, normal, problem, randomized
 
 MIB = 2**20
@@ -210,7 +210,7 @@ def test_layers_ahead_of_the_first_stochastic_one_stay_out_of_the_loop():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_kernel_lowers_for_accelerators(platform, monkeypatch):
-    monkeypatch.setattr("mcbn_jax._mesh.platform_of", lambda mesh: platform)
+    monkeypatch.setattr("mcbn_jax._engine.devices.platform_of", lambda mesh: platform)
     net, params, _, x = abstract(mcbn.models.MLP(3, (9, 7)), (13,), 1, 100_000)
 
     def everything(key, params, x):

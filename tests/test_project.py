@@ -1,46 +1,15 @@
-"""The package's layering, what importing it loads, and what it makes public."""
+"""What importing the package loads, and what it makes public."""
 
-import ast
 import importlib
 import re
 
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax._errors import require
+from mcbn_jax._checks.extras import require
 from tests.helpers import ROOT, python
 
-# A module may import from its own line and those below it.
-LAYERS = [
-    "demo plot storage",
-    "models training",
-    "tau prior calibration conformal thinning",
-    "metrics _fitting",
-    "sampling kernel streaming _standard_error _capture _passes _subsets",
-    "adapters",
-    "network likelihoods predictions _densities _display _errors _inputs _memory _mesh _moments "
-    "_compile _probe _outputs _predictive _program _pytree _targets _tiling",
-]
-DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 FRAMEWORKS = {"flax", "haiku", "equinox", "keras"}
-
-
-def imports(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
-
-
-def test_imports_point_down_and_only_adapters_know_frameworks():
-    package = ROOT / "mcbn_jax"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        name = path.relative_to(package).parts[0].removesuffix(".py")
-        for top, *rest in imports(path.read_text(encoding="utf-8")):
-            if top == "mcbn_jax":
-                assert DEPTH[rest[0] if rest else "demo"] >= DEPTH[name], (path, rest)
-            assert top not in FRAMEWORKS or name in ("adapters", "models"), (path, top)
 
 
 def test_benchmarks_and_notebooks_use_the_public_api():

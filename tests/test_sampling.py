@@ -10,7 +10,7 @@ import pytest
 from scipy import stats as scipy_stats
 
 import mcbn_jax as mcbn
-from mcbn_jax._subsets import subsets
+from mcbn_jax.sampling._subsets import subsets
 from tests.helpers import KEY, close, draw, numpy_mlp, problem, same
 
 # A network whose "statistics" are the rows of the batch.
@@ -90,7 +90,7 @@ def test_the_compiled_sampler_never_touches_every_row():
 
 def test_the_accelerator_path_draws_the_same(monkeypatch):
     net, params, stats, _, data = problem()
-    monkeypatch.setattr("mcbn_jax._mesh.platform_of", lambda mesh: "gpu")
+    monkeypatch.setattr("mcbn_jax._engine.devices.platform_of", lambda mesh: "gpu")
     options = {"batch_size": 8, "num_samples": 11, "memory_budget": 7001}
     close(mcbn.sample_stats(KEY, net, params, jnp.asarray(data), **options), stats, 1e-5)
 

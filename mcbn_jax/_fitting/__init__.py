@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax._display import named_tuple
-from mcbn_jax._inputs import is_concrete
+from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.pytrees import is_concrete
 
 
 class FitInfo(NamedTuple):

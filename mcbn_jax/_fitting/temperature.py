@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mcbn_jax import _outputs
-from mcbn_jax._moments import LogTotal, Valid
-from mcbn_jax._targets import pick
-from mcbn_jax.likelihoods import Bernoulli, Categorical
+from mcbn_jax._checks.targets import pick
+from mcbn_jax._math.moments import LogTotal, Valid
+from mcbn_jax.likelihoods import Bernoulli, Categorical, _outputs
 
 _POINTS = 11
 _RANGE = math.log(100)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax import _densities, _outputs
+from mcbn_jax._checks.targets import as_values, masked_mean
+from mcbn_jax._engine.devices import unsharded
 from mcbn_jax._fitting.newton import minimize
-from mcbn_jax._mesh import unsharded
-from mcbn_jax._moments import Moments
-from mcbn_jax._targets import as_values, masked_mean
-from mcbn_jax.likelihoods import Gaussian, Heteroscedastic
+from mcbn_jax._math import densities
+from mcbn_jax._math.moments import Moments
+from mcbn_jax.likelihoods import Gaussian, Heteroscedastic, _outputs
 
 OBJECTIVES = ("nll", "crps", "mixture")
 _NOISE_RANGE = math.log(1e8)  # Either way from the squared mean absolute error.
@@ -37,14 +37,14 @@ class Residuals(NamedTuple):
 
     def loss(self, noise_scale: Array, variance_scale: Array, objective: str) -> Array:
         if objective == "mixture":
-            errors = self.error[None] - _densities.safe_sqrt(variance_scale) * self.deviations
-            losses = -_densities.mixture_log_density(errors, noise_scale * self.noise)
+            errors = self.error[None] - densities.safe_sqrt(variance_scale) * self.deviations
+            losses = -densities.mixture_log_density(errors, noise_scale * self.noise)
         else:
             var = variance_scale * self.spread + noise_scale * self.noise.mean(0)
             if objective == "crps":
-                losses = _densities.normal_crps(self.error, var)
+                losses = densities.normal_crps(self.error, var)
             else:
-                losses = -_densities.normal_log_density(self.error, var)
+                losses = -densities.normal_log_density(self.error, var)
         return masked_mean(losses, self.mask)
 
     def in_target_units(self, loss: Array, objective: str) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from mcbn_jax._errors import require
+from mcbn_jax._checks.extras import require
 from mcbn_jax.adapters._base import Kwargs, Layers
 from mcbn_jax.adapters._network import network_of
 from mcbn_jax.network import Network

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mcbn_jax._errors import ModelError
+from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters._hooks import Pass
 from mcbn_jax.adapters._slots import Slots
 

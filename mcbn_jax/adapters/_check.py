@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcbn_jax._errors import check_network, explained
-from mcbn_jax._inputs import as_count, as_rows, as_stats, is_concrete
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.errors import check_network, explained
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.stats import as_stats
 from mcbn_jax.adapters._network import Capture, capture
 from mcbn_jax.adapters._plan import Plan, plan_for
 from mcbn_jax.network import Network, Stats

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._errors import ModelError, no_batch_norm
+from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters import _flags
 from mcbn_jax.adapters._base import Adapter, Layers
 from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype

@@ -7,7 +7,7 @@ from typing import Any
 import haiku as hk
 import jax.numpy as jnp
 
-from mcbn_jax._errors import ModelError
+from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters import _flags
 from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
 from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype, temporarily

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mcbn_jax._mesh import spread_axes
+from mcbn_jax._engine.devices import spread_axes
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 

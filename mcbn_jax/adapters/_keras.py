@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import keras
 from jax.extend.core import get_opaque_trace_state
 
-from mcbn_jax._errors import ModelError, no_batch_norm
+from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters._base import Adapter, Layers
 from mcbn_jax.adapters._hooks import Call, Pass, stats_dtype, temporarily, with_hook
 from mcbn_jax.adapters._plan import refusal

@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from flax import errors, traverse_util
 
-from mcbn_jax._errors import ModelError
+from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters import _flags
 from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
 from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype, temporarily

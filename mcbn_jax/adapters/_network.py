@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._inputs import as_rows, as_stats, check_layers
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax.adapters._base import Adapter
 from mcbn_jax.adapters._hooks import Pass
 from mcbn_jax.adapters._plan import Plan, plan_for

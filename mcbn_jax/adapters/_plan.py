@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval
 
-from mcbn_jax._errors import ModelError, no_batch_norm
+from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters._base import Adapter
 from mcbn_jax.adapters._hooks import Call, Pass
 from mcbn_jax.adapters._slots import Slots

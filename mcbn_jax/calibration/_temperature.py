@@ -7,15 +7,14 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mcbn_jax import _passes
-from mcbn_jax._compile import jit_passes
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.targets import as_labels
+from mcbn_jax._engine.compile import jit_passes
+from mcbn_jax._engine.devices import placed, unsharded
+from mcbn_jax._engine.passes import Options, Passes, as_options
 from mcbn_jax._fitting import report, temperature, unchecked
-from mcbn_jax._inputs import as_rows
-from mcbn_jax._mesh import placed, unsharded
-from mcbn_jax._outputs import as_samples, class_logits
-from mcbn_jax._passes import Options, Passes
-from mcbn_jax._targets import as_labels
 from mcbn_jax.likelihoods import Bernoulli, Categorical
+from mcbn_jax.likelihoods._outputs import as_samples, class_logits
 from mcbn_jax.network import Network, Stats
 
 _CATEGORICAL = Categorical()
@@ -72,7 +71,7 @@ def fit_temperature_streaming(
     It runs the T passes twice, in the memory of `predict`, whose arguments it shares.
     """
     _check_classifier(likelihood)
-    options = _passes.options(net, mesh, memory_budget)
+    options = as_options(net, mesh, memory_budget)
     model = placed((params, stats, as_rows(x, "x")[0]), mesh)
     outputs = jax.eval_shape(lambda p, s, x: Passes(net, p, s, x, options).stack(), *model)
     labels, mask = placed(_labels(outputs, y, likelihood, where), mesh)

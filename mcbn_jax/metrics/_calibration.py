@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from mcbn_jax._display import named_tuple
-from mcbn_jax._inputs import as_array, as_count, as_float
-from mcbn_jax._targets import as_labels, as_mask, as_values, masked_mean, pick
+from mcbn_jax._base.display import named_tuple
+from mcbn_jax._checks.inputs import as_array, as_float
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean, pick
 from mcbn_jax.metrics._elements import Scalar, check_kind, classification, hits, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 

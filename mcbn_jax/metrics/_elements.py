@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcbn_jax._targets import as_labels, as_values
+from mcbn_jax._checks.targets import as_labels, as_values
 from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
 
 Scalar: TypeAlias = Float[Array, ""]

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mcbn_jax import _densities
+from mcbn_jax._checks.targets import masked_mean
 from mcbn_jax._fitting import variances
-from mcbn_jax._targets import masked_mean
+from mcbn_jax._math import densities
 from mcbn_jax.likelihoods import Gaussian
 from mcbn_jax.metrics._elements import Scalar, check_kind, regression
 from mcbn_jax.metrics._scores import crps, log_likelihood
@@ -61,7 +61,7 @@ def optimal_log_likelihood(
     precision = jnp.finfo(error.dtype)
     rounding = precision.eps * masked_mean(jnp.abs(prediction.mean), mask)
     var = jnp.maximum(jnp.where(error == 0, rounding, error) ** 2, precision.tiny)
-    return masked_mean(_densities.normal_log_density(jnp.sqrt(var), var), mask)
+    return masked_mean(densities.normal_log_density(jnp.sqrt(var), var), mask)
 
 
 def normalized_crps(

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcbn_jax._inputs import as_float, is_concrete
-from mcbn_jax._targets import as_labels, as_mask, as_values, masked_mean
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean
 from mcbn_jax.metrics._elements import Scalar
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mcbn_jax import _densities, _outputs
-from mcbn_jax._moments import Moments
-from mcbn_jax._targets import as_values, masked_mean, pick
+from mcbn_jax._checks.targets import as_values, masked_mean, pick
+from mcbn_jax._math import densities
+from mcbn_jax._math.moments import Moments
 from mcbn_jax.kernel import summarize
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Likelihood
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Likelihood, _outputs
 from mcbn_jax.metrics._elements import Scalar, classification, hits, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
@@ -30,7 +30,7 @@ def crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scal
         0.23369
     """
     error, var, mask = regression(prediction, y, where)
-    return masked_mean(_densities.normal_crps(error, var), mask)
+    return masked_mean(densities.normal_crps(error, var), mask)
 
 
 def log_likelihood(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
@@ -39,7 +39,7 @@ def log_likelihood(prediction: Prediction, y: Any, *, where: Any = None) -> Scal
         log_probs, labels, mask = classification(prediction, y, where)
         return masked_mean(pick(log_probs, labels), mask)
     error, var, mask = regression(prediction, y, where)
-    return masked_mean(_densities.normal_log_density(error, var), mask)
+    return masked_mean(densities.normal_log_density(error, var), mask)
 
 
 def nll(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
@@ -61,8 +61,8 @@ def mixture_log_likelihood(
     means, noise = jnp.where(mask[None], means, 0), jnp.where(mask[None], noise, 1)
     mean = Moments.of(means, None).mean
     scale = _outputs.per_output(likelihood.variance_scale, "variance_scale", y.shape)
-    errors = (y - mean)[None] - _densities.safe_sqrt(scale)[None] * (means - mean[None])
-    return masked_mean(_densities.mixture_log_density(errors, noise), mask)
+    errors = (y - mean)[None] - densities.safe_sqrt(scale)[None] * (means - mean[None])
+    return masked_mean(densities.mixture_log_density(errors, noise), mask)
 
 
 def accuracy(prediction: ClassificationPrediction, y: Any, *, where: Any = None) -> Scalar:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mcbn_jax._errors import require
+from mcbn_jax._checks.extras import require
 
 
 def new_axes(count: int = 1, size: tuple[float, float] = (5, 3.6)) -> Any:

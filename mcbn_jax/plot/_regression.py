@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mcbn_jax._inputs import as_array, as_count
-from mcbn_jax._targets import as_values
+from mcbn_jax._checks.inputs import as_array
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.targets import as_values
 from mcbn_jax.metrics._elements import check_kind
 from mcbn_jax.plot._axes import axes, legend
 from mcbn_jax.predictions import RegressionPrediction

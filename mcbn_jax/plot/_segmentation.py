@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mcbn_jax._inputs import as_array
+from mcbn_jax._checks.inputs import as_array
 from mcbn_jax.metrics._elements import check_kind
 from mcbn_jax.plot._axes import new_axes
 from mcbn_jax.predictions import ClassificationPrediction

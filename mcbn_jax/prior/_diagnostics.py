@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mcbn_jax._densities import safe_sqrt
-from mcbn_jax._display import named_tuple
-from mcbn_jax._inputs import as_count, as_float, as_rows
+from mcbn_jax._base.display import named_tuple
+from mcbn_jax._checks.inputs import as_float, as_rows
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._math.densities import safe_sqrt
 from mcbn_jax.network import Network
 from mcbn_jax.prior._objectives import regularizer
 from mcbn_jax.prior._prior import from_l2, scalar

@@ -6,8 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcbn_jax._inputs import as_count, as_draws, as_float, as_positive
-from mcbn_jax._moments import Moments
+from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.settings import as_count, as_positive
+from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._math.moments import Moments
 from mcbn_jax.network import Stats
 from mcbn_jax.prior._prior import Prior, scalar
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcbn_jax import _pytree
-from mcbn_jax._display import one_line
-from mcbn_jax._inputs import as_positive, is_concrete
+from mcbn_jax._base import pytrees
+from mcbn_jax._base.display import one_line
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.settings import as_positive
 
 
 def scalar(value: Any, name: str, **allowed: bool) -> Any:
@@ -22,7 +23,7 @@ def scalar(value: Any, name: str, **allowed: bool) -> Any:
     return array.reshape(())
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class Prior:
     """Independent priors on every unit: `μ_B ~ N(0, mean_variance)`, `σ_B ~ N(0, std_variance)`.

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mcbn_jax._inputs import as_count, is_concrete
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.settings import as_count
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Stats
 from mcbn_jax.storage import _archive, _format

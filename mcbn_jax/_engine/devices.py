@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mcbn_jax._inputs import length
+from mcbn_jax._base.pytrees import length
 
 spread_axes: ContextVar[tuple[Any, ...]] = ContextVar("mcbn_spread_axes", default=())
 """The axes that `spread` has bound. A layer that synchronized over one would mix the draws."""

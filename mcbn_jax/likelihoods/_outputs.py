@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcbn_jax._inputs import as_float, is_concrete
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.inputs import as_float
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.predictions import Prediction
 

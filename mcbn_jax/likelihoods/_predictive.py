@@ -4,9 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mcbn_jax import _densities, _outputs
-from mcbn_jax._moments import LogTotal, Moments, Total, Valid, as_vectors, outer
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from mcbn_jax._math import densities
+from mcbn_jax._math.moments import LogTotal, Moments, Total, Valid, as_vectors, outer
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, _outputs
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 
@@ -17,7 +17,7 @@ def reduce(outputs: Any, valid: Valid, likelihood: Likelihood, full_cov: bool) -
             raise ValueError("full_cov is for regression. Leave it out for a classifier.")
         logits = _outputs.class_logits(outputs, likelihood)
         log_probs = _outputs.tempered(logits, likelihood.temperature)
-        return LogTotal.of(log_probs, valid), Total.of(_densities.entropy(log_probs), valid)
+        return LogTotal.of(log_probs, valid), Total.of(densities.entropy(log_probs), valid)
     means, noise = _outputs.means_and_noise(outputs, likelihood)
     noise_total = Total.of(None if isinstance(likelihood, Gaussian) else noise, valid)
     return Moments.of(means, valid, full_cov), noise_total
@@ -39,7 +39,7 @@ def finish(summary: tuple[Any, ...], likelihood: Likelihood, num_draws: int) -> 
         noise = total.value / num_draws
     cov = None
     if spread.products is not None:
-        cov = outer(_densities.safe_sqrt(scale)) * spread.products / num_draws
+        cov = outer(densities.safe_sqrt(scale)) * spread.products / num_draws
         diagonal = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=bool), cov.shape)
         cov += jnp.where(diagonal, as_vectors(noise)[..., None], 0)
     return RegressionPrediction(spread.mean, scale * spread.var, noise, cov)

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mcbn_jax import _memory, _mesh, _probe, _tiling
-from mcbn_jax._errors import check_network
-from mcbn_jax._inputs import as_count, as_draws, length
-from mcbn_jax._tiling import Cost
+from mcbn_jax._base.pytrees import length, num_bytes
+from mcbn_jax._checks.errors import check_network
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._engine import devices, memory, tiling
+from mcbn_jax._engine.probe import check_outputs, probe, trace
+from mcbn_jax._engine.tiling import Cost
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network
 
@@ -26,9 +29,9 @@ class Options(NamedTuple):
     tile: tuple[int, int] | None
 
 
-def options(net: Any, mesh: Any, memory_budget: Any, tile: Any = None) -> Options:
+def as_options(net: Any, mesh: Any, memory_budget: Any, tile: Any = None) -> Options:
     check_network(net)
-    _mesh.check_mesh(mesh)
+    devices.check_mesh(mesh)
     if memory_budget is not None:
         memory_budget = as_count(memory_budget, "memory_budget", why="It is in bytes.")
     if tile is not None:
@@ -43,31 +46,31 @@ class Passes:
 
     def __init__(self, net: Network, params: Any, stats: Any, x: Any, options: Options) -> None:
         self._net, self._options = net, options
-        self._params, stats, self._x = _mesh.unsharded((params, stats, x))
+        self._params, stats, self._x = devices.unsharded((params, stats, x))
         self._stats, self.num_draws = as_draws(stats)
         self.num_rows = length(x)
-        self._probe = _probe.probe(net, self._params, self._stats, self._x)
+        self._probe = probe(net, self._params, self._stats, self._x)
         self.row = jax.tree.map(
             lambda s: jax.ShapeDtypeStruct(s.shape[1:], s.dtype), self._probe.shapes
         )
         """The shapes of one row's outputs."""
-        self.row_bytes = _memory.num_bytes(self.row)
+        self.row_bytes = num_bytes(self.row)
 
     def check(self, likelihood: Likelihood) -> None:
-        _probe.check_outputs(self._probe, likelihood)
+        check_outputs(self._probe, likelihood)
 
     def _tile(self, num_draws: int, num_rows: int, consumer: Cost) -> tuple[int, int]:
         if self._options.tile:
             return min(self._options.tile[0], num_draws), min(self._options.tile[1], num_rows)
-        probe, rows = self._probe, self._probe.outputs[0].aval.shape[0]
+        program, rows = self._probe, self._probe.outputs[0].aval.shape[0]
         cost = Cost(
-            max(_memory.peak_bytes(probe.inner, probe.outputs) // rows, consumer.per_pair, 1),
-            _memory.peak_bytes(probe.row_steps, probe.by_row) // rows + consumer.per_row,
+            max(memory.peak_bytes(program.inner, program.outputs) // rows, consumer.per_pair, 1),
+            memory.peak_bytes(program.row_steps, program.by_row) // rows + consumer.per_row,
             consumer.stored,
         )
-        platform = _mesh.platform_of(self._options.mesh)
-        budget = _tiling.budget_for(self._options.memory_budget, platform)
-        return _tiling.choose_tile(num_draws, num_rows, cost, platform, budget)
+        platform = devices.platform_of(self._options.mesh)
+        budget = tiling.budget_for(self._options.memory_budget, platform)
+        return tiling.choose_tile(num_draws, num_rows, cost, platform, budget)
 
     def _over_rows(
         self,
@@ -80,7 +83,7 @@ class Passes:
         params, stats, x, per_row = operands
         num_draws = length(stats)
         draws_per_tile, rows_per_tile = self._tile(num_draws, length(x), cost)
-        stages = _probe.trace(self._net, params, stats, x, rows_per_tile).staged()
+        stages = trace(self._net, params, stats, x, rows_per_tile).staged()
         # The counter keeps the axis of draws, even for a model whose outputs ignore them.
         draws = jnp.arange(num_draws), jax.vmap(stages.prepare_draw)(stats)
 
@@ -97,7 +100,7 @@ class Passes:
 
             return consume(jax.vmap(one_draw), draws, draws_per_tile, tile[1])
 
-        return _tiling.map_tiles(one_tile, (x, per_row), rows_per_tile, out_axis)
+        return tiling.map_tiles(one_tile, (x, per_row), rows_per_tile, out_axis)
 
     def _without_rows(self, function: Callable[[Any, Any], Any], per_row: Any) -> Any:
         def outputs(row: Any) -> Any:
@@ -120,19 +123,19 @@ class Passes:
             return self._without_rows(select, per_row)
 
         def consume(evaluate: Any, draws: Any, size: int, per_row: Any) -> Any:
-            return _tiling.map_tiles(lambda tile: select(evaluate(tile), per_row), draws, size)
+            return tiling.map_tiles(lambda tile: select(evaluate(tile), per_row), draws, size)
 
         def run(rows: Any, model: Any) -> Any:
             held = jax.eval_shape(select, *self._one_pair(per_row))
-            column = length(model[1]) * _memory.num_bytes(held)
+            column = length(model[1]) * num_bytes(held)
             return self._over_rows(
                 consume, (*model, *rows), Cost(2 * self.row_bytes, 0, column), out_axis=1
             )
 
         rows, mesh = (self._x, per_row), self._options.mesh
         if self._splits_rows():
-            return _mesh.spread_map(run, mesh, rows, (self._params, self._stats), out_axis=1)
-        return _mesh.spread_map(
+            return devices.spread_map(run, mesh, rows, (self._params, self._stats), out_axis=1)
+        return devices.spread_map(
             lambda stats, rest: run(rest[0], (rest[1], stats)),
             mesh,
             self._stats,
@@ -169,12 +172,12 @@ class Passes:
             )
         outputs, row = self._one_pair(per_row)
         summary = jax.eval_shape(reduce, outputs, None, shared, row)
-        cost = Cost(copies * self.row_bytes, 2 * _memory.num_bytes(summary))
+        cost = Cost(copies * self.row_bytes, 2 * num_bytes(summary))
         mesh = None if self._splits_rows() else self._options.mesh
 
         def run(stats: Any, valid: Any, rows: Any, params: Any, shared: Any) -> Any:
             def consume(evaluate: Any, draws: Any, size: int, per_row: Any) -> Any:
-                summary = _tiling.fold_tiles(
+                summary = tiling.fold_tiles(
                     lambda tile, mask: reduce(evaluate(tile), mask, shared, per_row),
                     draws,
                     size,
@@ -182,20 +185,20 @@ class Passes:
                 )
                 if mesh is not None:
                     parts = jax.lax.all_gather(summary, mesh.axis_names)
-                    summary = _tiling.merge_all(parts)
+                    summary = tiling.merge_all(parts)
                 return finish(summary, shared, per_row)
 
             return self._over_rows(consume, (params, stats, *rows), cost, out_axis=0)
 
         rows, rest = (self._x, per_row), (self._params, shared)
         if mesh is None:
-            return _mesh.spread_map(
+            return devices.spread_map(
                 lambda rows, rest: run(rest[0], None, rows, *rest[1:]),
                 self._options.mesh,
                 rows,
                 (self._stats, *rest),
             )
-        results = _mesh.spread(
+        results = devices.spread(
             lambda stats, valid, rest: run(stats, valid, *rest), mesh, self._stats, (rows, *rest)
         )
         return jax.tree.map(lambda same: same[0], results)

@@ -3,9 +3,9 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from mcbn_jax import _pytree
-from mcbn_jax._display import one_line
-from mcbn_jax._inputs import as_positive
+from mcbn_jax._base import pytrees
+from mcbn_jax._base.display import one_line
+from mcbn_jax._checks.settings import as_positive
 
 
 def _store(self: Any, name: str, *, per_output: bool = True, **allowed: bool) -> None:
@@ -16,7 +16,7 @@ def _store(self: Any, name: str, *, per_output: bool = True, **allowed: bool) ->
     object.__setattr__(self, name, value)
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class Gaussian:
     """Regression with constant noise: `var = variance_scale * Var_t[f_t] + 1 / tau`.
@@ -43,7 +43,7 @@ class Gaussian:
     __repr__ = one_line
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class Heteroscedastic:
     """Regression where the model returns `(mean, variance)`.
@@ -67,7 +67,7 @@ class Heteroscedastic:
     __repr__ = one_line
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class Categorical:
     """One of C classes: `probs = E_t[softmax(logits_t / temperature)]`.
@@ -87,7 +87,7 @@ class Categorical:
     __repr__ = one_line
 
 
-@_pytree.register
+@pytrees.register
 @dataclass(frozen=True)
 class Bernoulli:
     """Independent binary labels: `probs = E_t[sigmoid(logits_t / temperature)]`.

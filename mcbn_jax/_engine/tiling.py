@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._inputs import length
+from mcbn_jax._base.pytrees import length
 
 MIB = 2**20
 # On a CPU, a dense net is fastest near this many rows; a convolutional one takes all that fit.

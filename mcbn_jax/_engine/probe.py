@@ -6,12 +6,13 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from mcbn_jax._errors import ModelError, explained, missing_row_axis, shapes
-from mcbn_jax._inputs import as_stats, check_layers, length
-from mcbn_jax._outputs import not_logits, not_one_array
-from mcbn_jax._program import Program, Value, Varies
-from mcbn_jax._tiling import zeros
+from mcbn_jax._base.pytrees import length, shapes
+from mcbn_jax._checks.errors import ModelError, explained, missing_row_axis
+from mcbn_jax._checks.stats import as_stats, check_layers
+from mcbn_jax._engine.program import Program, Value, Varies
+from mcbn_jax._engine.tiling import zeros
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods._outputs import not_logits, not_one_array
 from mcbn_jax.network import Network, Stats
 
 _KEEPS_VALUES = {

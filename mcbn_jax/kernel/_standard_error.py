@@ -7,14 +7,22 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mcbn_jax import _densities, _outputs, _passes
-from mcbn_jax._compile import jit_passes
-from mcbn_jax._inputs import as_count, as_rows
-from mcbn_jax._mesh import placed
-from mcbn_jax._moments import Total
-from mcbn_jax._passes import Options, Passes
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.compile import jit_passes
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.passes import Options, Passes, as_options
+from mcbn_jax._math import densities
+from mcbn_jax._math.moments import Total
 from mcbn_jax.kernel import predict
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Heteroscedastic,
+    Likelihood,
+    _outputs,
+)
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
 
@@ -43,7 +51,7 @@ def standard_error(
         >>> sorted(errors), errors["std"].shape
         (['epistemic_var', 'mean', 'std'], (5, 1))
     """
-    options, x = _passes.options(net, mesh, memory_budget), as_rows(x, "x")[0]
+    options, x = as_options(net, mesh, memory_budget), as_rows(x, "x")[0]
     prediction = predict(net, params, stats, x, likelihood, mesh=mesh, memory_budget=memory_budget)
     return dict(
         _errors(
@@ -91,7 +99,7 @@ def _classification(
     mean_logs = prediction._by_class[None]
     probs = jnp.exp(logs) - jnp.exp(mean_logs)
     entropy = -(probs * jnp.where(jnp.isneginf(mean_logs), 0, mean_logs)).sum(-1)
-    expected = _densities.entropy(logs) - prediction.expected_entropy[None]
+    expected = densities.entropy(logs) - prediction.expected_entropy[None]
     return {
         "probs": probs[..., 1] if isinstance(likelihood, Bernoulli) else probs,
         "entropy": entropy,

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from mcbn_jax._program import nested_equations
+from mcbn_jax._engine.program import nested_equations
 from mcbn_jax.network import Network
 
 _FLAG = "xla_cpu_experimental_ynn_fusion_type"

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mcbn_jax import _memory, _mesh, _tiling
-from mcbn_jax._errors import explained
-from mcbn_jax._inputs import as_stats, is_concrete, length
-from mcbn_jax._passes import Options
-from mcbn_jax._program import Program
+from mcbn_jax._base.pytrees import is_concrete, length
+from mcbn_jax._checks.errors import explained
+from mcbn_jax._checks.stats import as_stats
+from mcbn_jax._engine import devices, memory, tiling
+from mcbn_jax._engine.passes import Options
+from mcbn_jax._engine.program import Program
 from mcbn_jax.network import Network, Stats
 
 
@@ -48,7 +49,7 @@ def capture(
 
     `batches` has shape [T, M, ...], or with `data` holds [T, M] indices into it.
     """
-    platform = _mesh.platform_of(options.mesh)
+    platform = devices.platform_of(options.mesh)
 
     def run(batches: Any, shared: Any) -> Any:
         params, data = shared
@@ -63,23 +64,14 @@ def capture(
         if platform != "cpu":
             first = jax.tree.map(lambda leaf: leaf[0], batches)
             program = Program(lambda _, batch: one(batch), jnp.zeros(()), first)
-            per_batch = 2 * _memory.peak_bytes(program.steps, program.outputs) + 1
-            budget = _tiling.budget_for(options.memory_budget, platform)
-            size = _tiling.even(length(batches), budget // per_batch)
-        return _tiling.map_tiles(jax.vmap(one), batches, size)
+            per_batch = 2 * memory.peak_bytes(program.steps, program.outputs) + 1
+            budget = tiling.budget_for(options.memory_budget, platform)
+            size = tiling.even(length(batches), budget // per_batch)
+        return tiling.map_tiles(jax.vmap(one), batches, size)
 
-    batches, params, data = _mesh.unsharded((batches, params, data))
-    result: tuple[Stats, Array] = _mesh.spread_map(run, options.mesh, batches, (params, data))
+    batches, params, data = devices.unsharded((batches, params, data))
+    result: tuple[Stats, Array] = devices.spread_map(run, options.mesh, batches, (params, data))
     return result
-
-
-def joined(parts: list[Any], total: int) -> Any:
-    """The first `total` draws of several results. On the host this compiles nothing."""
-    if len(parts) == 1 and length(parts[0]) == total:
-        return parts[0]
-    if not is_concrete(parts):
-        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:total], *parts)
-    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:total], *parts))
 
 
 def check_finite(stats: Stats) -> None:

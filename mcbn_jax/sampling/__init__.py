@@ -11,16 +11,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mcbn_jax import _mesh, _passes, _tiling
-from mcbn_jax._capture import capture, check_finite, check_model, joined
-from mcbn_jax._errors import shapes
-from mcbn_jax._inputs import as_count, as_key, as_rows, is_concrete
-from mcbn_jax._subsets import subsets
+from mcbn_jax._base.pytrees import is_concrete, joined, shapes
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._engine import devices, tiling
+from mcbn_jax._engine.passes import as_options
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network, Stats
+from mcbn_jax.sampling._capture import capture, check_finite, check_model
+from mcbn_jax.sampling._subsets import subsets
 
-_MAX_TRACED_MAP_BYTES = 64 * _tiling.MIB
+_MAX_TRACED_MAP_BYTES = 64 * tiling.MIB
 _NO_VARIANCE = "A single row has no variance; use the batch size of training."
 _NO_DRAWS = "It is the number of draws; 100 is a fair start."
 
@@ -58,7 +60,7 @@ def sample_stats(
         >>> stats["norm_0"].mean.shape
         (100, 50)
     """
-    key, options = as_key(key), _passes.options(net, mesh, memory_budget)
+    key, options = as_key(key), as_options(net, mesh, memory_budget)
     data, num_rows = as_rows(data, "data")
     check_model(net, params, data, "data", batch_size)
     batch_size = as_count(batch_size, "batch_size", 2, _NO_VARIANCE)
@@ -70,23 +72,23 @@ def sample_stats(
         )
     if num_rows >= 2**31:
         raise ValueError("data has over 2**31 rows. Pass batches of it to `collect_stats`.")
-    rows, params = subsets(key, num_rows, batch_size, num_samples), _mesh.placed(params, mesh)
+    rows, params = subsets(key, num_rows, batch_size, num_samples), devices.placed(params, mesh)
 
     leaves = jax.tree.leaves(data)
     if is_concrete(rows, data) and any(isinstance(leaf, np.ndarray) for leaf in leaves):
         batch_bytes = sum(leaf.nbytes for leaf in leaves) // num_rows * batch_size + 1
-        budget = _tiling.budget_for(options.memory_budget, _mesh.platform_of(mesh))
-        size = _tiling.even(num_samples, max(budget // 2 // batch_bytes, mesh.size if mesh else 1))
+        budget = tiling.budget_for(options.memory_budget, devices.platform_of(mesh))
+        size = tiling.even(num_samples, max(budget // 2 // batch_bytes, mesh.size if mesh else 1))
         parts: list[Any] = []
         for start in range(0, num_samples, size):
             chunk = np.asarray(rows).take(range(start, start + size), axis=0, mode="clip")
             batches = jax.tree.map(lambda leaf: leaf[chunk], data)  # noqa: B023
             jax.block_until_ready(parts[-1:])  # Or queued chunks would pile up in memory.
-            parts.append(capture(net, options, params, _mesh.placed(batches, mesh)))
+            parts.append(capture(net, options, params, devices.placed(batches, mesh)))
         stats, finite = joined(parts, num_samples)
     else:
         _refuse_large_maps(leaves)
-        stats, finite = capture(net, options, params, *_mesh.placed((rows, data), mesh))
+        stats, finite = capture(net, options, params, *devices.placed((rows, data), mesh))
 
     if is_concrete(finite, rows) and not np.asarray(finite).all():
         raise _not_finite(f"Row {np.asarray(rows)[~np.asarray(finite)].min()} of data")
@@ -101,7 +103,7 @@ def _refuse_large_maps(leaves: list[Any]) -> None:
             base = base.base
         if isinstance(base, mmap.mmap) and leaf.nbytes > _MAX_TRACED_MAP_BYTES:
             raise ValueError(
-                f"data is a memory map of {leaf.nbytes / _tiling.MIB:,.0f} MiB, which a traced "
+                f"data is a memory map of {leaf.nbytes / tiling.MIB:,.0f} MiB, which a traced "
                 "call would load whole. Call sample_stats outside jit and pass the stats in."
             )
 
@@ -138,11 +140,11 @@ def collect_stats(
         >>> mcbn.collect_stats(net, params, loader)["norm_0"].mean.shape
         (3, 50)
     """
-    options = _passes.options(net, mesh, memory_budget)
+    options = as_options(net, mesh, memory_budget)
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 1, _NO_DRAWS)
     full = itertools.islice(_full_batches(net, params, batches), num_samples)
-    params, width = _mesh.placed(params, mesh), mesh.size if mesh else 1
+    params, width = devices.placed(params, mesh), mesh.size if mesh else 1
     parts, count = [], 0
     while group := list(itertools.islice(full, width)):
         stack: Any = np.stack if is_concrete(group) else jnp.stack

@@ -1,18 +1,11 @@
 """The memory that a traced model needs."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 from jax.extend import core
 
-from mcbn_jax._program import Step, Value, Varies, nested_equations
-
-
-def num_bytes(shapes: Any) -> int:
-    """Of a pytree of shapes. Tokens have none."""
-    arrays = (leaf for leaf in jax.tree.leaves(shapes) if hasattr(leaf, "dtype"))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
+from mcbn_jax._base.pytrees import num_bytes
+from mcbn_jax._engine.program import Step, Value, Varies, nested_equations
 
 
 def peak_bytes(steps: Sequence[Step], results: Sequence[Value]) -> int:

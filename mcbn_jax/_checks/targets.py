@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mcbn_jax._inputs import AnyArray, as_array, is_concrete
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.inputs import AnyArray, as_array
 
 Shape = tuple[int, ...]
 

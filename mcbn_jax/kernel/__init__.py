@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mcbn_jax import _outputs, _passes, _predictive
-from mcbn_jax._compile import jit_passes
-from mcbn_jax._inputs import as_count, as_rows, is_concrete
-from mcbn_jax._mesh import placed, unsharded
-from mcbn_jax._passes import Options, Passes
-from mcbn_jax.likelihoods import Heteroscedastic, Likelihood
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.compile import jit_passes
+from mcbn_jax._engine.devices import placed, unsharded
+from mcbn_jax._engine.passes import Options, Passes, as_options
+from mcbn_jax.likelihoods import Heteroscedastic, Likelihood, _outputs, _predictive
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import Prediction
 
@@ -42,7 +43,7 @@ def sample_outputs(
         >>> mcbn.sample_outputs(net, params, stats, x_test).shape
         (20, 5, 1)
     """
-    options = _passes.options(net, mesh, memory_budget, tile)
+    options = as_options(net, mesh, memory_budget, tile)
     limit = as_count(max_result_bytes, "max_result_bytes")
     return _sample_outputs(net, options, limit, *placed((params, stats, as_rows(x, "x")[0]), mesh))
 
@@ -104,7 +105,7 @@ def predict(
         >>> prediction.std.shape, prediction.aleatoric_var[0].item()
         ((5, 1), 0.25)
     """
-    options = _passes.options(net, mesh, memory_budget, tile)
+    options = as_options(net, mesh, memory_budget, tile)
     _outputs.check_likelihood(likelihood)
     limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
     operands = placed((params, stats, as_rows(x, "x")[0], likelihood), mesh)

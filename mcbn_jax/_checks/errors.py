@@ -1,14 +1,11 @@
-"""Errors that several modules raise."""
+"""Refusals of a model, and of inputs that it cannot take."""
 
-import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
-import jax
-
+from mcbn_jax._base.pytrees import shapes
 from mcbn_jax.network import Network
 
 
@@ -29,10 +26,6 @@ def check_network(net: Any) -> None:
             f"net must be a Network, but got {type(net).__name__}. Make one with "
             "`net = from_linen(module)` or `net, params = from_nnx(model)`."
         )
-
-
-def shapes(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.shape, tree)
 
 
 def missing_row_axis(name: str, rows: Any, symptom: str) -> ModelError:
@@ -59,18 +52,4 @@ def explained(name: str, rows: Any) -> Iterator[None]:
             ) from error
         raise missing_row_axis(
             name, rows, f"it raised {type(error).__name__}: {error}\n"
-        ) from error
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Imports an optional package, or says which extra brings it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
-            raise
-        raise ModuleNotFoundError(
-            f"This needs {error.name}, which comes with the `{extra}` extra. In a checkout of "
-            f"mcbn-jax, run: pip install '.[{extra}]'",
-            name=error.name,
         ) from error

@@ -1,0 +1,72 @@
+"""Reading arrays in their many forms, and pytrees of them as rows."""
+
+import numbers
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from mcbn_jax._base.pytrees import is_concrete, shapes
+
+AnyArray: TypeAlias = Array | np.ndarray
+
+
+def as_array(value: Any, name: str) -> AnyArray:
+    """A numeric array, left on the host or the device where it lives and not copied if possible."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and not is_concrete(value):
+        return jnp.asarray(value)
+    if hasattr(value, "detach"):  # A torch tensor. NumPy cannot read its bfloat16.
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    try:
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            value = np.ma.filled(value.astype(float), np.nan)
+        array = np.asarray(value)
+        if array.dtype == object and value is not None:  # pandas, with mixed or nullable columns
+            is_pandas = hasattr(value, "iloc")
+            array = value.astype(float).to_numpy() if is_pandas else array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array of numbers, but the {type(value).__name__} given "
+            f"is not ({error}). Encode or drop what is not numeric, and pad rows to one length."
+        ) from error
+    if array.dtype.kind in "OUSMm":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode it as numbers first.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def as_float(value: Any, name: str) -> Array:
+    """A JAX array of at least float32."""
+    array = jnp.asarray(as_array(value, name))
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, numbers.Number | np.generic | list)
+
+
+def as_rows(tree: Any, name: str) -> tuple[Any, int]:
+    """A pytree of arrays that share a leading row axis, and the number of rows."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
+    leaves = [as_array(leaf, name) for leaf in leaves]
+    rows = jax.tree.unflatten(structure, leaves)
+    lengths = {leaf.shape[:1] for leaf in leaves}
+    if not lengths or () in lengths:
+        raise ValueError(
+            f"{name} needs a leading row axis on every array, but has shape {shapes(rows)}. "
+            f"For a single row pass {name}[None]."
+        )
+    if len(lengths) > 1:
+        raise ValueError(
+            f"The arrays in {name} have unequal lengths: {shapes(rows)}. Each needs the same "
+            "number of rows on its leading axis; broadcast what all rows share."
+        )
+    return rows, lengths.pop()[0]

@@ -1,0 +1,1 @@
+"""Running T passes of a network fast: staging, tiles, devices and compilation."""

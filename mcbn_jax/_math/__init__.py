@@ -1,0 +1,1 @@
+"""Densities and mergeable moments: formulas on arrays, with no checks and no models."""
