@@ -16,6 +16,7 @@ lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.extra-docs
 	$(BIN)/mkdocs build --strict --config-file .ci/mkdocs.yml
