@@ -1,0 +1,201 @@
+"""Every use of JAX beyond its stable API. None of it runs at import.
+
+When a JAX release breaks the library, the repair belongs here. Two uses only buy speed, and say
+when they are unavailable: `can_run_equations`, for staging, and `is_eager`, for compiler options.
+The rest are needed to tell whether a model can be handled exactly.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from mcbn_jax._base.types import AnyArray, PyTree, Shape, Shapes
+
+# How a moved or changed internal shows.
+_BROKEN = (AttributeError, ImportError, KeyError, TypeError)
+# The primitives that just call a function, and the parameter that holds it.
+_PLAIN_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
+_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr"}
+
+
+def _internal(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def varying_axes(array_type: "ArrayType") -> tuple[str, ...]:
+    """The axes of an enclosing `shard_map` over which an array of this type differs."""
+    return tuple(getattr(array_type, "manual_axis_type").varying)  # noqa: B009
+
+
+def trace_state() -> object:
+    """A token that is equal within one transformation, and differs inside a nested one."""
+    return _internal("jax.extend.core.get_opaque_trace_state")()
+
+
+@functools.cache
+def _eager_state() -> object:
+    with _internal("jax.core.eval_context")():
+        return trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no transformation encloses this call. It is False where JAX cannot tell."""
+    try:
+        return trace_state() == _eager_state()
+    except _BROKEN:
+        return False
+
+
+class ArrayType(Protocol):
+    """What is known of an array while tracing: the result of `jax.typeof`."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def sharding(self) -> jax.NamedSharding: ...
+
+
+class Variable(Protocol):
+    """The name of an array in a `Body`."""
+
+    @property
+    def aval(self) -> ArrayType: ...
+
+
+class Constant(NamedTuple):
+    """An array that a `Body` holds: a literal, or something that the function closed over."""
+
+    aval: ArrayType
+    array: AnyArray
+
+
+def _operand(atom: Any) -> Variable | Constant:
+    return Constant(atom.aval, atom.val) if hasattr(atom, "val") else atom
+
+
+class Equation:
+    """One primitive operation of a traced function."""
+
+    def __init__(self, eqn: Any) -> None:
+        self._eqn = eqn
+        self.name: str = eqn.primitive.name
+        self.inputs = [_operand(atom) for atom in eqn.invars]
+        self.outputs: list[Variable] = list(eqn.outvars)
+
+    def run(self, inputs: Sequence[AnyArray]) -> list[Array]:
+        """Applies the operation to other arrays. Ask `can_run_equations` first."""
+        primitive = self._eqn.primitive
+        with self._eqn.ctx.manager:
+            results = primitive.bind(*inputs, **primitive.get_bind_params(self._eqn.params))
+        return list(results) if primitive.multiple_results else [results]
+
+    def called(self, *, custom_gradient: bool = False) -> "Body | None":
+        """The function behind `jit` or `remat`, and on request behind a custom gradient."""
+        calls = _PLAIN_CALLS | _CUSTOM_CALLS if custom_gradient else _PLAIN_CALLS
+        found = self._eqn.params.get(calls.get(self.name))
+        return None if found is None else Body(found)
+
+    def nested(self) -> Iterator["Equation"]:
+        """Every equation inside this one's calls, loops and branches, at any depth."""
+        for parameter in self._eqn.params.values():
+            for item in parameter if isinstance(parameter, tuple) else (parameter,):
+                if hasattr(item, "eqns"):
+                    yield from Body(item).all_equations()
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.name == "conv_general_dilated"
+
+    @property
+    def batch_axis(self) -> int:
+        """Of a convolution's input."""
+        return int(self._eqn.params["dimension_numbers"].lhs_spec[0])
+
+    @property
+    def num_groups(self) -> int:
+        """Of a convolution's features."""
+        return int(self._eqn.params["feature_group_count"])
+
+
+class Body:
+    """A traced function: a jaxpr, with or without its constants."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        arrays = zip(self._jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False)
+        self.constants = {variable: Constant(variable.aval, array) for variable, array in arrays}
+        self.inputs: list[Variable] = list(self._jaxpr.invars)
+        self.equations = [Equation(eqn) for eqn in self._jaxpr.eqns]
+        self.outputs = [_operand(atom) for atom in self._jaxpr.outvars]
+        self.has_effects = bool(self._jaxpr.effects)
+
+    def all_equations(self) -> Iterator[Equation]:
+        """Every equation, those inside calls, loops and branches too."""
+        for equation in self.equations:
+            yield equation
+            yield from equation.nested()
+
+    def inputs_behind(self, outputs: Sequence[int]) -> list[bool]:
+        """For each input, whether the outputs at those positions depend on it."""
+        return list(self._pruned(outputs)[1])
+
+    def evaluate(self, outputs: Sequence[int]) -> list[np.ndarray]:
+        """The values of outputs that depend on no input, also inside a caller's `jit`."""
+        pruned, _ = self._pruned(outputs)
+        arrays = [self.constants[variable].array for variable in pruned.constvars]
+        run = functools.partial(_internal("jax.core.eval_jaxpr"), pruned, arrays)
+        with _internal("jax.core.eval_context")():
+            return [np.asarray(result) for result in jax.jit(run)()]
+
+    def _pruned(self, outputs: Sequence[int]) -> tuple[Any, list[bool]]:
+        wanted = [position in outputs for position in range(len(self.outputs))]
+        return _internal("jax.interpreters.partial_eval.dce_jaxpr")(self._jaxpr, wanted)
+
+
+class Traced(NamedTuple):
+    """A function's operations, and the shapes of what it returns in their own pytree."""
+
+    body: Body
+    shapes: Shapes
+
+    @property
+    def types(self) -> PyTree:
+        """`shapes` as `ArrayType`s, which also know their mesh."""
+        types = [output.aval for output in self.body.outputs]
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), types)
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    return Traced(Body(jaxpr), shapes)
+
+
+def trace_jitted(jitted: jax.stages.Wrapped, *args: PyTree) -> Body:
+    """The function that `jitted(*args)` runs. The call itself reuses this trace."""
+    return Body(jitted.trace(*args).jaxpr)
+
+
+@functools.cache
+def can_run_equations() -> bool:
+    """Whether `Equation.run` works with this JAX."""
+    scalar = jax.ShapeDtypeStruct((), np.float32)
+    try:
+        (equation,) = trace(jax.lax.neg, scalar).body.equations
+        jax.eval_shape(equation.run, [scalar])
+    except _BROKEN:
+        return False
+    return True
