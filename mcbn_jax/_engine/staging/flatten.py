@@ -1,0 +1,125 @@
+"""One pass of a model as a flat list of steps."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+
+from mcbn_jax._base import jax_internals
+from mcbn_jax._base.jax_internals import ArrayType, Body, Constant, Equation, Variable
+from mcbn_jax._base.types import AnyArray, Inputs, Outputs, PyTree, Shapes
+
+
+class Varies(enum.Flag):
+    """What a value depends on."""
+
+    NEVER = 0
+    BY_DRAW = enum.auto()
+    BY_ROW = enum.auto()
+    BY_BOTH = BY_DRAW | BY_ROW
+
+
+@dataclass(eq=False, frozen=True)
+class Value:
+    """An array of the program. Values compare by identity.
+
+    Attributes:
+        type: Its shape and dtype.
+        varies: Whether it depends on the statistics, on the rows, or on both.
+        step: The step that computes it. None for an input or a constant.
+    """
+
+    type: ArrayType
+    varies: Varies
+    step: "Step | None" = field(default=None, repr=False)
+
+
+class Step(NamedTuple):
+    """One operation, with the values that it reads and those that it computes."""
+
+    equation: Equation
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def name(self) -> str:
+        return self.equation.name
+
+
+class Program(NamedTuple):
+    """`function(stats, x)` for one draw and one number of rows.
+
+    Attributes:
+        stats: The leaves of the first argument.
+        x: The leaves of the second.
+        constants: The weights, and all else that the function closed over.
+        steps: The operations in order, with calls of `jit` and `remat` inlined.
+        outputs: The leaves of the result.
+        shapes: The result's pytree.
+        has_effects: Whether a step does more than compute, as a callback or a write to a ref does.
+    """
+
+    stats: list[Value]
+    x: list[Value]
+    constants: dict[Value, AnyArray]
+    steps: list[Step]
+    outputs: list[Value]
+    shapes: Shapes
+    has_effects: bool
+
+
+def flatten(function: Callable[[PyTree, Inputs], Outputs], stats: PyTree, x: Inputs) -> Program:
+    body, shapes = jax_internals.trace(function, stats, x)
+    num_stats = len(jax.tree.leaves(stats))
+    by_draw = [Value(variable.aval, Varies.BY_DRAW) for variable in body.inputs[:num_stats]]
+    by_row = [Value(variable.aval, Varies.BY_ROW) for variable in body.inputs[num_stats:]]
+    # Steps with effects must stay together and in order, so then none may leave the inner loop.
+    recorder = Recorder(at_least=Varies.BY_BOTH if body.has_effects else Varies.NEVER)
+    outputs = recorder.record(body, by_draw + by_row)
+    return Program(
+        by_draw, by_row, recorder.constants, recorder.steps, outputs, shapes, body.has_effects
+    )
+
+
+class Recorder:
+    """Collects the steps and the constants of traced functions.
+
+    Args:
+        at_least: What every step is taken to vary by, whatever its inputs.
+    """
+
+    def __init__(self, at_least: Varies = Varies.NEVER) -> None:
+        self.at_least = at_least
+        self.steps: list[Step] = []
+        self.constants: dict[Value, AnyArray] = {}
+
+    def record(self, body: Body, arguments: Sequence[Value]) -> list[Value]:
+        """Adds the steps of `body(*arguments)`, and returns its results."""
+        values = dict(zip(body.inputs, arguments, strict=True))
+        values |= {name: self._constant(held) for name, held in body.constants.items()}
+
+        def read(operand: Variable | Constant) -> Value:
+            return self._constant(operand) if isinstance(operand, Constant) else values[operand]
+
+        for equation in body.equations:
+            inputs = [read(operand) for operand in equation.inputs]
+            inner = equation.called()
+            outputs = self.record(inner, inputs) if inner else self._step(equation, inputs)
+            values.update(zip(equation.outputs, outputs, strict=True))
+        return [read(operand) for operand in body.outputs]
+
+    def _constant(self, constant: Constant) -> Value:
+        value = Value(constant.aval, Varies.NEVER)
+        self.constants[value] = constant.array
+        return value
+
+    def _step(self, equation: Equation, inputs: list[Value]) -> list[Value]:
+        varies = self.at_least
+        for value in inputs:
+            varies |= value.varies
+        step = Step(equation, inputs, outputs=[])
+        step.outputs.extend(Value(variable.aval, varies, step) for variable in equation.outputs)
+        self.steps.append(step)
+        return step.outputs
