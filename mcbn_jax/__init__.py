@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 from mcbn_jax import calibration, conformal, metrics, plot, prior, tau
 from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx
 from mcbn_jax.adapters._check import Report, check
-from mcbn_jax.kernel import predict, sample_outputs, summarize
-from mcbn_jax.kernel._standard_error import standard_error
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic
+from mcbn_jax.kernel import predict, sample_outputs, standard_error, summarize
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.network import LayerStats, Network, Stats, from_functions
-from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.sampling import collect_stats, sample_and_predict, sample_stats
 from mcbn_jax.storage import load, save
 from mcbn_jax.streaming import predict_batches
@@ -30,7 +29,9 @@ __all__ = [
     "Gaussian",
     "Heteroscedastic",
     "LayerStats",
+    "Likelihood",
     "Network",
+    "Prediction",
     "RegressionPrediction",
     "Report",
     "Stats",

@@ -13,9 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._checks.settings import as_positive, check_level
+from mcbn_jax._checks.settings import as_positive, check_level, per_output
 from mcbn_jax._checks.targets import pick
-from mcbn_jax.likelihoods._outputs import per_output
 from mcbn_jax.metrics._elements import check_kind, classification, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 

@@ -1,8 +1,7 @@
 """Predictions for more rows than fit in memory."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +9,30 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcbn_jax._base.pytrees import joined, length
+from mcbn_jax._base.pytrees import copy_host_arrays, joined, length, take_rows
+from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.passes import as_options
+from mcbn_jax._engine.options import as_options
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._outputs import check_likelihood
+from mcbn_jax.likelihoods._protocol import PredictionT, check_likelihood
 from mcbn_jax.network import Network, Stats
 
 
 def predict_batches(
     net: Network,
-    params: Any,
+    params: Params,
     stats: Stats,
-    batches: Iterable[Any],
-    likelihood: Likelihood,
+    batches: Iterable[Inputs],
+    likelihood: Likelihood[PredictionT],
     *,
     full_cov: bool = False,
     progress: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
-) -> Iterator[Any]:
+) -> Iterator[PredictionT]:
     """Yields `predict` of each batch, in memory that does not grow with their number.
 
     It compiles once, for the first batch's size: a shorter batch is padded, and a longer one split.
@@ -54,51 +55,63 @@ def predict_batches(
         >>> [prediction.mean.shape for prediction in stream]
         [(64, 1), (36, 1)]
     """
-    as_options(net, mesh, memory_budget)
+    check_network(net)
+    as_options(mesh, memory_budget)
     check_likelihood(likelihood)
     # Host arrays would be sent again with every batch.
     params, stats = placed(jax.tree.map(jnp.asarray, (params, stats)), mesh)
-    one = functools.partial(
-        predict,
-        net,
-        params,
-        stats,
-        likelihood=likelihood,
-        full_cov=full_cov,
-        mesh=mesh,
-        memory_budget=memory_budget,
-    )
-    return _stream(
-        one, tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)
-    )
+
+    def predict_piece(x: Inputs) -> PredictionT:
+        return predict(
+            net,
+            params,
+            stats,
+            x,
+            likelihood,
+            full_cov=full_cov,
+            mesh=mesh,
+            memory_budget=memory_budget,
+        )
+
+    batches = tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)
+    return _stream(predict_piece, batches)
 
 
-def _stream(one: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
+class _Pending(NamedTuple, Generic[PredictionT]):
+    """A batch whose pieces have been dispatched, and may still be running."""
+
+    pieces: list[PredictionT]
+    num_rows: int
+
+    def result(self) -> PredictionT:
+        return joined(self.pieces, self.num_rows)
+
+
+def _stream(
+    predict_piece: Callable[[Inputs], PredictionT], batches: Iterable[Inputs]
+) -> Iterator[PredictionT]:
     size = 0
-    pending: list[tuple[list[Any], int]] = []
+    pending: list[_Pending[PredictionT]] = []
     try:
-        for batch in batches:
-            batch, num_rows = as_rows(batch, "batches")
+        for given in batches:
+            batch, num_rows = as_rows(given, "batches")
             size = size or num_rows
-            pending.append(([one(piece) for piece in _pieces(batch, size)], num_rows))
+            pending.append(_Pending([predict_piece(x) for x in _pieces(batch, size)], num_rows))
             if len(pending) > 1:
-                yield jax.block_until_ready(joined(*pending.pop(0)))
+                yield jax.block_until_ready(pending.pop(0).result())
     except Exception:
-        yield from (joined(*result) for result in pending)  # Finished work is not lost.
+        yield from (batch.result() for batch in pending)  # Finished work is not lost.
         raise
-    yield from (joined(*result) for result in pending)
+    yield from (batch.result() for batch in pending)
 
 
-def _pieces(batch: Any, size: int) -> Iterator[Any]:
-    """Device arrays of `size` rows. Host data is copied, as a loader may refill its buffer."""
+def _pieces(batch: Inputs, size: int) -> Iterator[Inputs]:
+    """Device arrays of `size` rows. The batch's last row is repeated to fill the last of them."""
     num_rows = length(batch)
     if num_rows in (0, size):
-        yield jax.device_put(
-            jax.tree.map(lambda v: v.copy() if isinstance(v, np.ndarray) else v, batch)
-        )
+        yield jax.device_put(copy_host_arrays(batch))
         return
+    batch = jax.tree.map(np.asarray, batch)
     for start in range(0, num_rows, size):
-        rows = np.arange(start, start + size)
-        yield jax.device_put(
-            jax.tree.map(lambda v, rows=rows: np.asarray(v).take(rows, 0, mode="clip"), batch)
-        )
+        rows = np.minimum(np.arange(start, start + size), num_rows - 1)
+        yield jax.device_put(take_rows(batch, rows))

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mcbn_jax._checks.settings import as_positive
+from mcbn_jax._checks.settings import as_positive, per_output
 from mcbn_jax._fitting import FitInfo, report, unchecked, variances
 from mcbn_jax.likelihoods import Gaussian
-from mcbn_jax.likelihoods._outputs import per_output
 
 __all__ = ["FitInfo", "fit", "score"]
 

@@ -1,21 +1,22 @@
 """Choosing the few draws that best stand for many."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.pytrees import is_concrete, take_rows, unsharded
+from mcbn_jax._base.types import Inputs, Params, Samples
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine.compile import jit_passes
-from mcbn_jax._engine.devices import placed, unsharded
-from mcbn_jax._engine.passes import Options, Passes, as_options
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.passes import Passes, Query, as_query
 from mcbn_jax._math.moments import Moments
 from mcbn_jax.network import Network, Stats
 
@@ -25,9 +26,9 @@ _SWEEPS = 4
 
 def thin(
     net: Network,
-    params: Any,
+    params: Params,
     stats: Stats,
-    x: Any,
+    x: Inputs,
     *,
     num_samples: int,
     mesh: Mesh | None = None,
@@ -56,8 +57,10 @@ def thin(
         >>> mcbn.thin(net, params, stats, x_train, num_samples=4)["norm_0"].mean.shape
         (4, 50)
     """
-    options = as_options(net, mesh, memory_budget)
-    (stats, pool), (x, num_rows) = as_draws(stats), as_rows(x, "x")
+    check_network(net)
+    options = as_options(mesh, memory_budget)
+    stats, pool = as_draws(stats)
+    x, num_rows = as_rows(x, "x")
     num_samples = as_count(num_samples, "num_samples")
     if num_samples > pool:
         raise ValueError(
@@ -67,29 +70,33 @@ def thin(
         raise ValueError("x has no rows. Pass some unlabelled inputs, such as training rows.")
     if num_rows > _MAX_ELEMENTS:
         rows = np.sort(np.random.default_rng(0).choice(num_rows, _MAX_ELEMENTS, replace=False))
-        x = jax.tree.map(lambda leaf: leaf[rows], x)
-    thinned, is_finite = _thin(net, options, num_samples, *placed((params, stats, x), mesh))
+        x = take_rows(x, rows)
+    thinned, is_finite = _thin(net, options, num_samples, as_query(params, stats, x, mesh))
     if is_concrete(is_finite) and not is_finite:
         raise ValueError("Some outputs on x are NaN. Drop the rows of x that are not finite.")
-    return dict(thinned)
+    return thinned
 
 
 @jit_passes(static_argnums=(0, 1, 2))
-def _thin(net: Network, options: Options, count: int, params: Any, stats: Stats, x: Any) -> Any:
-    passes = Passes(net, params, stats, x, options)
+def _thin(
+    net: Network, options: Options, count: int, query: Query
+) -> tuple[Stats, Bool[Array, ""]]:
+    """The chosen draws, and whether the outputs were free of NaN."""
+    passes = Passes(net, query, options)
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(passes.row))
     kept = min(size, _MAX_ELEMENTS // passes.num_rows)
     rng = np.random.default_rng(0)
     elements = np.stack([rng.choice(size, kept, replace=False) for _ in range(passes.num_rows)])
 
-    def select(outputs: Any, elements: Int[Array, "N E"]) -> Array:
+    def select(outputs: Samples, elements: Int[Array, "N E"]) -> Array:
         flat = jnp.concatenate([y.reshape(*y.shape[:2], -1) for y in jax.tree.leaves(outputs)], -1)
         return jnp.take_along_axis(flat, elements[None], -1).astype(float)
 
     outputs = jax.lax.stop_gradient(passes.stack(select, jnp.asarray(elements)))
     is_finite = ~jnp.isnan(outputs).any()
     chosen = _herd(_features(outputs.reshape(len(outputs), -1)), count)
-    thinned = jax.tree.map(lambda s: jnp.where(is_finite, s[chosen], jnp.nan), unsharded(stats))
+    thinned = take_rows(unsharded(query.stats), chosen)
+    thinned = jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, jnp.nan), thinned)
     return thinned, is_finite
 
 
@@ -104,7 +111,8 @@ def _features(outputs: Float[Array, "T E"]) -> Float[Array, "T F"]:
 
 def _herd(features: Float[Array, "T F"], count: int) -> Int[Array, " count"]:
     """Rows whose sum is near 0. One sweep fills each place greedily, and later ones refill it."""
-    pool, norms = len(features), (features**2).sum(1)
+    pool = len(features)
+    norms = (features**2).sum(1)
 
     def refill(step: Array, chosen: Array) -> Array:
         others = chosen.at[step % count].set(pool)  # `pool` marks an empty place.

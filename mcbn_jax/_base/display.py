@@ -1,22 +1,28 @@
 """Short, readable reprs for objects that hold arrays."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
+from mcbn_jax._base.jax_internals import is_tracer
+from mcbn_jax._base.types import PyTree
 
-def brief(value: Any) -> str:
+_SHOWN = 5
+
+
+def brief(value: object) -> str:
     """An array's first few values on one line."""
-    if not isinstance(value, jax.Array | np.ndarray) or isinstance(value, jax.core.Tracer):
+    if not isinstance(value, jax.Array | np.ndarray) or is_tracer(value):
         return repr(value)
-    head = np.asarray(value.reshape(-1)[:5]).tolist()
+    head = np.asarray(value.reshape(-1)[:_SHOWN]).tolist()
     text = ", ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in head)
-    return text if not value.ndim else f"[{text}{', ...' if value.size > 5 else ''}]"
+    if not value.ndim:
+        return text
+    return f"[{text}, ...]" if value.size > _SHOWN else f"[{text}]"
 
 
-def one_line(self: Any) -> str:
+def one_line(self: PyTree) -> str:
     """A `__repr__` for a dataclass of small arrays. It leaves out static fields at defaults."""
     values = (
         f"{field.name}={brief(getattr(self, field.name))}"
@@ -26,19 +32,20 @@ def one_line(self: Any) -> str:
     return f"{type(self).__name__}({', '.join(values)})"
 
 
-def named_tuple(self: Any) -> str:
+def named_tuple(self: PyTree) -> str:
     """A `__repr__` for a named tuple of arrays that share a shape."""
     values = [f"{name}={brief(value)}" for name, value in self._asdict().items()]
     shape = [f"shape={self[0].shape}"] if getattr(self[0], "shape", ()) else []
     return f"{type(self).__name__}({', '.join(shape + values)})"
 
 
-def table(self: Any, names: tuple[str, ...]) -> str:
+def table(self: PyTree, names: tuple[str, ...]) -> str:
     """A line for each named attribute, with its shape and its first values."""
     leaves = jax.tree.leaves(self)
     if not leaves or not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
         return one_line(self)
     values = {name: value for name in names if (value := getattr(self, name)) is not None}
-    width, shape_width = max(map(len, values)), max(len(str(v.shape)) for v in values.values())
+    width = max(map(len, values))
+    shape_width = max(len(str(value.shape)) for value in values.values())
     lines = (f"  {k:{width}}  {v.shape!s:{shape_width}}  {brief(v)}" for k, v in values.items())
     return "\n".join([type(self).__name__, *lines])

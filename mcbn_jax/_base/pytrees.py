@@ -1,17 +1,64 @@
 """Small tools for pytrees, and frozen dataclasses as pytrees."""
 
 import dataclasses
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from mcbn_jax._base.jax_internals import is_tracer
+from mcbn_jax._base.types import AnyArray, PyTree, Shapes
 
 _Class = TypeVar("_Class", bound=type)
+_Tree = TypeVar("_Tree")
+
+
+def is_concrete(*trees: PyTree) -> bool:
+    """Whether every value can be read now, as it cannot under `jit`, `vmap` or `grad`."""
+    return not any(is_tracer(leaf) for leaf in jax.tree.leaves(trees))
+
+
+def length(tree: PyTree) -> int:
+    """The size of the leading axis that all leaves share."""
+    return int(jax.tree.leaves(tree)[0].shape[0])
+
+
+def take_rows(tree: _Tree, rows: AnyArray | slice | int) -> _Tree:
+    """Indexes the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def copy_host_arrays(tree: _Tree) -> _Tree:
+    """Copies the host arrays of a loader's batch, as the loader may fill its buffer again."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def shapes(tree: PyTree) -> PyTree:
+    """Each leaf's shape, for a message."""
+    return jax.tree.map(lambda leaf: leaf.shape, tree)
+
+
+def num_bytes(tree: PyTree | Shapes) -> int:
+    """The total size of the leaves. One without a dtype, such as an effect's token, counts as 0."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
+
+
+def joined(parts: Sequence[_Tree], total: int) -> _Tree:
+    """The first `total` entries of trees laid end to end. On the host this compiles nothing."""
+    if len(parts) == 1 and length(parts[0]) == total:
+        return parts[0]
+    if not is_concrete(parts):
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:total], *parts)
+    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:total], *parts))
 
 
 def register(cls: _Class) -> _Class:
-    """Like `register_dataclass`, but JAX rebuilds instances without running `__post_init__`.
+    """Like `register_dataclass`, but JAX rebuilds instances without checking their values.
 
     A gradient or an `in_axes` tree has the structure of a likelihood and none of its constraints.
     """
@@ -19,16 +66,16 @@ def register(cls: _Class) -> _Class:
     static = [field.name for field in fields if field.metadata.get("static")]
     data = [field.name for field in fields if field.name not in static]
 
-    def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(self: object) -> tuple[list[PyTree], tuple[Hashable, ...]]:
         values = self.__dict__
         return [values[name] for name in data], tuple([values[name] for name in static])
 
-    def flatten_with_keys(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten_with_keys(self: object) -> tuple[list[PyTree], tuple[Hashable, ...]]:
         children, aux = flatten(self)
         return list(zip(map(jax.tree_util.GetAttrKey, data), children, strict=True)), aux
 
-    def unflatten(aux: tuple[Any, ...], children: Any) -> Any:
-        self: Any = object.__new__(cls)
+    def unflatten(aux: tuple[Hashable, ...], children: Iterable[PyTree]) -> object:
+        self: object = object.__new__(cls)
         self.__dict__.update(zip(static + data, (*aux, *children), strict=True))
         return self
 
@@ -36,29 +83,13 @@ def register(cls: _Class) -> _Class:
     return cls
 
 
-def is_concrete(*trees: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+def unsharded(tree: _Tree) -> _Tree:
+    """Drops shardings over Explicit axes from the arrays' types, since tiles cut across them."""
 
+    def replicate(leaf: Array) -> Array:
+        sharding = jax.typeof(leaf).sharding
+        if not any(sharding.spec):
+            return leaf
+        return jax.sharding.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec()))
 
-def length(tree: Any) -> int:
-    """The size of the leading axis that all leaves share."""
-    return int(jax.tree.leaves(tree)[0].shape[0])
-
-
-def shapes(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.shape, tree)
-
-
-def num_bytes(shapes: Any) -> int:
-    """Of a pytree of shapes. Tokens have none."""
-    arrays = (leaf for leaf in jax.tree.leaves(shapes) if hasattr(leaf, "dtype"))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
-
-
-def joined(parts: list[Any], total: int) -> Any:
-    """The first `total` draws of several results. On the host this compiles nothing."""
-    if len(parts) == 1 and length(parts[0]) == total:
-        return parts[0]
-    if not is_concrete(parts):
-        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:total], *parts)
-    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:total], *parts))
+    return jax.tree.map(replicate, tree)

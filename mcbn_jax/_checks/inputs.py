@@ -1,7 +1,7 @@
 """Reading arrays in their many forms, and pytrees of them as rows."""
 
 import numbers
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import is_concrete, shapes
-
-AnyArray: TypeAlias = Array | np.ndarray
+from mcbn_jax._base.types import AnyArray
 
 
 def as_array(value: Any, name: str) -> AnyArray:

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._checks.inputs import AnyArray, as_array
+from mcbn_jax._base.types import AnyArray, Shape
+from mcbn_jax._checks.inputs import as_array
 
 
 def as_count(value: Any, name: str, minimum: int = 1, why: str = "") -> int:
@@ -52,3 +53,15 @@ def as_positive(value: Any, name: str, *, zero: bool = False, infinite: bool = F
 def check_level(level: Any) -> None:
     if is_concrete(level) and not np.all((np.asarray(level) > 0) & (np.asarray(level) < 1)):
         raise ValueError(f"level must lie between 0 and 1, but got {level}. For 90% pass 0.9.")
+
+
+def per_output(value: AnyArray, name: str, shape: Shape) -> Array:
+    """A likelihood's parameter, with the rank of outputs that have `shape` [N, ...]."""
+    value = jnp.asarray(value)
+    num_outputs = shape[-1] if len(shape) > 1 else 1
+    if value.size not in (1, num_outputs):
+        raise ValueError(
+            f"{name} has {value.size} values, but the model has {num_outputs} output(s). Pass a "
+            "scalar, or one value per output."
+        )
+    return value.reshape((1,) * (len(shape) - 1) + (-1,) if shape else ())

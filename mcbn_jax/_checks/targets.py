@@ -1,18 +1,24 @@
 """Lining targets and masks up with a prediction. What a mask leaves out is never checked."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._checks.inputs import AnyArray, as_array
+from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
+from mcbn_jax._checks.inputs import as_array
 
-Shape = tuple[int, ...]
+
+class Masked(NamedTuple):
+    """An array, and which of its elements count."""
+
+    values: Array
+    mask: Bool[Array, "..."]
 
 
-def _aligned(y: Any, shape: Shape, name: str, hint: str = "") -> AnyArray:
+def _aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
     """Adds or drops a last axis of one element, and never broadcasts."""
     array = as_array(y, name)
     if shape not in (array.shape, (*array.shape, 1)) and array.shape != (*shape, 1):
@@ -24,7 +30,7 @@ def _aligned(y: Any, shape: Shape, name: str, hint: str = "") -> AnyArray:
     return array.reshape(shape)
 
 
-def as_mask(where: Any, shape: Shape) -> AnyArray:
+def as_mask(where: ArrayLike | None, shape: Shape) -> AnyArray:
     """`where`, which covers `shape` or its leading axes, broadcast to `shape`."""
     if where is None:
         return np.broadcast_to(True, shape)
@@ -47,7 +53,7 @@ def as_mask(where: Any, shape: Shape) -> AnyArray:
     return np.broadcast_to(host.reshape(host.shape + (1,) * (len(shape) - host.ndim)) != 0, shape)
 
 
-def _mask(where: Any, shape: Shape) -> Bool[Array, "..."]:
+def _mask(where: ArrayLike | None, shape: Shape) -> Bool[Array, "..."]:
     """Without `where`, a traced program gets a broadcast and not a constant of full size."""
     return jnp.ones(shape, bool) if where is None else jnp.asarray(as_mask(where, shape))
 
@@ -59,8 +65,8 @@ def _refuse(invalid: np.ndarray, values: np.ndarray, message: str) -> None:
 
 
 def as_values(
-    y: Any, shape: Shape, where: Any = None, name: str = "y"
-) -> tuple[Float[Array, "..."], Bool[Array, "..."]]:
+    y: ArrayLike, shape: Shape, where: ArrayLike | None = None, name: str = "y"
+) -> Masked:
     """Finite real targets of `shape`, zero where they are left out, and the mask."""
     array = _aligned(y, shape, name)
     if is_concrete(array, where):
@@ -72,19 +78,20 @@ def as_values(
         )
     mask = _mask(where, shape)
     values = jnp.asarray(array)
-    return jnp.where(mask, values.astype(jnp.promote_types(values.dtype, jnp.float32)), 0), mask
+    values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
+    return Masked(jnp.where(mask, values, 0), mask)
 
 
 def as_labels(
-    y: Any, shape: Shape, num_classes: int, where: Any = None, name: str = "y"
-) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
+    y: ArrayLike, shape: Shape, num_classes: int, where: ArrayLike | None = None, name: str = "y"
+) -> Masked:
     """Labels of `shape`, zero where they are left out, and the mask.
 
     A traced label that is out of range becomes `num_classes`, which `pick` turns into NaN.
     """
     array = _aligned(y, shape, name, " For one-hot labels pass y.argmax(-1).")
 
-    def invalid(labels: Any) -> Any:
+    def invalid(labels: AnyArray) -> AnyArray:
         labels = labels.astype(np.float32)
         return ~((labels >= 0) & (labels < num_classes) & (labels == labels.round()))
 
@@ -99,7 +106,7 @@ def as_labels(
     mask = _mask(where, shape)
     labels = jnp.asarray(array)
     labels = jnp.where(invalid(labels), num_classes, labels.astype(jnp.int32))
-    return jnp.where(mask, labels, 0), mask
+    return Masked(jnp.where(mask, labels, 0), mask)
 
 
 def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Array, "..."]:

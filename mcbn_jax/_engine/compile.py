@@ -10,19 +10,19 @@ import os
 import platform
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
-from mcbn_jax._engine.program import nested_equations
+from mcbn_jax._base import jax_internals
+from mcbn_jax._base.jax_internals import Body
+from mcbn_jax._base.types import PyTree
 from mcbn_jax.network import Network
 
 _FLAG = "xla_cpu_experimental_ynn_fusion_type"
 _EIGEN = {_FLAG: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
 
-with jax.core.eval_context():
-    _NOT_TRACED = get_opaque_trace_state()
+_Function = TypeVar("_Function", bound=Callable[..., PyTree])
 
 
 @functools.cache
@@ -37,30 +37,31 @@ def _can_choose() -> bool:
     return True
 
 
-def _suits_eigen(jaxpr: Any) -> bool:
-    eqns = [e for e in nested_equations([jaxpr]) if e.primitive.name == "conv_general_dilated"]
-    return {eqn.params["feature_group_count"] for eqn in eqns} == {1} and _can_choose()
+def _suits_eigen(body: Body) -> bool:
+    groups = {equation.num_groups for equation in body.all_equations() if equation.is_convolution}
+    return groups == {1} and _can_choose()
 
 
-def jit_passes(static_argnums: tuple[int, ...]) -> Callable[[Callable[..., Any]], Any]:
+def jit_passes(static_argnums: tuple[int, ...]) -> Callable[[_Function], _Function]:
     """Compiles a function whose first argument is the `Network` that it runs."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: _Function) -> _Function:
         default = jax.jit(function, static_argnums=static_argnums)
         eigen = jax.jit(function, static_argnums=static_argnums, compiler_options=_EIGEN)
-        chosen: weakref.WeakKeyDictionary[Network, Any] = weakref.WeakKeyDictionary()
+        chosen = weakref.WeakKeyDictionary[Network, jax.stages.Wrapped]()
 
-        def run(net: Network, *args: Any) -> Any:
-            if get_opaque_trace_state() != _NOT_TRACED:
+        def run(net: Network, *args: PyTree) -> PyTree:
+            if not jax_internals.is_eager():
                 return default(net, *args)
             compiled = chosen.get(net)
             if compiled is None:
-                program = default.trace(net, *args).jaxpr  # Both reuse this trace.
-                compiled = eigen if _suits_eigen(program.jaxpr) else default
-                if all(result.size for result in program.out_avals):  # No rows, no model to see.
+                body = jax_internals.trace_jitted(default, net, *args)
+                compiled = eigen if _suits_eigen(body) else default
+                has_rows = all(output.aval.size for output in body.outputs)
+                if has_rows:  # Without them the model is not in the program.
                     chosen[net] = compiled
             return compiled(net, *args)
 
-        return run
+        return cast(_Function, run)
 
     return decorate

@@ -1,21 +1,29 @@
-"""The memory that a traced model needs."""
+"""An estimate of the memory that traced steps need."""
 
 from collections.abc import Sequence
 
-from jax.extend import core
-
 from mcbn_jax._base.pytrees import num_bytes
-from mcbn_jax._engine.program import Step, Value, Varies, nested_equations
+from mcbn_jax._engine.staging.flatten import Step, Value, Varies
+
+# A step may hold a function of its own. XLA fuses a short one, such as an activation with a custom
+# gradient, and stores nothing for it. A longer one is taken for a loop over layers.
+_MOST_FUSED_ARRAYS = 8
+# A layer in such a loop holds its input and its output.
+_ARRAYS_HELD_IN_A_LOOP = 2
 
 
 def peak_bytes(steps: Sequence[Step], results: Sequence[Value]) -> int:
-    """The most that the steps hold at once. Fusion only lowers it."""
-    live, peak = {value for value in results if value.step}, 0
-    for step in reversed(steps):
+    """The most that the steps hold at once for their rows. Fusion only lowers it."""
+    live = {value for value in results if value.step}
+    peak = 0
+    for step in reversed(steps):  # Going back, a value lives from its last reader to its maker.
         live |= {value for value in step.inputs if value.step and Varies.BY_ROW in value.varies}
-        eqns = nested_equations(core.jaxprs_in_params(step.eqn.params))
-        inside = [num_bytes(var.aval) for eqn in eqns for var in eqn.outvars]
-        held = sum(num_bytes(value.aval) for value in live)
-        peak = max(peak, held + (2 * max(inside) if len(inside) > 8 else 0))
+        held = sum(num_bytes(value.type) for value in live)
+        peak = max(peak, held + _bytes_inside(step))
         live -= set(step.outputs)
     return peak
+
+
+def _bytes_inside(step: Step) -> int:
+    sizes = [num_bytes(array.aval) for inner in step.equation.nested() for array in inner.outputs]
+    return _ARRAYS_HELD_IN_A_LOOP * max(sizes) if len(sizes) > _MOST_FUSED_ARRAYS else 0

@@ -1,204 +1,297 @@
-"""The kernel: a `vmap` over draws, tiled over draws and rows, on one device or a mesh.
+"""T passes of a network: a `vmap` over draws, tiled over draws and rows, on one device or a mesh.
 
-Everything here runs under `jit`.
+`Passes` runs under `jit`. Its `stack` keeps the outputs of every draw, and its `fold` reduces them
+as it goes.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jaxtyping import Array, Int
 
-from mcbn_jax._base.pytrees import length, num_bytes
-from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.settings import as_count
+from mcbn_jax._base import jax_internals
+from mcbn_jax._base.pytrees import length, num_bytes, unsharded
+from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
+from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._engine import devices, memory, tiling
-from mcbn_jax._engine.probe import check_outputs, probe, trace
-from mcbn_jax._engine.tiling import Cost
+from mcbn_jax._engine import devices
+from mcbn_jax._engine.activation import final_activation
+from mcbn_jax._engine.loops import fold_tiles, map_tiles, merge_all
+from mcbn_jax._engine.memory import peak_bytes
+from mcbn_jax._engine.options import Options
+from mcbn_jax._engine.probe import probe, trace_pass
+from mcbn_jax._engine.staging.partition import partition, undivided
+from mcbn_jax._engine.staging.run import Stages, staged, unstaged
+from mcbn_jax._engine.tiling import Cost, Tile, choose_tile
+from mcbn_jax._math.moments import SummaryT, Valid
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.network import Network
+from mcbn_jax.network import Network, Stats
+
+# Spreading the rows needs no merging across devices. That is worth repeating up to this share of
+# the work, in the rows that are added to give every device equally many.
+_TOLERATED_PADDING = 1 / 8
+# While a tile's summary is merged into the running one, both are held.
+_SUMMARIES_HELD = 2
+# `stack` holds a tile's outputs, and what is selected of them.
+_OUTPUTS_HELD_BY_STACK = 2
+
+_Result = TypeVar("_Result")
 
 
-class Options(NamedTuple):
-    """How to run, never what to compute. It is a static argument."""
+class Query(NamedTuple):
+    """The arrays that passes run on: `net.apply(params, stats[t], x)` for every draw t."""
 
-    mesh: Mesh | None
-    memory_budget: int | None
-    tile: tuple[int, int] | None
+    params: Params
+    stats: Stats
+    x: Inputs
 
 
-def as_options(net: Any, mesh: Any, memory_budget: Any, tile: Any = None) -> Options:
-    check_network(net)
-    devices.check_mesh(mesh)
-    if memory_budget is not None:
-        memory_budget = as_count(memory_budget, "memory_budget", why="It is in bytes.")
-    if tile is not None:
-        if not isinstance(tile, tuple | list) or len(tile) != 2:
-            raise TypeError(f"tile must be a pair (draws, rows), but got {tile!r}.")
-        tile = (as_count(tile[0], "tile"), as_count(tile[1], "tile"))
-    return Options(mesh, memory_budget, tile)
+def as_query(params: Params, stats: Stats, x: Inputs, mesh: Mesh | None) -> Query:
+    """A user's arguments, read and put where `jit` will accept them."""
+    rows, _ = as_rows(x, "x")
+    return devices.placed(Query(params, stats, rows), mesh)
+
+
+class Extras(NamedTuple):
+    """Further arrays for the callbacks of `fold`. On a mesh they cannot come by closure.
+
+    Attributes:
+        shared: Arrays that every tile gets whole, such as a likelihood.
+        per_row: Arrays with a leading row axis, such as targets. They are tiled along with `x`.
+    """
+
+    shared: PyTree = None
+    per_row: PyTree = None
+
+
+class _Rows(NamedTuple):
+    """All that has a leading row axis, and so is cut into the same tiles."""
+
+    x: Inputs
+    per_row: PyTree
+
+
+class _Work(NamedTuple):
+    """All that one device needs. `valid` is False for draws that only fill up its share."""
+
+    params: Params
+    stats: Stats
+    valid: Valid
+    rows: _Rows
+    shared: PyTree
+
+
+class _Draws(NamedTuple):
+    """The prepared draws. `number` keeps their axis even where the outputs ignore them all."""
+
+    number: Int[Array, " T"]
+    prepared: PyTree
+
+
+class _RowTile(NamedTuple):
+    """One tile of rows, ready to meet the draws.
+
+    Attributes:
+        evaluate: Gives the outputs of these rows under any slice of `draws`.
+        draws: All of this device's draws.
+        draws_per_tile: How many of them to evaluate at once.
+        extras: With `per_row` cut to these rows.
+    """
+
+    evaluate: Callable[[_Draws], Samples]
+    draws: _Draws
+    draws_per_tile: int
+    extras: Extras
 
 
 class Passes:
-    """T passes of a network over the rows of `x`, checked and ready to be run."""
+    """A network and a query, checked against each other and ready to be run.
 
-    def __init__(self, net: Network, params: Any, stats: Any, x: Any, options: Options) -> None:
-        self._net, self._options = net, options
-        self._params, stats, self._x = devices.unsharded((params, stats, x))
-        self._stats, self.num_draws = as_draws(stats)
+    Attributes:
+        num_draws: T.
+        num_rows: N.
+        program: One pass, traced on a few rows.
+        row: The shapes of one row's outputs under one draw.
+    """
+
+    def __init__(self, net: Network, query: Query, options: Options) -> None:
+        params, stats, x = unsharded(query)
+        stats, self.num_draws = as_draws(stats)
         self.num_rows = length(x)
-        self._probe = probe(net, self._params, self._stats, self._x)
-        self.row = jax.tree.map(
-            lambda s: jax.ShapeDtypeStruct(s.shape[1:], s.dtype), self._probe.shapes
-        )
-        """The shapes of one row's outputs."""
-        self.row_bytes = num_bytes(self.row)
+        self.program = probe(net, params, stats, x)
+        self.row: Shapes = _with_leading(self.program.shapes, (), drop=1)
+        self._net = net
+        self._query = Query(params, stats, x)
+        self._options = options
 
     def check(self, likelihood: Likelihood) -> None:
-        check_outputs(self._probe, likelihood)
+        """Refuses a likelihood that does not fit what the model returns."""
+        likelihood._check_model(self.program.shapes, final_activation(self.program.outputs[0]))
 
-    def _tile(self, num_draws: int, num_rows: int, consumer: Cost) -> tuple[int, int]:
-        if self._options.tile:
-            return min(self._options.tile[0], num_draws), min(self._options.tile[1], num_rows)
-        program, rows = self._probe, self._probe.outputs[0].aval.shape[0]
-        cost = Cost(
-            max(memory.peak_bytes(program.inner, program.outputs) // rows, consumer.per_pair, 1),
-            memory.peak_bytes(program.row_steps, program.by_row) // rows + consumer.per_row,
-            consumer.stored,
-        )
-        platform = devices.platform_of(self._options.mesh)
-        budget = tiling.budget_for(self._options.memory_budget, platform)
-        return tiling.choose_tile(num_draws, num_rows, cost, platform, budget)
-
-    def _over_rows(
+    def stack(
         self,
-        consume: Callable[[Callable[[Any], Any], Any, int, Any], Any],
-        operands: tuple[Any, Any, Any, Any],
-        cost: Cost,
-        out_axis: int,
-    ) -> Any:
-        """Calls `consume(evaluate, draws, draws_per_tile, per_row)` on each tile of rows."""
-        params, stats, x, per_row = operands
-        num_draws = length(stats)
-        draws_per_tile, rows_per_tile = self._tile(num_draws, length(x), cost)
-        stages = trace(self._net, params, stats, x, rows_per_tile).staged()
-        # The counter keeps the axis of draws, even for a model whose outputs ignore them.
-        draws = jnp.arange(num_draws), jax.vmap(stages.prepare_draw)(stats)
-
-        def one_tile(tile: tuple[Any, Any]) -> Any:
-            rows = stages.prepare_rows(tile[0])
-
-            def one_draw(draw: Any) -> Any:
-                # The reshape restores the row axis where a model squeezed a lone row away.
-                return jax.tree.map(
-                    lambda output, row: jnp.reshape(output, (rows_per_tile, *row.shape)),
-                    stages.combine(draw[1], rows),
-                    self.row,
-                )
-
-            return consume(jax.vmap(one_draw), draws, draws_per_tile, tile[1])
-
-        return tiling.map_tiles(one_tile, (x, per_row), rows_per_tile, out_axis)
-
-    def _without_rows(self, function: Callable[[Any, Any], Any], per_row: Any) -> Any:
-        def outputs(row: Any) -> Any:
-            return jnp.zeros((self.num_draws, 0, *row.shape), row.dtype)
-
-        return function(jax.tree.map(outputs, self.row), per_row)
-
-    def _splits_rows(self) -> bool:
-        """Rows need no merging, so they are spread unless that leaves more devices idle."""
-        mesh = self._options.mesh
-        if mesh is None:
-            return True
-        return (-self.num_rows % mesh.size) * self.num_draws <= max(
-            (-self.num_draws % mesh.size) * self.num_rows, self.num_rows * self.num_draws // 8
-        )
-
-    def stack(self, select: Callable[[Any, Any], Any] = lambda y, _: y, per_row: Any = None) -> Any:
-        """`select(outputs, per_row)` of all draws and rows, with shape [T, N, ...]."""
+        select: Callable[[Samples, PyTree], PyTree] = lambda outputs, _: outputs,
+        per_row: PyTree = None,
+    ) -> PyTree:
+        """`select(outputs, per_row)` for all draws and rows, with shape [T, N, ...]."""
         if not self.num_rows:
-            return self._without_rows(select, per_row)
+            return select(self._no_outputs(), per_row)
+        selected = jax.eval_shape(select, self._one_output(), _with_leading(per_row, (1,), drop=1))
 
-        def consume(evaluate: Any, draws: Any, size: int, per_row: Any) -> Any:
-            return tiling.map_tiles(lambda tile: select(evaluate(tile), per_row), draws, size)
+        def on_tile(tile: _RowTile) -> PyTree:
+            def on_draws(draws: _Draws) -> PyTree:
+                return select(tile.evaluate(draws), tile.extras.per_row)
 
-        def run(rows: Any, model: Any) -> Any:
-            held = jax.eval_shape(select, *self._one_pair(per_row))
-            column = length(model[1]) * num_bytes(held)
-            return self._over_rows(
-                consume, (*model, *rows), Cost(2 * self.row_bytes, 0, column), out_axis=1
+            return map_tiles(on_draws, tile.draws, tile.draws_per_tile)
+
+        def on_device(work: _Work) -> PyTree:
+            cost = Cost(
+                per_pair=_OUTPUTS_HELD_BY_STACK * num_bytes(self.row),
+                per_row=0,
+                stored=length(work.stats) * num_bytes(selected),
             )
+            return self._over_row_tiles(on_tile, work, cost, row_axis=1)
 
-        rows, mesh = (self._x, per_row), self._options.mesh
-        if self._splits_rows():
-            return devices.spread_map(run, mesh, rows, (self._params, self._stats), out_axis=1)
-        return devices.spread_map(
-            lambda stats, rest: run(rest[0], (rest[1], stats)),
-            mesh,
-            self._stats,
-            (rows, self._params),
-        )
-
-    def _one_pair(self, per_row: Any) -> tuple[Any, Any]:
-        """The shapes of the outputs for one draw of one row, and of that row's `per_row`."""
-        return (
-            jax.tree.map(lambda row: jax.ShapeDtypeStruct((1, 1, *row.shape), row.dtype), self.row),
-            jax.tree.map(lambda v: jax.ShapeDtypeStruct((1, *v.shape[1:]), v.dtype), per_row),
-        )
+        work = self._work(Extras(per_row=per_row))
+        mesh = self._mesh_for_draws()
+        if mesh is None:
+            return _spread_rows(on_device, work, self._options.mesh, row_axis=1)
+        return devices.join(_spread_draws(on_device, work, mesh), self.num_draws, axis=0)
 
     def fold(
         self,
-        reduce: Callable[[Any, Any, Any, Any], tuple[Any, ...]],
-        finish: Callable[[Any, Any, Any], Any],
-        shared: Any,
-        per_row: Any = None,
+        reduce: Callable[[Samples, Valid, Extras], SummaryT],
+        finish: Callable[[SummaryT, Extras], _Result],
+        extras: Extras,
         copies: int = 4,
-    ) -> Any:
+    ) -> _Result:
         """A result with a leading row axis, from summaries that merge over the draws.
 
         Args:
-            reduce: `(outputs, valid, shared, per_row) -> summaries`, for a tile.
-            finish: `(summaries, shared, per_row) -> result`, for a tile of rows.
-            shared: Arrays that both need. On a mesh they must not come by closure.
-            per_row: Arrays with a leading row axis, tiled along with `x`.
+            reduce: Summarizes the outputs of a tile of draws and rows.
+            finish: Turns the summary of all draws into the result, for a tile of rows.
+            extras: Further arrays for both.
             copies: How many arrays the size of the outputs `reduce` holds at once.
         """
         if not self.num_rows:
-            return self._without_rows(
-                lambda y, rows: finish(reduce(y, None, shared, rows), shared, rows), per_row
-            )
-        outputs, row = self._one_pair(per_row)
-        summary = jax.eval_shape(reduce, outputs, None, shared, row)
-        cost = Cost(copies * self.row_bytes, 2 * num_bytes(summary))
-        mesh = None if self._splits_rows() else self._options.mesh
+            return finish(reduce(self._no_outputs(), None, extras), extras)
+        one_row = extras._replace(per_row=_with_leading(extras.per_row, (1,), drop=1))
+        summary_bytes = num_bytes(jax.eval_shape(reduce, self._one_output(), None, one_row))
+        cost = Cost(per_pair=copies * num_bytes(self.row), per_row=_SUMMARIES_HELD * summary_bytes)
+        mesh = self._mesh_for_draws()
 
-        def run(stats: Any, valid: Any, rows: Any, params: Any, shared: Any) -> Any:
-            def consume(evaluate: Any, draws: Any, size: int, per_row: Any) -> Any:
-                summary = tiling.fold_tiles(
-                    lambda tile, mask: reduce(evaluate(tile), mask, shared, per_row),
-                    draws,
-                    size,
-                    valid,
-                )
+        def on_device(work: _Work) -> _Result:
+            def on_tile(tile: _RowTile) -> _Result:
+                def on_draws(draws: _Draws, valid: Valid) -> SummaryT:
+                    return reduce(tile.evaluate(draws), valid, tile.extras)
+
+                summary = fold_tiles(on_draws, tile.draws, tile.draws_per_tile, work.valid)
                 if mesh is not None:
-                    parts = jax.lax.all_gather(summary, mesh.axis_names)
-                    summary = tiling.merge_all(parts)
-                return finish(summary, shared, per_row)
+                    summary = merge_all(jax.lax.all_gather(summary, mesh.axis_names))
+                return finish(summary, tile.extras)
 
-            return self._over_rows(consume, (params, stats, *rows), cost, out_axis=0)
+            return self._over_row_tiles(on_tile, work, cost, row_axis=0)
 
-        rows, rest = (self._x, per_row), (self._params, shared)
+        work = self._work(extras)
         if mesh is None:
-            return devices.spread_map(
-                lambda rows, rest: run(rest[0], None, rows, *rest[1:]),
-                self._options.mesh,
-                rows,
-                (self._stats, *rest),
-            )
-        results = devices.spread(
-            lambda stats, valid, rest: run(stats, valid, *rest), mesh, self._stats, (rows, *rest)
-        )
-        return jax.tree.map(lambda same: same[0], results)
+            return _spread_rows(on_device, work, self._options.mesh, row_axis=0)
+        equal_results = _spread_draws(on_device, work, mesh)
+        return jax.tree.map(lambda leaf: leaf[0], equal_results)
+
+    def _work(self, extras: Extras) -> _Work:
+        params, stats, x = self._query
+        return _Work(params, stats, None, _Rows(x, extras.per_row), extras.shared)
+
+    def _one_output(self) -> Shapes:
+        """The outputs for one draw of one row."""
+        return _with_leading(self.row, (1, 1))
+
+    def _no_outputs(self) -> Samples:
+        """The outputs for all draws of no rows."""
+        shapes = _with_leading(self.row, (self.num_draws, 0))
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+    def _mesh_for_draws(self) -> Mesh | None:
+        """The mesh, if it is better to spread the draws over it than the rows."""
+        mesh = self._options.mesh
+        if mesh is None:
+            return None
+        wasted_on_rows = devices.padding(self.num_rows, mesh) * self.num_draws
+        wasted_on_draws = devices.padding(self.num_draws, mesh) * self.num_rows
+        tolerated = _TOLERATED_PADDING * self.num_rows * self.num_draws
+        return mesh if wasted_on_rows > max(wasted_on_draws, tolerated) else None
+
+    def _over_row_tiles(
+        self, on_tile: Callable[[_RowTile], _Result], work: _Work, cost: Cost, row_axis: int
+    ) -> _Result:
+        """Joins the results of `on_tile` along `row_axis`. `cost` is the memory that it adds."""
+        num_draws = length(work.stats)
+        size = self._tile(num_draws, length(work.rows.x), cost)
+        stages = self._stages(work, size.rows)
+        draws = _Draws(jnp.arange(num_draws), jax.vmap(stages.prepare_draw)(work.stats))
+
+        def with_row_axis(output: Array, row: jax.ShapeDtypeStruct) -> Array:
+            """A model that ends in `squeeze()` drops the axis of a lone row."""
+            return jnp.reshape(output, (size.rows, *row.shape))
+
+        def on_rows(rows: _Rows) -> _Result:
+            prepared_rows = stages.prepare_rows(rows.x)
+
+            def one_draw(draw: _Draws) -> Outputs:
+                outputs = stages.combine(draw.prepared, prepared_rows)
+                return jax.tree.map(with_row_axis, outputs, self.row)
+
+            extras = Extras(work.shared, rows.per_row)
+            return on_tile(_RowTile(jax.vmap(one_draw), draws, size.draws, extras))
+
+        return map_tiles(on_rows, work.rows, size.rows, row_axis)
+
+    def _stages(self, work: _Work, num_rows: int) -> Stages:
+        if not jax_internals.can_run_equations():
+            return unstaged(functools.partial(self._net.apply, work.params))
+        program = trace_pass(self._net, work.params, work.stats, work.rows.x, num_rows)
+        return staged(program, partition(program))
+
+    def _tile(self, num_draws: int, num_rows: int, added: Cost) -> Tile:
+        chosen = self._options.tile
+        if chosen:
+            return Tile(min(chosen.draws, num_draws), min(chosen.rows, num_rows))
+        divide = partition if jax_internals.can_run_equations() else undivided
+        parts = divide(self.program)
+        probed_rows = length(self.program.shapes)
+        per_pair = peak_bytes(parts.per_pair.steps, parts.per_pair.outputs) // probed_rows
+        per_row = peak_bytes(parts.per_row.steps, parts.per_row.outputs) // probed_rows
+        cost = Cost(max(per_pair, added.per_pair, 1), per_row + added.per_row, added.stored)
+        return choose_tile(num_draws, num_rows, cost, self._options.platform, self._options.budget)
+
+
+def _with_leading(tree: PyTree, axes: Shape, drop: int = 0) -> Shapes:
+    """The leaves' shapes, with `axes` in the place of their first `drop` axes."""
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((*axes, *leaf.shape[drop:]), leaf.dtype), tree
+    )
+
+
+def _spread_rows(
+    run: Callable[[_Work], _Result], work: _Work, mesh: Mesh | None, row_axis: int
+) -> _Result:
+    """`run(work)`, with a share of the rows on each device."""
+
+    def on_device(rows: _Rows, whole: _Work) -> _Result:
+        return run(whole._replace(rows=rows))
+
+    without_rows = work._replace(rows=_Rows(None, None))
+    return devices.spread_map(on_device, mesh, work.rows, without_rows, row_axis)
+
+
+def _spread_draws(run: Callable[[_Work], _Result], work: _Work, mesh: Mesh) -> _Result:
+    """`run` on each device's share of the draws, stacked along a new leading axis."""
+
+    def on_device(stats: Stats, valid: Valid, whole: _Work) -> _Result:
+        return run(whole._replace(stats=stats, valid=valid))
+
+    return devices.spread(on_device, mesh, work.stats, work._replace(stats={}))

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from mcbn_jax._checks.targets import pick
 from mcbn_jax._math.moments import LogTotal, Valid
-from mcbn_jax.likelihoods import Bernoulli, Categorical, _outputs
+from mcbn_jax.likelihoods._classification import Classification, tempered
 
 _POINTS = 11
 _RANGE = math.log(100)
@@ -36,15 +36,15 @@ _INTERPOLANT = np.stack(
 def label_totals(
     outputs: Any,
     valid: Valid,
-    likelihood: Categorical | Bernoulli,
+    likelihood: Classification,
     labels: Int[Array, "N ..."],
     temperatures: Float[Array, " K"],
 ) -> LogTotal:
     """The labels' probabilities summed over the draws, with shape [N, ..., K]."""
-    logits = _outputs.class_logits(outputs, likelihood)
+    logits = likelihood._logits(outputs)
     labels = jnp.broadcast_to(labels, logits.shape[:-1])
     totals = jax.lax.map(
-        lambda t: LogTotal.of(pick(_outputs.tempered(logits, t), labels), valid), temperatures
+        lambda t: LogTotal.of(pick(tempered(logits, t), labels), valid), temperatures
     )
     return LogTotal(*(jnp.moveaxis(part, 0, -1) for part in totals))
 

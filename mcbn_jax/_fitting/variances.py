@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from mcbn_jax._base.pytrees import unsharded
 from mcbn_jax._checks.targets import as_values, masked_mean
-from mcbn_jax._engine.devices import unsharded
 from mcbn_jax._fitting.newton import minimize
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments
-from mcbn_jax.likelihoods import Gaussian, Heteroscedastic, _outputs
+from mcbn_jax.likelihoods import Gaussian, Heteroscedastic
+from mcbn_jax.likelihoods._protocol import as_samples
 
 OBJECTIVES = ("nll", "crps", "mixture")
 _NOISE_RANGE = math.log(1e8)  # Either way from the squared mean absolute error.
@@ -57,7 +58,7 @@ def residuals(
     """The `Residuals` of every output, stacked."""
     if objective not in OBJECTIVES:
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
-    samples = _outputs.as_samples(samples, likelihood)
+    samples = as_samples(samples, likelihood)
     shape = jax.tree.leaves(samples)[0].shape[1:]
     y, mask = as_values(y, shape, where)
     if not y.size:
@@ -69,7 +70,7 @@ def residuals(
 @jax.jit
 def _residuals(samples: Any, y: Array, mask: Array, likelihood: Any) -> Residuals:
     samples, y, mask = unsharded((samples, y, mask))
-    means, noise = _outputs.means_and_noise(samples, likelihood)
+    means, noise = likelihood._components(samples)
 
     def one_output(means: Array, noise: Array, y: Array, mask: Array) -> Residuals:
         means, noise = jnp.where(mask[None], means, 0), jnp.where(mask[None], noise, 1)

@@ -3,13 +3,25 @@
 Each is built from a tile of draws and `valid`, which is False for draws that only fill the tile.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-Valid = Bool[Array, " T"] | None
+from mcbn_jax._base.types import PyTree
+
+Valid: TypeAlias = Bool[Array, " T"] | None
+"""Which draws of a tile count. None means all."""
+
+
+class Summary(Protocol):
+    """A pytree that stands for some draws, and can take in another for other draws."""
+
+    def merge(self, other: Self, /) -> Self: ...
+
+
+SummaryT = TypeVar("SummaryT", bound=Summary)
 
 
 def _masked(values: Float[Array, "T ..."], valid: Valid) -> Float[Array, "T ..."]:
@@ -34,14 +46,14 @@ def outer(values: Float[Array, "N ..."]) -> Float[Array, "N ... D D"]:
 class Total(NamedTuple):
     """A plain sum over the draws, of any pytree."""
 
-    value: Any
+    value: PyTree
 
     @classmethod
-    def of(cls, values: Any, valid: Valid) -> Self:
+    def of(cls, values: PyTree, valid: Valid) -> Self:
         return cls(jax.tree.map(lambda leaf: _sum(leaf, valid), values))
 
-    def merge(self, other: Self) -> "Total":
-        return Total(jax.tree.map(jnp.add, self.value, other.value))
+    def merge(self, other: Self) -> Self:
+        return type(self)(jax.tree.map(jnp.add, self.value, other.value))
 
 
 class Moments(NamedTuple):
@@ -49,6 +61,13 @@ class Moments(NamedTuple):
 
     The mean is kept as an offset from one of the draws. A large mean then costs the variance no
     digits, and equal draws have a variance of exactly 0.
+
+    Attributes:
+        size: The number of draws.
+        origin: One of the draws.
+        offset: The mean, less `origin`.
+        squares: The sum of squared deviations from the mean.
+        products: The sum of their outer products, if a covariance is wanted.
     """
 
     size: Array
@@ -70,7 +89,7 @@ class Moments(NamedTuple):
             products = jnp.einsum("t...i,t...j->...ij", vectors, vectors, precision="highest")
         return cls(size, origin, offset, _sum(centred**2, valid), products)
 
-    def merge(self, other: Self) -> "Moments":
+    def merge(self, other: Self) -> Self:
         size = self.size + other.size
         share = other.size / jnp.maximum(size, 1)
         gap = (other.origin - self.origin) + (other.offset - self.offset)
@@ -78,7 +97,7 @@ class Moments(NamedTuple):
         if products is not None and other.products is not None:
             products = products + other.products + self.size * share * outer(gap)
         squares = self.squares + other.squares + self.size * share * gap**2
-        return Moments(size, self.origin, self.offset + share * gap, squares, products)
+        return type(self)(size, self.origin, self.offset + share * gap, squares, products)
 
     @property
     def mean(self) -> Array:
@@ -100,10 +119,10 @@ class LogTotal(NamedTuple):
         top = jax.lax.stop_gradient(jnp.maximum(logs.max(0), jnp.finfo(logs.dtype).min))
         return cls(top, _sum(jnp.exp(logs - top[None]), valid))
 
-    def merge(self, other: Self) -> "LogTotal":
+    def merge(self, other: Self) -> Self:
         top = jnp.maximum(self.top, other.top)
         scaled = self.scaled * jnp.exp(self.top - top) + other.scaled * jnp.exp(other.top - top)
-        return LogTotal(top, scaled)
+        return type(self)(top, scaled)
 
     def log_mean(self, count: int) -> Array:
         empty = self.scaled == 0

@@ -13,7 +13,7 @@ from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature_streaming
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
-from mcbn_jax.likelihoods._outputs import check_likelihood
+from mcbn_jax.likelihoods._protocol import check_likelihood
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling import sample_stats
 

@@ -7,14 +7,16 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._base.pytrees import unsharded
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.targets import as_labels
 from mcbn_jax._engine.compile import jit_passes
-from mcbn_jax._engine.devices import placed, unsharded
-from mcbn_jax._engine.passes import Options, Passes, as_options
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.passes import Extras, Passes, as_query
 from mcbn_jax._fitting import report, temperature, unchecked
 from mcbn_jax.likelihoods import Bernoulli, Categorical
-from mcbn_jax.likelihoods._outputs import as_samples, class_logits
+from mcbn_jax.likelihoods._protocol import as_samples
 from mcbn_jax.network import Network, Stats
 
 _CATEGORICAL = Categorical()
@@ -71,9 +73,10 @@ def fit_temperature_streaming(
     It runs the T passes twice, in the memory of `predict`, whose arguments it shares.
     """
     _check_classifier(likelihood)
-    options = as_options(net, mesh, memory_budget)
-    model = placed((params, stats, as_rows(x, "x")[0]), mesh)
-    outputs = jax.eval_shape(lambda p, s, x: Passes(net, p, s, x, options).stack(), *model)
+    check_network(net)
+    options = as_options(mesh, memory_budget)
+    model = as_query(params, stats, x, mesh)
+    outputs = jax.eval_shape(lambda query: Passes(net, query, options).stack(), model)
     labels, mask = placed(_labels(outputs, y, likelihood, where), mesh)
     best, loss, bounds = temperature.search(
         functools.partial(_streamed_losses, net, options, model, likelihood, labels, mask)
@@ -90,7 +93,7 @@ def _check_classifier(likelihood: Any) -> None:
 
 
 def _labels(outputs: Any, y: Any, likelihood: Any, where: Any) -> tuple[Array, Array]:
-    *shape, num_classes = jax.eval_shape(class_logits, outputs, likelihood).shape[1:]
+    *shape, num_classes = jax.eval_shape(likelihood._logits, outputs).shape[1:]
     labels, mask = as_labels(y, tuple(shape), num_classes, where)
     if not labels.size:
         raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
@@ -108,15 +111,13 @@ def _stored_losses(samples: Array, likelihood: Any, labels: Array, mask: Array, 
 def _streamed_losses(
     net: Network, options: Options, model: Any, kind: Any, labels: Array, mask: Array, grid: Array
 ) -> Any:
-    params, stats, x = model
-    passes = Passes(net, params, stats, x, options)
+    passes = Passes(net, model, options)
     passes.check(kind)
     losses = passes.fold(
-        lambda outputs, valid, grid, row: (
-            temperature.label_totals(outputs, valid, kind, row[0], grid),
+        lambda outputs, valid, extras: temperature.label_totals(
+            outputs, valid, kind, extras.per_row[0], extras.shared
         ),
-        lambda totals, _, row: temperature.row_losses(totals[0], passes.num_draws, row[1]),
-        grid,
-        unsharded((labels, mask)),
+        lambda totals, extras: temperature.row_losses(totals, passes.num_draws, extras.per_row[1]),
+        Extras(grid, unsharded((labels, mask))),
     )
     return losses.sum(0) / mask.sum()

@@ -1,37 +1,31 @@
 """How much a prediction would change under another set of random draws."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._base.types import Inputs, Params, Samples
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.passes import Options, Passes, as_options
-from mcbn_jax._math import densities
-from mcbn_jax._math.moments import Total
-from mcbn_jax.kernel import predict
-from mcbn_jax.likelihoods import (
-    Bernoulli,
-    Categorical,
-    Gaussian,
-    Heteroscedastic,
-    Likelihood,
-    _outputs,
-)
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
+from mcbn_jax._math.moments import Total, Valid
+from mcbn_jax.kernel._predict import predict
+from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.predictions import Prediction
+
+# `Likelihood._influence` holds about this many arrays the size of the outputs.
+_COPIES = 6
 
 
 def standard_error(
     net: Network,
-    params: Any,
+    params: Params,
     stats: Stats,
-    x: Any,
+    x: Inputs,
     likelihood: Likelihood,
     *,
     mesh: Mesh | None = None,
@@ -51,57 +45,24 @@ def standard_error(
         >>> sorted(errors), errors["std"].shape
         (['epistemic_var', 'mean', 'std'], (5, 1))
     """
-    options, x = as_options(net, mesh, memory_budget), as_rows(x, "x")[0]
     prediction = predict(net, params, stats, x, likelihood, mesh=mesh, memory_budget=memory_budget)
-    return dict(
-        _errors(
-            net, options, placed((params, stats, x), mesh), placed(likelihood, mesh), prediction
-        )
-    )
+    options = as_options(mesh, memory_budget)
+    query = as_query(params, stats, x, mesh)
+    return _errors(net, options, query, placed(likelihood, mesh), prediction)
 
 
 @jit_passes(static_argnums=(0, 1))
-def _errors(net: Network, options: Options, model: Any, likelihood: Any, prediction: Any) -> Any:
-    params, stats, x = model
-    passes = Passes(net, params, stats, x, options)
+def _errors(
+    net: Network, options: Options, query: Query, likelihood: Likelihood, prediction: Prediction
+) -> dict[str, Array]:
+    passes = Passes(net, query, options)
     count = as_count(passes.num_draws, "The number of draws in stats", 2, "Draw more.")
-    is_classifier = isinstance(likelihood, Categorical | Bernoulli)
-    influence: Any = _classification if is_classifier else _regression
 
-    def reduce(outputs: Any, valid: Any, likelihood: Any, prediction: Any) -> tuple[Total]:
-        return (
-            Total.of(jax.tree.map(jnp.square, influence(outputs, likelihood, prediction)), valid),
-        )
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Total:
+        influence = extras.shared._influence(samples, prediction=extras.per_row)
+        return Total.of(jax.tree.map(jnp.square, influence), valid)
 
-    def finish(summary: tuple[Total], *_: Any) -> Any:
-        return jax.tree.map(lambda s: jnp.sqrt(s / count / (count - 1)), summary[0].value)
+    def finish(squares: Total, _: Extras) -> dict[str, Array]:
+        return jax.tree.map(lambda total: jnp.sqrt(total / count / (count - 1)), squares.value)
 
-    return passes.fold(reduce, finish, likelihood, prediction, copies=6)
-
-
-def _regression(
-    outputs: Any, likelihood: Gaussian | Heteroscedastic, prediction: RegressionPrediction
-) -> dict[str, Array]:
-    """Each draw's first-order effect on the prediction."""
-    means, noise = _outputs.means_and_noise(outputs, likelihood)
-    scale = _outputs.per_output(likelihood.variance_scale, "variance_scale", means.shape[1:])
-    mean = means - prediction.mean[None]
-    epistemic = scale[None] * mean**2 - prediction.epistemic_var[None]
-    var = epistemic + (noise - prediction.aleatoric_var[None])
-    std = var / (2 * jnp.where(prediction.std == 0, 1, prediction.std))[None]
-    return {"mean": mean, "epistemic_var": epistemic, "std": std}
-
-
-def _classification(
-    outputs: Any, likelihood: Categorical | Bernoulli, prediction: ClassificationPrediction
-) -> dict[str, Array]:
-    logs = _outputs.tempered(_outputs.class_logits(outputs, likelihood), likelihood.temperature)
-    mean_logs = prediction._by_class[None]
-    probs = jnp.exp(logs) - jnp.exp(mean_logs)
-    entropy = -(probs * jnp.where(jnp.isneginf(mean_logs), 0, mean_logs)).sum(-1)
-    expected = densities.entropy(logs) - prediction.expected_entropy[None]
-    return {
-        "probs": probs[..., 1] if isinstance(likelihood, Bernoulli) else probs,
-        "entropy": entropy,
-        "mutual_information": entropy - expected,
-    }
+    return passes.fold(reduce, finish, Extras(shared=likelihood, per_row=prediction), _COPIES)

@@ -8,10 +8,11 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.types import Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean, pick
-from mcbn_jax.metrics._elements import Scalar, check_kind, classification, hits, regression
+from mcbn_jax.metrics._elements import check_kind, classification, hits, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 

@@ -1,14 +1,12 @@
 """A prediction and its targets as aligned elements. What is masked is replaced, even for `grad`."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from mcbn_jax._checks.targets import as_labels, as_values
 from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
-
-Scalar: TypeAlias = Float[Array, ""]
 
 
 def check_kind(prediction: Any, kind: type, name: str = "prediction") -> None:

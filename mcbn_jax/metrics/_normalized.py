@@ -5,11 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from mcbn_jax._base.types import Scalar
 from mcbn_jax._checks.targets import masked_mean
 from mcbn_jax._fitting import variances
 from mcbn_jax._math import densities
 from mcbn_jax.likelihoods import Gaussian
-from mcbn_jax.metrics._elements import Scalar, check_kind, regression
+from mcbn_jax.metrics._elements import check_kind, regression
 from mcbn_jax.metrics._scores import crps, log_likelihood
 from mcbn_jax.predictions import RegressionPrediction
 

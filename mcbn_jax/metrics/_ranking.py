@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import Scalar
 from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean
-from mcbn_jax.metrics._elements import Scalar
 
 
 def _ranked(scores: Array, others: Array, mask: Array) -> tuple[Array, Array, Array]:

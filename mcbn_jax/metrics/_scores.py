@@ -4,12 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mcbn_jax._checks.targets import as_values, masked_mean, pick
+from mcbn_jax._base.types import ArrayLike, Samples, Scalar
+from mcbn_jax._checks.targets import masked_mean, pick
 from mcbn_jax._math import densities
-from mcbn_jax._math.moments import Moments
-from mcbn_jax.kernel import summarize
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Likelihood, _outputs
-from mcbn_jax.metrics._elements import Scalar, classification, hits, regression
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import as_samples
+from mcbn_jax.metrics._elements import classification, hits, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 
@@ -48,21 +48,14 @@ def nll(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
 
 
 def mixture_log_likelihood(
-    samples: Any, y: Any, likelihood: Likelihood, *, where: Any = None
+    samples: Samples, y: ArrayLike, likelihood: Likelihood, *, where: ArrayLike | None = None
 ) -> Scalar:
     """The paper's PLL: the mean of `log E_t[p(y | draw t)]`, output by output.
 
     For regression that is a mixture of T Gaussians, whose means `variance_scale` has widened.
     """
-    if isinstance(likelihood, Categorical | Bernoulli):
-        return log_likelihood(summarize(samples, likelihood), y, where=where)
-    means, noise = _outputs.means_and_noise(_outputs.as_samples(samples, likelihood), likelihood)
-    y, mask = as_values(y, means.shape[1:], where)
-    means, noise = jnp.where(mask[None], means, 0), jnp.where(mask[None], noise, 1)
-    mean = Moments.of(means, None).mean
-    scale = _outputs.per_output(likelihood.variance_scale, "variance_scale", y.shape)
-    errors = (y - mean)[None] - densities.safe_sqrt(scale)[None] * (means - mean[None])
-    return masked_mean(densities.mixture_log_density(errors, noise), mask)
+    samples = as_samples(samples, likelihood)
+    return masked_mean(*likelihood._mixture_log_probs(samples, y, where))
 
 
 def accuracy(prediction: ClassificationPrediction, y: Any, *, where: Any = None) -> Scalar:

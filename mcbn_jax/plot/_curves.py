@@ -9,7 +9,7 @@ import numpy as np
 from mcbn_jax import metrics
 from mcbn_jax.kernel import summarize
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._outputs import as_samples
+from mcbn_jax.likelihoods._protocol import as_samples
 from mcbn_jax.plot._axes import axes, legend
 from mcbn_jax.predictions import ClassificationPrediction, Prediction
 

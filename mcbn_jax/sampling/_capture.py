@@ -1,23 +1,47 @@
-"""The statistics of many batches, in one compiled call."""
+"""The statistics of many batches, in one compiled call, and the checks around it."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mcbn_jax._base.pytrees import is_concrete, length
+from mcbn_jax._base.pytrees import is_concrete, length, take_rows, unsharded
+from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._checks.stats import as_stats
-from mcbn_jax._engine import devices, memory, tiling
-from mcbn_jax._engine.passes import Options
-from mcbn_jax._engine.program import Program
+from mcbn_jax._engine.devices import spread_map
+from mcbn_jax._engine.loops import map_tiles
+from mcbn_jax._engine.memory import peak_bytes
+from mcbn_jax._engine.options import Options
+from mcbn_jax._engine.staging.flatten import flatten
+from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.network import Network, Stats
 
+NO_VARIANCE = "A single row has no variance; use the batch size of training."
+NO_DRAWS = "It is the number of draws; 100 is a fair start."
+# XLA's buffers can take twice the estimate of `peak_bytes`.
+_HEADROOM = 2
 
-def _one_batch(net: Network, params: Any, batch: Any) -> Stats:
+
+class Drawn(NamedTuple):
+    """Each batch's statistics, and which of its rows are finite."""
+
+    stats: Stats
+    finite_rows: Bool[Array, "T M"]
+
+
+class _Source(NamedTuple):
+    """What every device needs whole. `data` is None where the batches hold their own rows."""
+
+    params: Params
+    data: Inputs | None
+
+
+def _one_batch(net: Network, params: Params, batch: Inputs) -> Stats:
     stats = as_stats(net.batch_stats(params, batch), "The result of batch_stats")
     return jax.tree.map(lambda s: s.astype(jnp.promote_types(s.dtype, jnp.float32)), stats)
 
@@ -25,61 +49,67 @@ def _one_batch(net: Network, params: Any, batch: Any) -> Stats:
 _cached_batch = jax.jit(_one_batch, static_argnums=0)
 
 
-def check_model(net: Network, params: Any, data: Any, name: str, batch_size: Any) -> None:
+def check_model(net: Network, params: Params, data: Inputs, name: str, batch_size: object) -> None:
     """Raises whatever is wrong with the model, or with the rows of `data` as its input.
 
     That comes ahead of any complaint about `batch_size`, which may be anything here.
     """
     rows = max(int(batch_size), 2) if isinstance(batch_size, int | np.integer) else 2
 
-    def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (rows, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype)
-        )
+    def abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype)
 
     with explained(name, data):
         _cached_batch.eval_shape(net, params, jax.tree.map(abstract, data))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def capture(
-    net: Network, options: Options, params: Any, batches: Any, data: Any = None
-) -> tuple[Stats, Bool[Array, "T M"]]:
-    """Each batch's statistics, and which of its rows are finite.
+def stats_of_batches(
+    net: Network, options: Options, params: Params, batches: PyTree, data: Inputs | None = None
+) -> Drawn:
+    """`batches` has shape [T, M, ...], or with `data` holds [T, M] indices into its rows."""
 
-    `batches` has shape [T, M, ...], or with `data` holds [T, M] indices into it.
-    """
-    platform = devices.platform_of(options.mesh)
+    def on_device(batches: PyTree, source: _Source) -> Drawn:
+        def one_draw(batch: PyTree) -> Drawn:
+            if source.data is not None:
+                batch = take_rows(source.data, batch)
+            return Drawn(_one_batch(net, source.params, batch), _finite_rows(batch))
 
-    def run(batches: Any, shared: Any) -> Any:
-        params, data = shared
+        size = _batches_at_once(one_draw, batches, options)
+        return map_tiles(jax.vmap(one_draw), batches, size)
 
-        def one(batch: Any) -> Any:
-            rows = batch if data is None else jax.tree.map(lambda leaf: leaf[batch], data)
-            finite = [jnp.isfinite(v).reshape(len(v), -1).all(1) for v in jax.tree.leaves(rows)]
-            return _one_batch(net, params, rows), functools.reduce(jnp.logical_and, finite)
+    source = unsharded(_Source(params, data))
+    return spread_map(on_device, options.mesh, unsharded(batches), source)
 
-        # One batch keeps a CPU busy, and a loop gives each draw the same bits whatever T is.
-        size = 1
-        if platform != "cpu":
-            first = jax.tree.map(lambda leaf: leaf[0], batches)
-            program = Program(lambda _, batch: one(batch), jnp.zeros(()), first)
-            per_batch = 2 * memory.peak_bytes(program.steps, program.outputs) + 1
-            budget = tiling.budget_for(options.memory_budget, platform)
-            size = tiling.even(length(batches), budget // per_batch)
-        return tiling.map_tiles(jax.vmap(one), batches, size)
 
-    batches, params, data = devices.unsharded((batches, params, data))
-    result: tuple[Stats, Array] = devices.spread_map(run, options.mesh, batches, (params, data))
-    return result
+def _finite_rows(batch: Inputs) -> Bool[Array, " M"]:
+    finite = [jnp.isfinite(leaf).reshape(len(leaf), -1).all(1) for leaf in jax.tree.leaves(batch)]
+    return functools.reduce(jnp.logical_and, finite)
+
+
+def _batches_at_once(one_draw: Callable[[PyTree], Drawn], batches: PyTree, options: Options) -> int:
+    if options.platform == "cpu":
+        return 1  # One batch keeps it busy, and each draw then has the same bits whatever T is.
+    program = flatten(lambda _, batch: one_draw(batch), None, take_rows(batches, 0))
+    bytes_per_batch = _HEADROOM * peak_bytes(program.steps, program.outputs)
+    return tile_size(length(batches), options.budget // (bytes_per_batch + 1))
+
+
+def not_finite(row: str) -> ValueError:
+    return ValueError(
+        f"{row} is not finite: it holds a NaN or an infinity, which would spoil the statistics of "
+        "its whole batch. Drop or impute such rows, as in training."
+    )
 
 
 def check_finite(stats: Stats) -> None:
-    if is_concrete(stats):
-        for path, layer in stats.items():
-            if not (np.isfinite(np.asarray(layer.mean)) & np.isfinite(np.asarray(layer.var))).all():
-                raise ValueError(
-                    f"The statistics of layer {path!r} are not finite, though the rows drawn are. "
-                    "Check params for NaN, scale inputs that overflow, and see that no mask "
-                    "leaves a batch empty."
-                )
+    if not is_concrete(stats):
+        return
+    for path, layer in stats.items():
+        if not all(np.isfinite(np.asarray(part)).all() for part in layer):
+            raise ValueError(
+                f"The statistics of layer {path!r} are not finite, though the rows drawn are. "
+                "Check params for NaN, scale inputs that overflow, and see that no mask "
+                "leaves a batch empty."
+            )

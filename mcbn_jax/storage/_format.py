@@ -11,7 +11,7 @@ import numpy as np
 
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
-from mcbn_jax.likelihoods._outputs import check_likelihood
+from mcbn_jax.likelihoods._protocol import check_likelihood
 from mcbn_jax.network import LayerStats, Stats
 from mcbn_jax.storage._archive import RESAVE, BadFileError
 

@@ -1,0 +1,93 @@
+"""The predictive distribution, straight from the network."""
+
+import jax
+from jax.sharding import Mesh
+
+from mcbn_jax._base.types import Inputs, Params, Samples
+from mcbn_jax._checks.errors import check_network
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.compile import jit_passes
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
+from mcbn_jax._math.moments import Summary, Valid
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import PredictionT, check_likelihood
+from mcbn_jax.network import Network, Stats
+
+
+def predict(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    likelihood: Likelihood[PredictionT],
+    *,
+    full_cov: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    tile: tuple[int, int] | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> PredictionT:
+    """The predictive distribution at `x`. It never holds all T outputs.
+
+    With `f_t = net.apply(params, stats[t], x)`, regression gives
+
+        mean = E_t[f_t]        cov = variance_scale * Cov_t[f_t] + I / tau
+
+    and classification averages probabilities. See Teye et al. (2018), Algorithm 1.
+
+    Args:
+        net: The network.
+        params: Its parameters.
+        stats: T draws, from `sample_stats`, `collect_stats`, `thin` or `load`.
+        x: An array or a pytree of arrays, with a leading row axis. A tuple is passed to the
+            model as several arguments.
+        likelihood: What the outputs mean.
+        full_cov: For regression, also compute the covariance between outputs.
+        mesh: Devices to spread the rows or the draws over. Every one gets the whole result.
+        memory_budget: Bytes of temporary memory on each device. By default 64 MiB on a CPU and
+            1 GiB elsewhere. A tile is never less than one draw of one row.
+        tile: `(draws, rows)` to evaluate at once, in place of the automatic choice.
+        max_result_bytes: A larger covariance is refused before any work. By default 2 GiB.
+
+    Returns:
+        A `RegressionPrediction` or a `ClassificationPrediction`.
+
+    Examples:
+        >>> prediction = mcbn.predict(net, params, stats, x_test, mcbn.Gaussian(tau=4.0))
+        >>> prediction.std.shape, prediction.aleatoric_var[0].item()
+        ((5, 1), 0.25)
+    """
+    check_network(net)
+    options = as_options(mesh, memory_budget, tile)
+    check_likelihood(likelihood)
+    cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
+    query = as_query(params, stats, x, mesh)
+    prediction = _predict(net, options, cov_limit, query, placed(likelihood, mesh))
+    likelihood._check_prediction(prediction)
+    return prediction
+
+
+@jit_passes(static_argnums=(0, 1, 2))
+def _predict(
+    net: Network,
+    options: Options,
+    cov_limit: int | None,
+    query: Query,
+    likelihood: Likelihood[PredictionT],
+) -> PredictionT:
+    """`cov_limit` is the most bytes that the covariance may take, or None for no covariance."""
+    passes = Passes(net, query, options)
+    passes.check(likelihood)
+    if cov_limit is not None:
+        check_cov_size(passes.num_rows, jax.tree.leaves(passes.row)[0].shape, cov_limit)
+
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Summary:
+        return extras.shared._reduce(samples, valid, full_cov=cov_limit is not None)
+
+    def finish(summary: Summary, extras: Extras) -> PredictionT:
+        return extras.shared._finish(summary, passes.num_draws)
+
+    return passes.fold(reduce, finish, Extras(shared=likelihood))

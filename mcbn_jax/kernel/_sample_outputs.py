@@ -1,0 +1,53 @@
+"""The outputs of every draw."""
+
+from jax.sharding import Mesh
+
+from mcbn_jax._base.pytrees import num_bytes
+from mcbn_jax._base.types import Inputs, Params, Samples
+from mcbn_jax._checks.errors import check_network
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.compile import jit_passes
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.passes import Passes, Query, as_query
+from mcbn_jax.network import Network, Stats
+
+
+def sample_outputs(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    *,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    tile: tuple[int, int] | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> Samples:
+    """The model's outputs under each draw: `outputs[t] = net.apply(params, stats[t], x)`.
+
+    The arguments are those of `predict`.
+
+    Returns:
+        What the model returns, with shape [T, N, ...] on every array.
+
+    Examples:
+        >>> mcbn.sample_outputs(net, params, stats, x_test).shape
+        (20, 5, 1)
+    """
+    check_network(net)
+    options = as_options(mesh, memory_budget, tile)
+    limit = as_count(max_result_bytes, "max_result_bytes")
+    return _sample_outputs(net, options, limit, as_query(params, stats, x, mesh))
+
+
+@jit_passes(static_argnums=(0, 1, 2))
+def _sample_outputs(net: Network, options: Options, limit: int, query: Query) -> Samples:
+    passes = Passes(net, query, options)
+    check_result_size(
+        passes.num_draws * passes.num_rows * num_bytes(passes.row),
+        limit,
+        f"sample_outputs for {passes.num_draws:,} draws of {passes.num_rows:,} rows",
+        "Use `predict`, which keeps no draws, or stream the rows with `predict_batches`",
+    )
+    return passes.stack()

@@ -1,0 +1,47 @@
+"""The predictive distribution, from stored samples."""
+
+import functools
+
+import jax
+
+from mcbn_jax._base.pytrees import length, unsharded
+from mcbn_jax._base.types import Samples
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import PredictionT, as_samples
+from mcbn_jax.predictions import Prediction
+
+
+def summarize(
+    samples: Samples,
+    likelihood: Likelihood[PredictionT],
+    *,
+    full_cov: bool = False,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> PredictionT:
+    """What `predict` returns, from stored samples of any method: MCBN, dropout or an ensemble.
+
+    Args:
+        samples: Outputs of shape [T, N, ...], or for `Heteroscedastic` a pair of such arrays.
+        likelihood: What the outputs mean.
+        full_cov: For regression, also compute the covariance between outputs.
+        max_result_bytes: As in `predict`.
+
+    Examples:
+        >>> mcbn.summarize([[9999.0], [10001.0]], mcbn.Gaussian(tau=0.5)).var.item()
+        3.0
+    """
+    samples = as_samples(samples, likelihood)
+    if full_cov:
+        shape = jax.tree.leaves(samples)[0].shape[1:] or (1,)
+        check_cov_size(shape[0], shape[1:], as_count(max_result_bytes, "max_result_bytes"))
+    prediction = _summarize(bool(full_cov), samples, likelihood)
+    likelihood._check_prediction(prediction)
+    return prediction
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _summarize(full_cov: bool, samples: Samples, likelihood: Likelihood) -> Prediction:
+    summary = likelihood._reduce(unsharded(samples), None, full_cov)
+    return likelihood._finish(summary, length(samples))

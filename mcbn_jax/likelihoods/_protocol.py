@@ -1,0 +1,105 @@
+"""What the rest of the library asks of a likelihood."""
+
+import abc
+from typing import Generic
+
+import jax
+from jaxtyping import Array
+from typing_extensions import TypeVar
+
+from mcbn_jax._base.display import one_line
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shapes
+from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.targets import Masked
+from mcbn_jax._math.moments import Summary, Valid
+from mcbn_jax.predictions import Prediction
+
+PredictionT = TypeVar("PredictionT", bound=Prediction, covariant=True, default=Prediction)
+
+
+class Likelihood(abc.ABC, Generic[PredictionT]):
+    """The base of all likelihoods. `Likelihood[P]` is one whose predictions have the type P.
+
+    It is for annotations and `isinstance`. Its methods are private, and may change.
+    """
+
+    # A likelihood is a frozen dataclass under `pytrees.register`. `save` stores its fields, and
+    # `load` passes them to its constructor by name, so the constructor checks every value.
+    # Throughout, `samples` has shape [T, N, ...]: a tile of the draws and rows, or all of them.
+
+    @abc.abstractmethod
+    def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> Summary:
+        """All that `_finish` needs to know of these draws."""
+
+    @abc.abstractmethod
+    def _finish(self, summary: PyTree, num_draws: int) -> PredictionT:
+        """The prediction, from the merged summaries of all draws."""
+
+    @abc.abstractmethod
+    def _influence(self, samples: Samples, prediction: PyTree) -> dict[str, Array]:
+        """Each draw's first-order effect on attributes of the prediction, for `standard_error`."""
+
+    @abc.abstractmethod
+    def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
+        """`log E_t[p(y | draw t)]` of each target, for `metrics.mixture_log_likelihood`."""
+
+    def _read(self, samples: Samples) -> Samples:
+        """The samples as float arrays. By default they must be a single array."""
+        if isinstance(samples, tuple | dict):
+            raise self._not_one_array(samples)
+        return as_float(samples, "samples")
+
+    def _check_model(self, shapes: Shapes, activation: str | None) -> None:
+        """Refuses a model by the shapes of its outputs, or by the activation that it ends in."""
+        if not hasattr(shapes, "dtype"):
+            raise self._not_one_array(shapes)
+
+    def _check_samples(self, samples: Samples) -> None:
+        """Refuses concrete samples by their values."""
+
+    def _check_prediction(self, prediction: PyTree) -> None:
+        """Refuses a prediction whose values show that the model does not fit. It may be traced."""
+
+    def _not_one_array(self, outputs: Outputs) -> TypeError:
+        return TypeError(
+            f"{type(self).__name__} needs one array of outputs, but got a "
+            f"{type(outputs).__name__}. For (mean, variance) use Heteroscedastic() and "
+            "`calibration.fit_scales`. Otherwise pass one array from `sample_outputs` to "
+            "`summarize`."
+        )
+
+    def _store(self, name: str, value: AnyArray, *, per_output: bool) -> None:
+        """Sets a field of the frozen dataclass: a scalar, or if allowed one value per output."""
+        if value.ndim > (1 if per_output else 0):
+            wanted = "a scalar or one value per output" if per_output else "a scalar"
+            raise ValueError(f"{name} must be {wanted}, but has shape {value.shape}.")
+        object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        return one_line(self)
+
+
+def check_likelihood(likelihood: object) -> None:
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            "likelihood must be an instance such as Gaussian(tau), Heteroscedastic(), "
+            f"Categorical() or Bernoulli(), but got {likelihood!r}."
+        )
+
+
+def as_samples(samples: Samples, likelihood: Likelihood) -> Samples:
+    """Stored outputs of shape [T, N, ...], with their values checked if they are concrete."""
+    check_likelihood(likelihood)
+    if isinstance(samples, Prediction):
+        raise TypeError("samples is a prediction. Pass each draw's outputs, from `sample_outputs`.")
+    samples = likelihood._read(samples)
+    first = jax.tree.leaves(samples)[0]
+    if not first.ndim or not len(first):
+        raise ValueError(
+            f"samples has shape {first.shape} and so no draws. It needs shape [T, N, ...] with T "
+            "at least 1, as `sample_outputs` returns."
+        )
+    if is_concrete(samples) and first.size:
+        likelihood._check_samples(samples)
+    return samples

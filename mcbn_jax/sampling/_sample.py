@@ -1,0 +1,127 @@
+"""Draws from random batches of an array."""
+
+import mmap
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Int, PRNGKeyArray
+
+from mcbn_jax._base.pytrees import is_concrete, joined, length, num_bytes, take_rows
+from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._checks.errors import check_network
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.tiling import MIB, tile_size
+from mcbn_jax.network import Network, Stats
+from mcbn_jax.sampling._capture import (
+    NO_DRAWS,
+    NO_VARIANCE,
+    Drawn,
+    check_finite,
+    check_model,
+    not_finite,
+    stats_of_batches,
+)
+from mcbn_jax.sampling._subsets import subsets
+
+_MAX_TRACED_MAP_BYTES = 64 * MIB
+_MAX_ROWS = 2**31  # Row numbers are int32.
+# One chunk of batches is gathered on the host while the one before it is computed.
+_CHUNKS_HELD = 2
+
+
+def sample_stats(
+    key: PRNGKeyArray,
+    net: Network,
+    params: Params,
+    data: Inputs,
+    *,
+    batch_size: int,
+    num_samples: int,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+) -> Stats:
+    """Draws the statistics of random mini-batches: `stats[t] = batch_stats(params, data[B_t])`.
+
+    Each `B_t` is a uniform subset of the rows, and depends only on `key` and t. The cost follows
+    `num_samples * batch_size`, not the number of rows. The result is differentiable in `params`.
+
+    Args:
+        key: A random key.
+        net: The network.
+        params: Its parameters.
+        data: The training inputs, in any form that `predict` takes. An eager call gathers host
+            data, such as a memory map, on the host. A traced call converts it whole.
+        batch_size: The size used in training; per device, if statistics were not synchronized.
+        num_samples: T, the number of draws.
+        mesh: Devices to spread the draws over. One batch is never split.
+        memory_budget: Bytes of batches to hold at once, with the default of `predict`.
+
+    Examples:
+        >>> key = jax.random.key(0)
+        >>> stats = mcbn.sample_stats(key, net, params, x_train, batch_size=32, num_samples=100)
+        >>> stats["norm_0"].mean.shape
+        (100, 50)
+    """
+    key = as_key(key)
+    check_network(net)
+    options = as_options(mesh, memory_budget)
+    data, num_rows = as_rows(data, "data")
+    check_model(net, params, data, "data", batch_size)
+    batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
+    num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS)
+    if batch_size > num_rows:
+        raise ValueError(
+            f"batch_size is {batch_size}, but data has only {num_rows} rows, and a batch is drawn "
+            "without replacement. Lower batch_size or pass more rows."
+        )
+    if num_rows >= _MAX_ROWS:
+        raise ValueError("data has over 2**31 rows. Pass batches of it to `collect_stats`.")
+
+    rows = subsets(key, num_rows, batch_size, num_samples)
+    params = placed(params, mesh)
+    is_on_host = any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(data))
+    if is_on_host and is_concrete(rows, data):
+        drawn = _gathered_on_host(net, options, params, data, np.asarray(rows))
+    else:
+        _refuse_large_maps(data)
+        drawn = stats_of_batches(net, options, params, placed(rows, mesh), placed(data, mesh))
+
+    if is_concrete(drawn.finite_rows, rows):
+        spoiled = np.asarray(rows)[~np.asarray(drawn.finite_rows)]
+        if spoiled.size:
+            raise not_finite(f"Row {spoiled.min()} of data")
+    check_finite(drawn.stats)
+    return drawn.stats
+
+
+def _gathered_on_host(
+    net: Network, options: Options, params: Params, data: Inputs, rows: Int[np.ndarray, "T M"]
+) -> Drawn:
+    """Sends the device only the rows that were drawn, in chunks of one size."""
+    num_draws, batch_size = rows.shape
+    batch_bytes = num_bytes(data) // length(data) * batch_size
+    most = options.budget // _CHUNKS_HELD // (batch_bytes + 1)
+    size = tile_size(num_draws, max(most, options.num_devices))
+    parts: list[Drawn] = []
+    for start in range(0, num_draws, size):
+        chunk = rows.take(range(start, start + size), axis=0, mode="clip")
+        batches = take_rows(data, chunk)
+        jax.block_until_ready(parts[-1:])  # Or queued chunks would pile up in memory.
+        parts.append(stats_of_batches(net, options, params, placed(batches, options.mesh)))
+    return joined(parts, num_draws)
+
+
+def _refuse_large_maps(data: Inputs) -> None:
+    for leaf in jax.tree.leaves(data):
+        base = leaf
+        while isinstance(base, np.ndarray):
+            base = base.base
+        if isinstance(base, mmap.mmap) and leaf.nbytes > _MAX_TRACED_MAP_BYTES:
+            raise ValueError(
+                f"data is a memory map of {leaf.nbytes / MIB:,.0f} MiB, which a traced "
+                "call would load whole. Call sample_stats outside jit and pass the stats in."
+            )
