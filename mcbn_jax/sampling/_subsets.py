@@ -1,46 +1,63 @@
-"""Uniform subsets of the rows, at a cost that does not depend on how many rows there are."""
+"""Uniform subsets of the rows, at a cost that does not depend on how many rows there are.
+
+Floyd's algorithm draws M of N rows in M steps. Step j proposes a row from 0 to `N - M + j`. If that
+row is taken already it *falls back* on `N - M + j` itself, which no earlier step could reach.
+Here all steps run at once: only which of them fall back has to be worked out.
+"""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
-_TRIES = 4
-
-
-def _below(key: PRNGKeyArray, bounds: UInt32[Array, " M"]) -> Int[Array, " M"]:
-    """Uniform integers under `bounds`. A plain remainder would favour low rows of a large set."""
-    words = jax.random.bits(key, (_TRIES, len(bounds)), jnp.uint32)
-    unfair = -bounds % bounds  # 2**32 mod bounds
-    word = words[0]
-    for other in words[1:]:
-        word = jnp.where(word < unfair, other, word)
-    return (word % bounds).astype(jnp.int32)
-
-
-def subset(key: PRNGKeyArray, num_rows: Int[Array, ""] | int, size: int) -> Int[Array, " size"]:
-    """`size` distinct rows in increasing order, by Floyd's algorithm with its steps run at once.
-
-    Step j proposes a row from 0 to `first + j`, and takes `first + j` if the proposal is taken
-    already. That is so if an earlier step proposed it too, or if it is `first + i` for an earlier
-    step i that fell back in its turn. Such chains are followed by pointer doubling.
-    """
-    steps, first = jnp.arange(size, dtype=jnp.int32), jnp.int32(num_rows - size)
-    proposals = _below(key, (first + steps + 1).astype(jnp.uint32))
-    ordered, order = jax.lax.sort_key_val(proposals, steps, is_stable=True)
-    falls_back = jnp.zeros(size, bool).at[order[1:]].set(ordered[1:] == ordered[:-1])
-    earlier = jnp.where(proposals >= first, proposals - first, steps)
-    falls_back, _ = jax.lax.fori_loop(
-        0,
-        size.bit_length(),
-        lambda _, s: (s[0] | s[0][s[1]], s[1][s[1]]),
-        (falls_back, earlier),
-    )
-    return jnp.sort(jnp.where(falls_back, first + steps, proposals))
+_TRIES = 4  # Random words for each integer. Each is unusable with a chance below rows / 2**32.
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def subsets(key: PRNGKeyArray, num_rows: int, size: int, count: int) -> Int[Array, "count size"]:
-    """Subset t depends only on the key and t."""
-    return jax.vmap(lambda t: subset(jax.random.fold_in(key, t), num_rows, size))(jnp.arange(count))
+    """`count` subsets, each in increasing order. Subset t depends only on the key and t."""
+
+    def draw(t: Int[Array, ""]) -> Int[Array, " size"]:
+        return _subset(jax.random.fold_in(key, t), num_rows, size)
+
+    return jax.vmap(draw)(jnp.arange(count))
+
+
+def _subset(key: PRNGKeyArray, num_rows: int, size: int) -> Int[Array, " size"]:
+    steps = jnp.arange(size, dtype=jnp.int32)
+    first_fallback = jnp.int32(num_rows - size)
+    fallbacks = first_fallback + steps
+    proposals = _uniform_below(key, (fallbacks + 1).astype(jnp.uint32))
+    # A proposal is taken if an earlier step proposed it too, or if it is the fallback of an earlier
+    # step that fell back in its turn. A step that proposes no fallback depends on itself alone.
+    depends_on = jnp.where(proposals >= first_fallback, proposals - first_fallback, steps)
+    falls_back = _any_along_chains(_is_repeat(proposals), depends_on)
+    return jnp.sort(jnp.where(falls_back, fallbacks, proposals))
+
+
+def _uniform_below(key: PRNGKeyArray, bounds: UInt32[Array, " M"]) -> Int[Array, " M"]:
+    """Uniform integers under `bounds`. A plain remainder would favour low rows of a large set."""
+    word, *spares = jax.random.bits(key, (_TRIES, len(bounds)), jnp.uint32)
+    surplus = -bounds % bounds  # 2**32 mod bounds: the words that would tip the balance.
+    for spare in spares:
+        word = jnp.where(word < surplus, spare, word)
+    return (word % bounds).astype(jnp.int32)
+
+
+def _is_repeat(values: Int[Array, " M"]) -> Bool[Array, " M"]:
+    """Whether each value also stands at an earlier position."""
+    positions = jnp.arange(len(values), dtype=jnp.int32)
+    ordered, order = jax.lax.sort_key_val(values, positions, is_stable=True)
+    return jnp.zeros(len(values), bool).at[order[1:]].set(ordered[1:] == ordered[:-1])
+
+
+def _any_along_chains(flags: Bool[Array, " M"], links: Int[Array, " M"]) -> Bool[Array, " M"]:
+    """Whether a flag is set at i, at `links[i]`, at `links[links[i]]` and so on."""
+
+    def double_the_reach(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        flags, links = state
+        return flags | flags[links], links[links]
+
+    flags, _ = jax.lax.fori_loop(0, len(flags).bit_length(), double_the_reach, (flags, links))
+    return flags
