@@ -1,28 +1,59 @@
 """The noise precision τ of regression, chosen on validation data."""
 
 import functools
-from typing import Any
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mcbn_jax._base.types import ArrayLike, Samples
 from mcbn_jax._checks.settings import as_positive, per_output
-from mcbn_jax._fitting import FitInfo, report, unchecked, variances
+from mcbn_jax._fitting import FitInfo, report, variances, with_values
 from mcbn_jax.likelihoods import Gaussian
 
 __all__ = ["FitInfo", "fit", "score"]
 
 
+@overload
 def fit(
-    samples: Any,
-    y: Any,
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = ...,
+    fit_scale: bool = ...,
+    where: ArrayLike | None = ...,
+    full_output: Literal[False] = ...,
+) -> Gaussian: ...
+@overload
+def fit(
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = ...,
+    fit_scale: bool = ...,
+    where: ArrayLike | None = ...,
+    full_output: Literal[True],
+) -> tuple[Gaussian, FitInfo]: ...
+@overload
+def fit(
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = ...,
+    fit_scale: bool = ...,
+    where: ArrayLike | None = ...,
+    full_output: bool,
+) -> Gaussian | tuple[Gaussian, FitInfo]: ...
+def fit(
+    samples: Samples,
+    y: ArrayLike,
     *,
     objective: str = "nll",
     fit_scale: bool = True,
-    where: Any = None,
+    where: ArrayLike | None = None,
     full_output: bool = False,
-) -> Any:
+) -> Gaussian | tuple[Gaussian, FitInfo]:
     """Fits `var = variance_scale * Var_t[samples] + 1 / tau` to held-out targets, for each output.
 
     The result does not depend on the targets' units. It is always finite: `1 / tau` stays within
@@ -46,19 +77,21 @@ def fit(
         >>> mcbn.tau.fit(samples, jnp.array([5**0.5, -(5**0.5)]), fit_scale=False)
         Gaussian(tau=0.25, variance_scale=1)
     """
-    data = variances.residuals(samples, y, Gaussian(1.0), objective, where)
-    noise, scale, loss, bounds = variances.fit(data, objective, bool(fit_scale))
-    return report(unchecked(Gaussian(1.0), 1 / noise, scale), loss, bounds, full_output)
+    unfitted = Gaussian(1.0)
+    data = variances.residuals(samples, y, unfitted, objective, where)
+    best = variances.fit(data, objective, bool(fit_scale))
+    fitted = with_values(unfitted, tau=1 / best.noise_scale, variance_scale=best.variance_scale)
+    return report(fitted, best.loss, best.bounds, full_output)
 
 
 def score(
-    samples: Any,
-    y: Any,
-    taus: Any,
+    samples: Samples,
+    y: ArrayLike,
+    taus: ArrayLike,
     *,
     objective: str = "nll",
-    variance_scale: Any = 1.0,
-    where: Any = None,
+    variance_scale: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
 ) -> Float[Array, "K ..."]:
     """The objective of `fit` at each of K values of τ, for plotting. Lower is better.
 
@@ -80,7 +113,7 @@ def score(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _scores(data: variances.Residuals, taus: Array, scales: Array, objective: str) -> Any:
+def _scores(data: variances.Residuals, taus: Array, scales: Array, objective: str) -> Array:
     def one(data: variances.Residuals, scale: Array, tau: Array) -> Array:
         loss = data.loss(1 / (tau * data.unit**2), scale, objective)
         return data.in_target_units(loss, objective)

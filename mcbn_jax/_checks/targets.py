@@ -58,7 +58,7 @@ def _mask(where: ArrayLike | None, shape: Shape) -> Bool[Array, "..."]:
     return jnp.ones(shape, bool) if where is None else jnp.asarray(as_mask(where, shape))
 
 
-def _refuse(invalid: np.ndarray, values: np.ndarray, message: str) -> None:
+def _refuse(invalid: AnyArray, values: np.ndarray, message: str) -> None:
     if invalid.any():
         index = tuple(int(i) for i in np.argwhere(invalid)[0])
         raise ValueError(f"{message} Found {values[index]} at index {index}.")

@@ -1,16 +1,22 @@
 """The searches behind `tau` and `calibration`."""
 
+import copy
 import functools
 import operator
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax.likelihoods import Likelihood
+
+Bounds: TypeAlias = dict[str, Bool[Array, "..."]]
+"""From what it means to reach each end of a search's range, to whether it was reached."""
+
+_Fitted = TypeVar("_Fitted", bound=Likelihood)
 
 
 class FitInfo(NamedTuple):
@@ -28,8 +34,10 @@ class FitInfo(NamedTuple):
         return named_tuple(self)
 
 
-def report(likelihood: Any, loss: Array, bounds: dict[str, Array], full_output: bool) -> Any:
-    """A fit's result. `bounds` maps what reaching each bound means to whether it was reached."""
+def report(
+    likelihood: _Fitted, loss: Array, bounds: Bounds, full_output: bool
+) -> _Fitted | tuple[_Fitted, FitInfo]:
+    """What a public fit returns. Where the values are concrete, it also refuses or warns."""
     if is_concrete(loss, bounds):
         if not np.isfinite(loss).all():
             raise ValueError(
@@ -45,6 +53,8 @@ def report(likelihood: Any, loss: Array, bounds: dict[str, Array], full_output: 
     return (likelihood, FitInfo(at_bound, loss)) if full_output else likelihood
 
 
-def unchecked(kind: Any, *values: Any) -> Any:
-    """A likelihood like `kind` with other values, which `report` vouches for."""
-    return jax.tree.unflatten(jax.tree.structure(kind), values)
+def with_values(likelihood: _Fitted, **fields: Array) -> _Fitted:
+    """A copy with other values. They are not checked, since `report` has the better message."""
+    fitted = copy.copy(likelihood)
+    vars(fitted).update(fields)
+    return fitted

@@ -5,17 +5,34 @@ loses accuracy. General optimizers stop there; this one follows the gradient to 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+
+from mcbn_jax._base.types import PyTree, Scalar
 
 Point: TypeAlias = Float[Array, " P"]
 
 _MAX_STEPS = 80
-_MAX_MOVE = 2.0
-_CONVERGED = 1e-4
+_MAX_MOVE = 2.0  # The longest step, in any one parameter.
+_CONVERGED = 1e-4  # The search ends with a step shorter than this.
+_LEAST_CURVATURE = 1e-4  # Of the equilibrated Hessian, so that a flat direction has a finite step.
+_ROUNDING = 1e-6  # A step may raise the loss by this share, which is float32's noise.
+_BACKTRACK = 4  # A step that raises it more is shortened by this factor.
+
+
+class _Derivatives(NamedTuple):
+    value: Scalar
+    gradient: Point
+    hessian: Float[Array, "P P"]
+
+
+class _Search(NamedTuple):
+    point: Point
+    last_move: Scalar
+    num_steps: Int[Array, ""]
 
 
 def _newton_step(gradient: Point, hessian: Float[Array, "P P"], free: Array) -> Point:
@@ -26,13 +43,15 @@ def _newton_step(gradient: Point, hessian: Float[Array, "P P"], free: Array) -> 
     both = free[:, None] & free[None]
     scaled = jnp.where(both, hessian / size[:, None] / size[None], jnp.eye(len(free)))
     values, vectors = jnp.linalg.eigh(scaled)
-    along = (vectors * (gradient / size)[:, None]).sum(0) / jnp.maximum(jnp.abs(values), 1e-4)
+    along = (vectors * (gradient / size)[:, None]).sum(0) / jnp.maximum(
+        jnp.abs(values), _LEAST_CURVATURE
+    )
     return jnp.where(free, -(vectors * along[None]).sum(1) / size, 0)
 
 
 def minimize(
-    loss: Callable[[Point, Any], Array],
-    data: Any,
+    loss: Callable[[Point, PyTree], Scalar],
+    data: PyTree,
     starts: Float[Array, "K P"],
     lower: Point,
     upper: Point,
@@ -40,41 +59,41 @@ def minimize(
     """Descends from the best of `starts`. The result is differentiable in `data`."""
     fixed, starts, lower, upper = jax.lax.stop_gradient((data, starts, lower, upper))
 
-    def value(point: Point) -> Array:
+    def value(point: Point) -> Scalar:
         return loss(point, fixed)
 
-    def derivatives(point: Point) -> tuple[Array, Point, Array]:
-        def gradient(point: Point) -> tuple[Point, tuple[Array, Point]]:
+    def derivatives(point: Point) -> _Derivatives:
+        def gradient(point: Point) -> tuple[Point, tuple[Scalar, Point]]:
             level, slope = jax.value_and_grad(value)(point)
             return slope, (level, slope)
 
         hessian, (level, slope) = jax.jacfwd(gradient, has_aux=True)(point)
-        return level, slope, hessian
+        return _Derivatives(level, slope, hessian)
 
-    def improve(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        point, _, count = state
+    def improve(search: _Search) -> _Search:
+        point = search.point
         level, slope, hessian = derivatives(point)
-        free = ~(((point <= lower) & (slope >= 0)) | ((point >= upper) & (slope <= 0)))
-        step = _newton_step(slope, hessian, free)
+        pressed = ((point <= lower) & (slope >= 0)) | ((point >= upper) & (slope <= 0))
+        step = _newton_step(slope, hessian, free=~pressed)
         step /= jnp.maximum(1, jnp.abs(step).max() / _MAX_MOVE)
-        allowed = level + 1e-6 * (1 + jnp.abs(level))
+        allowed = level + _ROUNDING * (1 + jnp.abs(level))
 
         def is_too_long(step: Point) -> Array:
             is_better = value(jnp.clip(point + step, lower, upper)) <= allowed
             return ~is_better & (jnp.abs(step).max() > _CONVERGED)
 
-        step = jax.lax.while_loop(is_too_long, lambda step: step / 4, step)
+        step = jax.lax.while_loop(is_too_long, lambda step: step / _BACKTRACK, step)
         moved = jnp.clip(point + step, lower, upper)
-        return moved, jnp.abs(moved - point).max(), count + 1
+        return _Search(moved, jnp.abs(moved - point).max(), search.num_steps + 1)
+
+    def goes_on(search: _Search) -> Array:
+        return (search.last_move > _CONVERGED) & (search.num_steps < _MAX_STEPS)
 
     starts = jnp.clip(starts, lower[None], upper[None])
     start = starts[jnp.nanargmin(jax.lax.map(value, starts))]
-    point, _, _ = jax.lax.while_loop(
-        lambda state: (state[1] > _CONVERGED) & (state[2] < _MAX_STEPS),
-        improve,
-        (start, jnp.ones_like(start[0]), jnp.array(0)),
-    )
+    search = _Search(start, last_move=jnp.ones_like(start[0]), num_steps=jnp.array(0))
+    point = jax.lax.while_loop(goes_on, improve, search).point
     # A step of zero length, whose derivative is that of the implicit function theorem.
     slope = jax.grad(loss)(point, data)
-    step = _newton_step(slope, derivatives(point)[2], (point > lower) & (point < upper))
+    step = _newton_step(slope, derivatives(point).hessian, (point > lower) & (point < upper))
     return point + (step - jax.lax.stop_gradient(step))

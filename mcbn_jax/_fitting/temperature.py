@@ -2,82 +2,117 @@
 
 When the draws are not stored, each sweep costs T passes. So the first scores a coarse grid of
 temperatures at once, the second a fine one around the best, and a polynomial does the rest.
+Both grids are in the log of the temperature.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+from numpy.polynomial import chebyshev
 
+from mcbn_jax._base.types import Samples, Scalar
 from mcbn_jax._checks.targets import pick
+from mcbn_jax._fitting import Bounds
 from mcbn_jax._math.moments import LogTotal, Valid
 from mcbn_jax.likelihoods._classification import Classification, tempered
 
-_POINTS = 11
-_RANGE = math.log(100)
+_POINTS = 11  # In each sweep.
+_RANGE = math.log(100)  # The coarse grid reaches this far to either side of a temperature of 1.
 _STEP = 2 * _RANGE / (_POINTS - 1)
-_NODES = np.polynomial.chebyshev.chebpts2(_POINTS)
+# The fine grid, in coarse steps from its centre. Chebyshev's nodes keep the polynomial accurate.
+_NODES = chebyshev.chebpts2(_POINTS)
+# The polynomial is read at these places, in the same units.
 _SPACING = 1 / 128
-_FINE = np.linspace(-1, 1, round(2 / _SPACING) + 1)
-# These take the losses at the nodes to their interpolant and its derivatives on the fine grid.
-_BASIS = np.linalg.inv(np.polynomial.chebyshev.chebvander(_NODES, _POINTS - 1))
-_INTERPOLANT = np.stack(
-    [
-        np.polynomial.chebyshev.chebval(_FINE, np.polynomial.chebyshev.chebder(_BASIS, order)).T
-        for order in range(3)
-    ]
-).astype(np.float32)
+_PLACES = np.linspace(-1, 1, round(2 / _SPACING) + 1)
+_ROUNDING = 1e-6  # Losses closer than this count as equal.
+
+
+class Fit(NamedTuple):
+    temperature: Scalar
+    loss: Scalar
+    bounds: Bounds
+
+
+class _Minimum(NamedTuple):
+    """The lowest point of the polynomial. `place` is from -1 to 1."""
+
+    place: Scalar
+    loss: Scalar
 
 
 def label_totals(
-    outputs: Any,
+    samples: Samples,
     valid: Valid,
     likelihood: Classification,
     labels: Int[Array, "N ..."],
     temperatures: Float[Array, " K"],
 ) -> LogTotal:
     """The labels' probabilities summed over the draws, with shape [N, ..., K]."""
-    logits = likelihood._logits(outputs)
+    logits = likelihood._logits(samples)
     labels = jnp.broadcast_to(labels, logits.shape[:-1])
-    totals = jax.lax.map(
-        lambda t: LogTotal.of(pick(tempered(logits, t), labels), valid), temperatures
-    )
+
+    def total_at(temperature: Scalar) -> LogTotal:
+        return LogTotal.of(pick(tempered(logits, temperature), labels), valid)
+
+    totals = jax.lax.map(total_at, temperatures)
     return LogTotal(*(jnp.moveaxis(part, 0, -1) for part in totals))
 
 
 def row_losses(totals: LogTotal, num_draws: int, mask: Array) -> Float[Array, "N K"]:
+    """The negative log-likelihood of each row's labels, at each temperature."""
     losses = jnp.where(mask[..., None], -totals.log_mean(num_draws), 0)
     return losses.sum(tuple(range(1, mask.ndim)))
 
 
-def search(losses: Callable[[Array], Array]) -> tuple[Array, Array, dict[str, Array]]:
-    """The best temperature, its loss and the bounds reached."""
-    coarse = losses(jnp.exp(_STEP * np.arange(_POINTS) - _RANGE))
-    centre = _STEP * jnp.clip(coarse.argmin(), 1, _POINTS - 2) - _RANGE
-    result: tuple[Array, Array, dict[str, Array]] = _refine(
-        coarse, centre, losses(jnp.exp(centre + _STEP * _NODES))
-    )
-    return result
+def search(losses_at: Callable[[Float[Array, " K"]], Float[Array, " K"]]) -> Fit:
+    """Minimizes a loss that is given for a whole grid of temperatures at a time."""
+    coarse = losses_at(jnp.exp(_STEP * np.arange(_POINTS) - _RANGE))
+    best_inner_point = jnp.clip(coarse.argmin(), 1, _POINTS - 2)
+    centre = _STEP * best_inner_point - _RANGE
+    fine = losses_at(jnp.exp(centre + _STEP * _NODES))
+    return _conclude(coarse, centre, fine)
 
 
 @jax.jit
-def _refine(coarse: Array, centre: Array, fine: Array) -> Any:
-    curves = jnp.matmul(_INTERPOLANT, fine - fine.min(), precision="highest")
-    best = curves[0].argmin()
-    level, slope, curvature = curves[:, best]
-    nudge = jnp.clip(-slope / jnp.where(curvature > 0, curvature, jnp.inf), -_SPACING, _SPACING)
-    start = best * _SPACING - 1
-    end = jnp.clip(start + nudge, -1, 1)
-    point, loss = centre + _STEP * end, fine.min() + level + slope * (end - start) / 2
-    cold, hot = coarse[jnp.array([0, -1])] <= jnp.maximum(loss, 0) + 1e-6
-    point = jnp.select([cold & hot, cold, hot], [0.0, -_RANGE, _RANGE], point)
-    loss = jnp.select([cold, hot], [coarse[0], coarse[-1]], loss)
+def _conclude(coarse: Float[Array, " K"], centre: Scalar, fine: Float[Array, " K"]) -> Fit:
+    """The fine sweep's minimum, unless an end of the coarse grid does as well."""
+    inside = _polynomial_minimum(fine)
+    to_beat = jnp.maximum(inside.loss, 0) + _ROUNDING
+    coldest_wins = coarse[0] <= to_beat
+    hottest_wins = coarse[-1] <= to_beat
+    is_flat = coldest_wins & hottest_wins
+    log_temperature = jnp.select(
+        [is_flat, coldest_wins, hottest_wins],
+        [0.0, -_RANGE, _RANGE],
+        default=centre + _STEP * inside.place,
+    )
+    loss = jnp.select([coldest_wins, hottest_wins], [coarse[0], coarse[-1]], default=inside.loss)
     bounds = {
-        "sharper is always better, as when no validation label is missed": cold & ~hot,
-        "the logits say nothing of these labels": hot,
+        "sharper is always better, as when no validation label is missed": coldest_wins & ~is_flat,
+        "the logits say nothing of these labels": hottest_wins,
     }
-    return jnp.where(jnp.isfinite(loss), jnp.exp(point), jnp.nan), loss, bounds
+    return Fit(jnp.where(jnp.isfinite(loss), jnp.exp(log_temperature), jnp.nan), loss, bounds)
+
+
+def _polynomial_minimum(losses: Float[Array, " K"]) -> _Minimum:
+    """Takes the best of `_PLACES`, and from there one step of Newton's method."""
+    lowest = losses.min()  # Subtracting it keeps the digits in which the losses differ.
+    values, slopes, curvatures = jnp.matmul(_interpolant(), losses - lowest, precision="highest")
+    best = values.argmin()
+    start = best * _SPACING - 1
+    step = -slopes[best] / jnp.where(curvatures[best] > 0, curvatures[best], jnp.inf)
+    end = jnp.clip(start + jnp.clip(step, -_SPACING, _SPACING), -1, 1)
+    mean_slope = slopes[best] / 2  # On the way to a parabola's minimum the slope falls to 0.
+    return _Minimum(end, lowest + values[best] + mean_slope * (end - start))
+
+
+def _interpolant() -> Float[np.ndarray, "3 places K"]:
+    """Takes losses at `_NODES` to the polynomial's value, slope and curvature at `_PLACES`."""
+    to_coefficients = np.linalg.inv(chebyshev.chebvander(_NODES, _POINTS - 1))
+    derivatives = [chebyshev.chebder(to_coefficients, order) for order in range(3)]
+    return np.stack([chebyshev.chebval(_PLACES, d).T for d in derivatives]).astype(np.float32)

@@ -2,32 +2,60 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax._base.pytrees import unsharded
+from mcbn_jax._base.pytrees import take_rows, unsharded
+from mcbn_jax._base.types import ArrayLike, Samples, Scalar
 from mcbn_jax._checks.targets import as_values, masked_mean
-from mcbn_jax._fitting.newton import minimize
+from mcbn_jax._fitting import Bounds
+from mcbn_jax._fitting.newton import Point, minimize
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments
-from mcbn_jax.likelihoods import Gaussian, Heteroscedastic
 from mcbn_jax.likelihoods._protocol import as_samples
+from mcbn_jax.likelihoods._regression import Regression
 
 OBJECTIVES = ("nll", "crps", "mixture")
 _NOISE_RANGE = math.log(1e8)  # Either way from the squared mean absolute error.
 _SCALE_RANGE = math.log(1e4)
-# Shares of the squared error for the noise and for the draws, from which the search may start.
-_STARTS = np.log(
-    [[size * p, size * (1 - p)] for size in (10, 1.5, 0.2, 0.01) for p in (0.02, 0.5, 0.98)]
-).astype(np.float32)
+_LEAST_SPREAD = 1e-10  # Below this variance, in the same units, the draws count as equal.
+# Where the search may start: a total variance in those units, and the share of it that is noise.
+_TOTALS = (10, 1.5, 0.2, 0.01)
+_NOISE_SHARES = (0.02, 0.5, 0.98)
+
+_NO_NOISE = "the draws alone cover the errors, so the best noise is none (an infinite tau)"
+_EQUAL_DRAWS = "the draws do not vary, so their scale cannot be told"
+_NO_SPREAD = (
+    "the draws' spread does not follow these errors, so the fit drops it, and with it any "
+    "widening away from the data; a scale of 1 would keep that"
+)
+_TOO_LITTLE_SPREAD = "the draws vary far less than the errors; try a smaller batch_size"
+
+
+class Fit(NamedTuple):
+    """Scalars for a single output, and a value for each of several."""
+
+    noise_scale: Array
+    variance_scale: Array
+    loss: Array
+    bounds: Bounds
 
 
 class Residuals(NamedTuple):
-    """One output's N elements, in units of its mean absolute error. What is masked is benign."""
+    """One output's N elements, in units of its mean absolute error.
+
+    Attributes:
+        error: The target less the mean over the draws.
+        deviations: Each draw less that mean.
+        spread: The variance over the draws.
+        noise: Each draw's noise variance before scaling, in the targets' own units.
+        mask: Which elements count. The others hold values that keep the loss finite.
+        unit: The mean absolute error.
+    """
 
     error: Float[Array, " N"]
     deviations: Float[Array, "T N"]
@@ -53,27 +81,27 @@ class Residuals(NamedTuple):
 
 
 def residuals(
-    samples: Any, y: Any, likelihood: Gaussian | Heteroscedastic, objective: str, where: Any
+    samples: Samples, y: ArrayLike, likelihood: Regression, objective: str, where: ArrayLike | None
 ) -> Residuals:
     """The `Residuals` of every output, stacked."""
     if objective not in OBJECTIVES:
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
     samples = as_samples(samples, likelihood)
     shape = jax.tree.leaves(samples)[0].shape[1:]
-    y, mask = as_values(y, shape, where)
-    if not y.size:
+    targets, mask = as_values(y, shape, where)
+    if not targets.size:
         raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
-    result: Residuals = _residuals(samples, y, mask, likelihood)
-    return result
+    return _residuals(samples, targets, mask, likelihood)
 
 
 @jax.jit
-def _residuals(samples: Any, y: Array, mask: Array, likelihood: Any) -> Residuals:
+def _residuals(samples: Samples, y: Array, mask: Array, likelihood: Regression) -> Residuals:
     samples, y, mask = unsharded((samples, y, mask))
     means, noise = likelihood._components(samples)
 
     def one_output(means: Array, noise: Array, y: Array, mask: Array) -> Residuals:
-        means, noise = jnp.where(mask[None], means, 0), jnp.where(mask[None], noise, 1)
+        means = jnp.where(mask[None], means, 0)
+        noise = jnp.where(mask[None], noise, 1)
         mean = Moments.of(means, None).mean
         deviations = means - mean[None]
         unit = jnp.ones((), y.dtype)
@@ -95,37 +123,47 @@ def _residuals(samples: Any, y: Array, mask: Array, likelihood: Any) -> Residual
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def fit(data: Residuals, objective: str, fit_scale: bool) -> tuple[Array, Array, Array, Any]:
-    """The two scales, the loss and the bounds reached. They are scalars for a single output."""
+def fit(data: Residuals, objective: str, fit_scale: bool) -> Fit:
+    """Fits the stacked outputs one after another."""
+    fits = jax.lax.map(lambda output: _fit_one(output, objective, fit_scale), data)
+    return take_rows(fits, 0) if len(data.unit) == 1 else fits
 
-    def one_output(data: Residuals) -> Any:
-        noise_size = masked_mean(data.noise.mean(0), data.mask)
-        noise_size = jnp.where(noise_size == 0, 1, noise_size)
-        data = data._replace(noise=jnp.where(data.mask[None], data.noise / noise_size, 1))
-        spread = masked_mean(data.spread, data.mask)
-        varies = spread > 1e-10
-        reach = jnp.array([_NOISE_RANGE, jnp.where(varies & fit_scale, _SCALE_RANGE, 0)])
-        starts = jnp.asarray(_STARTS) - jnp.array([[0, jnp.log(jnp.where(varies, spread, 1))]])
 
-        def loss(point: Array, data: Residuals) -> Array:
-            return data.loss(jnp.exp(point[0]), jnp.exp(point[1]), objective)
+def _fit_one(data: Residuals, objective: str, fit_scale: bool) -> Fit:
+    """Searches over the logs of the two scales, with the noise brought to a typical size of 1."""
+    typical_noise = masked_mean(data.noise.mean(0), data.mask)
+    typical_noise = jnp.where(typical_noise == 0, 1, typical_noise)
+    data = data._replace(noise=jnp.where(data.mask[None], data.noise / typical_noise, 1))
+    typical_spread = masked_mean(data.spread, data.mask)
+    draws_vary = typical_spread > _LEAST_SPREAD
 
-        point = minimize(loss, data, starts.astype(reach.dtype), -reach, reach)
-        at_end = jnp.abs(point) >= reach
-        bounds = {
-            "the draws alone cover the errors, so the best noise is none (an infinite tau)": at_end[
-                0
-            ],
-            "the draws do not vary, so their scale cannot be told": fit_scale & ~varies,
-            "the draws' spread does not follow these errors, so the fit drops it, and with it any "
-            "widening away from the data; a scale of 1 would keep that": at_end[1] & (point[1] < 0),
-            "the draws vary far less than the errors; try a smaller batch_size": (
-                at_end[1] & (point[1] > 0)
-            ),
-        }
-        value = data.in_target_units(loss(point, data), objective)
-        noise_scale = jnp.exp(point[0]) * data.unit**2 / noise_size
-        return noise_scale, jnp.where(jnp.isnan(value), jnp.nan, jnp.exp(point[1])), value, bounds
+    def loss(point: Point, data: Residuals) -> Scalar:
+        log_noise, log_scale = point[0], point[1]
+        return data.loss(jnp.exp(log_noise), jnp.exp(log_scale), objective)
 
-    result: tuple[Array, Array, Array, Any] = jax.lax.map(one_output, data)
-    return jax.tree.map(lambda leaf: leaf[0], result) if len(data.unit) == 1 else result
+    # A reach of 0 holds the variance scale at 1.
+    reach = jnp.array([_NOISE_RANGE, jnp.where(draws_vary & fit_scale, _SCALE_RANGE, 0)])
+    starts = _starts(jnp.where(draws_vary, typical_spread, 1)).astype(reach.dtype)
+    point = minimize(loss, data, starts, lower=-reach, upper=reach)
+
+    log_noise, log_scale = point
+    noise_at_end, scale_at_end = jnp.abs(point) >= reach
+    best_loss = data.in_target_units(loss(point, data), objective)
+    return Fit(
+        noise_scale=jnp.exp(log_noise) * data.unit**2 / typical_noise,
+        variance_scale=jnp.where(jnp.isnan(best_loss), jnp.nan, jnp.exp(log_scale)),
+        loss=best_loss,
+        bounds={
+            _NO_NOISE: noise_at_end,
+            _EQUAL_DRAWS: fit_scale & ~draws_vary,
+            _NO_SPREAD: scale_at_end & (log_scale < 0),
+            _TOO_LITTLE_SPREAD: scale_at_end & (log_scale > 0),
+        },
+    )
+
+
+def _starts(typical_spread: Scalar) -> Float[Array, "K 2"]:
+    """Log scales that give the noise and the draws their shares of each total variance."""
+    shares = [[total * share, total * (1 - share)] for total in _TOTALS for share in _NOISE_SHARES]
+    log_variances = jnp.asarray(np.log(shares), jnp.float32)
+    return log_variances - jnp.array([[0, jnp.log(typical_spread)]])

@@ -1,21 +1,36 @@
 """The batch size of the draws."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from mcbn_jax import tau
+from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature_streaming
 from mcbn_jax.kernel import sample_outputs
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from mcbn_jax.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._protocol import check_likelihood
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling import sample_stats
+
+_REGRESSION_FITS: dict[type[Likelihood], Callable[..., tuple[Likelihood, FitInfo]]] = {
+    Gaussian: tau.fit,
+    Heteroscedastic: fit_scales,
+}
+
+
+class _Candidate(NamedTuple):
+    stats: Stats
+    likelihood: Likelihood
+    loss: float
+    caught: list[warnings.WarningMessage]
 
 
 class BatchSizeChoice(NamedTuple):
@@ -44,16 +59,16 @@ class BatchSizeChoice(NamedTuple):
 def choose_batch_size(
     key: PRNGKeyArray,
     net: Network,
-    params: Any,
-    data: Any,
-    x: Any,
-    y: Any,
+    params: Params,
+    data: Inputs,
+    x: Inputs,
+    y: ArrayLike,
     likelihood: Likelihood,
     *,
     batch_sizes: Sequence[int],
     num_samples: int,
     objective: str = "nll",
-    where: Any = None,
+    where: ArrayLike | None = None,
 ) -> BatchSizeChoice:
     """Chooses the batch size of the draws by validation score, on the host.
 
@@ -77,25 +92,35 @@ def choose_batch_size(
     sizes = [as_count(size, "batch_sizes", 2) for size in batch_sizes]
     if not sizes:
         raise ValueError("batch_sizes is empty. Pass candidates such as [16, 32, 64].")
-    if isinstance(likelihood, Categorical | Bernoulli) and objective != "nll":
+    is_classifier = isinstance(likelihood, Classification)
+    if is_classifier and objective != "nll":
         raise ValueError(f"objective must be 'nll' for classification, but got {objective!r}.")
+    if not is_classifier and type(likelihood) not in _REGRESSION_FITS:
+        raise TypeError(
+            f"choose_batch_size has no fit for {type(likelihood).__name__}. Pass Gaussian(1.0), "
+            "Heteroscedastic(), Categorical() or Bernoulli()."
+        )
 
-    def fit(stats: Stats) -> Any:
-        shared: dict[str, Any] = {"where": where, "full_output": True}
-        if isinstance(likelihood, Categorical | Bernoulli):
-            return fit_temperature_streaming(net, params, stats, x, y, likelihood, **shared)
-        fitter: Any = tau.fit if isinstance(likelihood, Gaussian) else fit_scales
-        return fitter(sample_outputs(net, params, stats, x), y, objective=objective, **shared)
+    def fit(stats: Stats) -> tuple[Likelihood, FitInfo]:
+        if isinstance(likelihood, Classification):
+            return fit_temperature_streaming(
+                net, params, stats, x, y, likelihood, where=where, full_output=True
+            )
+        samples = sample_outputs(net, params, stats, x)
+        fit_regression = _REGRESSION_FITS[type(likelihood)]
+        return fit_regression(samples, y, objective=objective, where=where, full_output=True)
 
-    fits, losses = {}, {}
-    for size in sizes:
+    def try_size(size: int) -> _Candidate:
         stats = sample_stats(key, net, params, data, batch_size=size, num_samples=num_samples)
         with warnings.catch_warnings(record=True) as caught:  # Only the winner's are of interest.
             warnings.simplefilter("always", UserWarning)
             fitted, info = fit(stats)
-        fits[size], losses[size] = (stats, fitted, caught), float(jnp.mean(info.loss))
-    best = min(losses, key=losses.__getitem__)
-    stats, fitted, caught = fits[best]
-    for warning in caught:
+        return _Candidate(stats, fitted, float(jnp.mean(info.loss)), caught)
+
+    candidates = {size: try_size(size) for size in sizes}
+    losses = {size: candidate.loss for size, candidate in candidates.items()}
+    best_size = min(losses, key=losses.__getitem__)
+    best = candidates[best_size]
+    for warning in best.caught:
         warnings.warn(warning.message, stacklevel=2)
-    return BatchSizeChoice(best, stats, fitted, losses)
+    return BatchSizeChoice(best_size, best.stats, best.likelihood, losses)

@@ -1,18 +1,53 @@
 """The two scales of a model that predicts its own noise."""
 
-from typing import Any
+from typing import Literal, overload
 
-from mcbn_jax._fitting import report, unchecked, variances
+from mcbn_jax._base.types import ArrayLike, Samples
+from mcbn_jax._fitting import FitInfo, report, variances, with_values
 from mcbn_jax.likelihoods import Heteroscedastic
 
 
+@overload
 def fit_scales(
-    samples: Any, y: Any, *, objective: str = "nll", where: Any = None, full_output: bool = False
-) -> Any:
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = ...,
+    where: ArrayLike | None = ...,
+    full_output: Literal[False] = ...,
+) -> Heteroscedastic: ...
+@overload
+def fit_scales(
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = ...,
+    where: ArrayLike | None = ...,
+    full_output: Literal[True],
+) -> tuple[Heteroscedastic, FitInfo]: ...
+@overload
+def fit_scales(
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = ...,
+    where: ArrayLike | None = ...,
+    full_output: bool,
+) -> Heteroscedastic | tuple[Heteroscedastic, FitInfo]: ...
+def fit_scales(
+    samples: Samples,
+    y: ArrayLike,
+    *,
+    objective: str = "nll",
+    where: ArrayLike | None = None,
+    full_output: bool = False,
+) -> Heteroscedastic | tuple[Heteroscedastic, FitInfo]:
     """Fits both scales of `Heteroscedastic`, for each output.
 
     `samples` is the pair `(means, variances)` from `sample_outputs`. All else is as in `tau.fit`.
     """
-    data = variances.residuals(samples, y, Heteroscedastic(), objective, where)
-    noise, scale, loss, bounds = variances.fit(data, objective, True)
-    return report(unchecked(Heteroscedastic(), scale, noise), loss, bounds, full_output)
+    unfitted = Heteroscedastic()
+    data = variances.residuals(samples, y, unfitted, objective, where)
+    best = variances.fit(data, objective, True)
+    fitted = with_values(unfitted, variance_scale=best.variance_scale, noise_scale=best.noise_scale)
+    return report(fitted, best.loss, best.bounds, full_output)

@@ -1,35 +1,68 @@
 """The temperature of a classifier, from stored logits or from the network."""
 
 import functools
-from typing import Any
+from typing import Literal, overload
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, Float
+from typing_extensions import TypeVar
 
 from mcbn_jax._base.pytrees import unsharded
+from mcbn_jax._base.types import ArrayLike, Inputs, Params, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.targets import as_labels
+from mcbn_jax._checks.targets import Masked, as_labels
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.passes import Extras, Passes, as_query
-from mcbn_jax._fitting import report, temperature, unchecked
-from mcbn_jax.likelihoods import Bernoulli, Categorical
+from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
+from mcbn_jax._fitting import FitInfo, report, temperature, with_values
+from mcbn_jax._math.moments import LogTotal, Valid
+from mcbn_jax.likelihoods import Categorical
+from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._protocol import as_samples
 from mcbn_jax.network import Network, Stats
 
+_Kind = TypeVar("_Kind", bound=Classification, default=Categorical)
 _CATEGORICAL = Categorical()
 
 
+@overload
 def fit_temperature(
-    samples: Any,
-    y: Any,
-    likelihood: Categorical | Bernoulli = _CATEGORICAL,
+    samples: Samples,
+    y: ArrayLike,
+    likelihood: _Kind = ...,
     *,
-    where: Any = None,
+    where: ArrayLike | None = ...,
+    full_output: Literal[False] = ...,
+) -> _Kind: ...
+@overload
+def fit_temperature(
+    samples: Samples,
+    y: ArrayLike,
+    likelihood: _Kind = ...,
+    *,
+    where: ArrayLike | None = ...,
+    full_output: Literal[True],
+) -> tuple[_Kind, FitInfo]: ...
+@overload
+def fit_temperature(
+    samples: Samples,
+    y: ArrayLike,
+    likelihood: _Kind = ...,
+    *,
+    where: ArrayLike | None = ...,
+    full_output: bool,
+) -> _Kind | tuple[_Kind, FitInfo]: ...
+def fit_temperature(
+    samples: Samples,
+    y: ArrayLike,
+    likelihood: Classification = _CATEGORICAL,
+    *,
+    where: ArrayLike | None = None,
     full_output: bool = False,
-) -> Any:
+) -> Classification | tuple[Classification, FitInfo]:
     """Fits the temperature through the average of probabilities.
 
     It minimizes the mean of `-log E_t[softmax(samples_t / temperature)[y]]` between 0.01 and 100.
@@ -48,26 +81,67 @@ def fit_temperature(
     """
     _check_classifier(likelihood)
     samples = as_samples(samples, likelihood)
-    labels, mask = _labels(samples, y, likelihood, where)
-    best, loss, bounds = temperature.search(
-        functools.partial(_stored_losses, samples, likelihood, labels, mask)
-    )
-    return report(unchecked(likelihood, best), loss, bounds, full_output)
+    labels = _labels(samples, y, likelihood, where)
+    best = temperature.search(functools.partial(_stored_losses, samples, likelihood, labels))
+    fitted = with_values(likelihood, temperature=best.temperature)
+    return report(fitted, best.loss, best.bounds, full_output)
 
 
+@overload
 def fit_temperature_streaming(
     net: Network,
-    params: Any,
+    params: Params,
     stats: Stats,
-    x: Any,
-    y: Any,
-    likelihood: Categorical | Bernoulli = _CATEGORICAL,
+    x: Inputs,
+    y: ArrayLike,
+    likelihood: _Kind = ...,
     *,
-    where: Any = None,
+    where: ArrayLike | None = ...,
+    full_output: Literal[False] = ...,
+    mesh: Mesh | None = ...,
+    memory_budget: int | None = ...,
+) -> _Kind: ...
+@overload
+def fit_temperature_streaming(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    y: ArrayLike,
+    likelihood: _Kind = ...,
+    *,
+    where: ArrayLike | None = ...,
+    full_output: Literal[True],
+    mesh: Mesh | None = ...,
+    memory_budget: int | None = ...,
+) -> tuple[_Kind, FitInfo]: ...
+@overload
+def fit_temperature_streaming(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    y: ArrayLike,
+    likelihood: _Kind = ...,
+    *,
+    where: ArrayLike | None = ...,
+    full_output: bool,
+    mesh: Mesh | None = ...,
+    memory_budget: int | None = ...,
+) -> _Kind | tuple[_Kind, FitInfo]: ...
+def fit_temperature_streaming(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    y: ArrayLike,
+    likelihood: Classification = _CATEGORICAL,
+    *,
+    where: ArrayLike | None = None,
     full_output: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
-) -> Any:
+) -> Classification | tuple[Classification, FitInfo]:
     """`fit_temperature` without storing the outputs, for dense prediction.
 
     It runs the T passes twice, in the memory of `predict`, whose arguments it shares.
@@ -75,49 +149,61 @@ def fit_temperature_streaming(
     _check_classifier(likelihood)
     check_network(net)
     options = as_options(mesh, memory_budget)
-    model = as_query(params, stats, x, mesh)
-    outputs = jax.eval_shape(lambda query: Passes(net, query, options).stack(), model)
-    labels, mask = placed(_labels(outputs, y, likelihood, where), mesh)
-    best, loss, bounds = temperature.search(
-        functools.partial(_streamed_losses, net, options, model, likelihood, labels, mask)
-    )
-    return report(unchecked(likelihood, best), loss, bounds, full_output)
+    query = as_query(params, stats, x, mesh)
+    samples = jax.eval_shape(lambda query: Passes(net, query, options).stack(), query)
+    labels = placed(_labels(samples, y, likelihood, where), mesh)
+    losses_at = functools.partial(_streamed_losses, net, options, query, likelihood, labels)
+    best = temperature.search(losses_at)
+    fitted = with_values(likelihood, temperature=best.temperature)
+    return report(fitted, best.loss, best.bounds, full_output)
 
 
-def _check_classifier(likelihood: Any) -> None:
-    if not isinstance(likelihood, Categorical | Bernoulli):
+def _check_classifier(likelihood: object) -> None:
+    if not isinstance(likelihood, Classification):
         raise TypeError(
             f"likelihood must be Categorical() or Bernoulli(), but got {likelihood!r}. For "
             "regression use `tau.fit` or `fit_scales`."
         )
 
 
-def _labels(outputs: Any, y: Any, likelihood: Any, where: Any) -> tuple[Array, Array]:
-    *shape, num_classes = jax.eval_shape(likelihood._logits, outputs).shape[1:]
-    labels, mask = as_labels(y, tuple(shape), num_classes, where)
-    if not labels.size:
+def _labels(
+    samples: Samples | Shapes, y: ArrayLike, likelihood: Classification, where: ArrayLike | None
+) -> Masked:
+    """The labels, with at least a row axis."""
+    _, *shape, num_classes = jax.eval_shape(likelihood._logits, samples).shape
+    labels = as_labels(y, tuple(shape), num_classes, where)
+    if not labels.values.size:
         raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
-    return labels.reshape(labels.shape or 1), mask.reshape(mask.shape or 1)
+    return jax.tree.map(jnp.atleast_1d, labels)
 
 
 @jax.jit
-def _stored_losses(samples: Array, likelihood: Any, labels: Array, mask: Array, grid: Array) -> Any:
-    samples, labels, mask = unsharded((samples, labels, mask))
-    totals = temperature.label_totals(samples, None, likelihood, labels, grid)
-    return temperature.row_losses(totals, len(samples), mask).sum(0) / mask.sum()
+def _stored_losses(
+    samples: Array, likelihood: Classification, labels: Masked, grid: Float[Array, " K"]
+) -> Float[Array, " K"]:
+    samples, labels = unsharded((samples, labels))
+    totals = temperature.label_totals(samples, None, likelihood, labels.values, grid)
+    return temperature.row_losses(totals, len(samples), labels.mask).sum(0) / labels.mask.sum()
 
 
 @jit_passes(static_argnums=(0, 1))
 def _streamed_losses(
-    net: Network, options: Options, model: Any, kind: Any, labels: Array, mask: Array, grid: Array
-) -> Any:
-    passes = Passes(net, model, options)
-    passes.check(kind)
-    losses = passes.fold(
-        lambda outputs, valid, extras: temperature.label_totals(
-            outputs, valid, kind, extras.per_row[0], extras.shared
-        ),
-        lambda totals, extras: temperature.row_losses(totals, passes.num_draws, extras.per_row[1]),
-        Extras(grid, unsharded((labels, mask))),
-    )
-    return losses.sum(0) / mask.sum()
+    net: Network,
+    options: Options,
+    query: Query,
+    likelihood: Classification,
+    labels: Masked,
+    grid: Float[Array, " K"],
+) -> Float[Array, " K"]:
+    passes = Passes(net, query, options)
+    passes.check(likelihood)
+
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> LogTotal:
+        labels, grid = extras.per_row, extras.shared
+        return temperature.label_totals(samples, valid, likelihood, labels.values, grid)
+
+    def finish(totals: LogTotal, extras: Extras) -> Float[Array, "N K"]:
+        return temperature.row_losses(totals, passes.num_draws, extras.per_row.mask)
+
+    losses = passes.fold(reduce, finish, Extras(shared=grid, per_row=unsharded(labels)))
+    return losses.sum(0) / labels.mask.sum()

@@ -41,7 +41,7 @@ def constant_baseline(
             "Both must have the same outputs, from one model."
         )
     data = variances.residuals(val_prediction.mean[None], y_val, Gaussian(1.0), objective, where)
-    noise = variances.fit(data, objective, False)[0]
+    noise = variances.fit(data, objective, False).noise_scale
     return RegressionPrediction(mean, jnp.zeros_like(mean), jnp.broadcast_to(noise, mean.shape))
 
 
