@@ -6,20 +6,28 @@ training-mode output on `b` with dropout off, and the user's model is left as it
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
+from mcbn_jax._base.types import Outputs, Params
 from mcbn_jax._checks.extras import require
 from mcbn_jax.adapters._base import Kwargs, Layers
 from mcbn_jax.adapters._network import network_of
 from mcbn_jax.network import Network
 
+if TYPE_CHECKING:
+    import equinox as eqx
+    import flax.linen as nn
+    import haiku as hk
+    import keras
+    from flax import nnx
+
 
 def from_linen(
-    module: Any,
+    module: "nn.Module",
     *,
-    method: str | Callable[..., Any] | None = None,
+    method: str | Callable[..., Outputs] | None = None,
     train_kwargs: Kwargs = None,
     eval_kwargs: Kwargs = None,
     layers: Layers = None,
@@ -50,8 +58,12 @@ def from_linen(
 
 
 def from_nnx(
-    model: Any, *, train_kwargs: Kwargs = None, eval_kwargs: Kwargs = None, layers: Layers = None
-) -> tuple[Network, Any]:
+    model: "nnx.Module",
+    *,
+    train_kwargs: Kwargs = None,
+    eval_kwargs: Kwargs = None,
+    layers: Layers = None,
+) -> tuple[Network, Params]:
     """Makes `(net, params)` from an NNX module, also inside `nnx.jit`.
 
     `params` is a snapshot of `nnx.state(model)`. Where no layer is in training mode, as after
@@ -66,7 +78,7 @@ def from_nnx(
 
 
 def from_haiku(
-    transformed: Any,
+    transformed: "hk.TransformedWithState",
     *,
     train_kwargs: Kwargs = None,
     eval_kwargs: Kwargs = None,
@@ -83,7 +95,9 @@ def from_haiku(
     return network_of(Haiku(transformed, train_kwargs, eval_kwargs, layers))
 
 
-def from_equinox(model: Any, state: Any, *, layers: Layers = None) -> tuple[Network, Any]:
+def from_equinox(
+    model: "eqx.Module", state: "eqx.nn.State", *, layers: Layers = None
+) -> tuple[Network, Params]:
     """Makes `(net, params)` from an Equinox model whose layers have `mode="batch"`.
 
     The model is called on one row, as `model(x, state)`, and returns `(outputs, state)`. `params`
@@ -98,7 +112,7 @@ def from_equinox(model: Any, state: Any, *, layers: Layers = None) -> tuple[Netw
     return net, (equinox.filter(model, equinox.is_array), jax.tree.map(lambda leaf: leaf, state))
 
 
-def from_keras(model: Any, *, layers: Layers = None) -> tuple[Network, Any]:
+def from_keras(model: "keras.Layer", *, layers: Layers = None) -> tuple[Network, Params]:
     """Makes `(net, params)` from a Keras 3 model on the JAX backend.
 
     `params` is a copy of the trainable and the non-trainable values, as two lists. Layers with

@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax.adapters._hooks import Pass
+from mcbn_jax.adapters._hooks import Tracing
 from mcbn_jax.adapters._slots import Slots
 
 Layers: TypeAlias = Sequence[str] | Callable[[str], bool] | None
@@ -16,7 +17,7 @@ Kwargs: TypeAlias = Mapping[str, Any] | None
 
 
 class _ByIdentity:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
@@ -26,7 +27,7 @@ class _ByIdentity:
         return id(self.value)
 
 
-def _frozen(value: Any, met: dict[int, int]) -> Any:
+def _frozen(value: object, met: dict[int, int]) -> Hashable:
     """A hashable stand-in that compares by value where it can, and by identity otherwise."""
     if isinstance(value, Mapping):
         return type(value), tuple((key, _frozen(item, met)) for key, item in value.items())
@@ -48,6 +49,13 @@ def _frozen(value: Any, met: dict[int, int]) -> Any:
     return type(value), value
 
 
+class Ran(NamedTuple):
+    """The model's outputs, and the slots as its layers left them."""
+
+    outputs: Outputs
+    slots: dict[str, Slots]
+
+
 def _is_under(path: str, prefix: str) -> bool:
     """Whole components only: `block_1` is no prefix of `block_10/norm`."""
     return f"{path}/".startswith(f"{prefix.rstrip('/')}/")
@@ -61,7 +69,7 @@ class Adapter(abc.ABC):
         layers: The user's choice of stochastic layers.
     """
 
-    def __init__(self, identity: Any, layers: Layers) -> None:
+    def __init__(self, identity: object, layers: Layers) -> None:
         if layers is not None and not callable(layers):
             layers = (layers,) if isinstance(layers, str) else tuple(layers)
             if not all(isinstance(prefix, str) for prefix in layers):
@@ -97,11 +105,9 @@ class Adapter(abc.ABC):
             )
 
     @abc.abstractmethod
-    def run(
-        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
-    ) -> tuple[Any, dict[str, Slots]]:
-        """Traces the model, and returns its outputs and the slots as the layers left them.
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
+        """Traces the model.
 
-        Every layer reports each call to `this`. Outside discovery, a layer without slots is
+        Every layer reports each call to `tracing`. Outside discovery, a layer without slots is
         frozen and must use its running statistics.
         """

@@ -2,13 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.settings import as_count
@@ -44,7 +44,7 @@ class Report:
         )
 
 
-def check(net: Network, params: Any, batch: Any) -> Report:
+def check(net: Network, params: Params, batch: Inputs) -> Report:
     """Verifies a network on one training batch, and raises with the fix if it is not exact.
 
     Replaying the batch's statistics must give the training-mode outputs, the outputs must depend
@@ -107,7 +107,7 @@ def check(net: Network, params: Any, batch: Any) -> Report:
     return Report(tuple(stats), plan.frozen if plan else (), error)
 
 
-def _gap(expected: Any, found: Any, rows: slice = slice(None)) -> float:
+def _gap(expected: Outputs, found: Outputs, rows: slice = slice(None)) -> float:
     gaps = []
     for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(found), strict=True):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)

@@ -1,16 +1,19 @@
 """Equinox: a wrapper in the place of each `eqx.nn.BatchNorm`, with slots in the `State`."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
+from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Layers
-from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype
+from mcbn_jax.adapters._base import Adapter, Layers, Ran
+from mcbn_jax.adapters._hooks import LayerCall, Tracing, arguments, bound_axes, stats_dtype
 from mcbn_jax.adapters._plan import refusal
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
@@ -18,7 +21,7 @@ from mcbn_jax.network import LayerStats
 _ROWS = "mcbn_rows"
 
 
-def _is_norm(node: Any) -> bool:
+def _is_norm(node: object) -> bool:
     return isinstance(node, eqx.nn.BatchNorm)
 
 
@@ -67,9 +70,7 @@ class Equinox(Adapter):
         norms = _norms(model)
         return {path: layer for path, layer in norms.items() if not layer.inference} or norms
 
-    def run(
-        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
-    ) -> tuple[Any, dict[str, Slots]]:
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
         if not (isinstance(params, tuple) and isinstance(params[-1], eqx.nn.State)):
             raise ModelError(
                 "params has no state (batch_stats). Pass what `from_equinox` returned: the pair "
@@ -88,34 +89,41 @@ class Equinox(Adapter):
                 index = indices[path] = eqx.nn.delete_init_state(eqx.nn.StateIndex(None))
                 values[index.marker] = slots[path]
             stored = values[(layer.batch_state_index or layer.ema_state_index).marker]
-            return _Wrapper(layer, index, this, path, path in live, stored[0].shape)
+            return _Wrapper(layer, index, tracing, path, path in live, stored[0].shape)
 
-        model = eqx.nn.inference_mode(model, not this.training)
+        model = eqx.nn.inference_mode(model, not tracing.training)
         model = jax.tree.map_with_path(wrap, model, is_leaf=_is_norm)
-        kwargs: dict[str, Any] = _flags.call_flags(model.__call__, this.training)
+        kwargs: dict[str, Any] = _flags.call_flags(model.__call__, tracing.training)
         if "key" in _flags.parameters(model.__call__):
-            kwargs["key"] = this.key
+            kwargs["key"] = tracing.key
 
-        def one_row(row: Any) -> tuple[Any, dict[str, Slots]]:
+        def one_row(row: Inputs) -> Ran:
             outputs, state = model(*arguments(row), _state_of(values), **kwargs)
-            return outputs, {path: state.get(index) for path, index in indices.items()}
+            return Ran(outputs, {path: state.get(index) for path, index in indices.items()})
 
-        return jax.vmap(one_row, out_axes=(0, None), axis_name=_ROWS)(x)
+        return jax.vmap(one_row, out_axes=Ran(0, None), axis_name=_ROWS)(x)
 
 
 class _Wrapper(eqx.nn.StatefulLayer):
     layer: Any
     index: Any
-    this: Pass = eqx.field(static=True)
+    tracing: Tracing = eqx.field(static=True)
     path: str = eqx.field(static=True)
     live: bool = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
 
     def __call__(
-        self, x: Any, state: Any, *, key: Any = None, inference: bool | None = None
-    ) -> tuple[Any, Any]:
+        self,
+        x: Array,
+        state: eqx.nn.State,
+        *,
+        key: Array | None = None,
+        inference: bool | None = None,
+    ) -> tuple[Array, eqx.nn.State]:
         live = self.live if inference is None else not inference
-        self.this.note(self.path, Call(live, False, self.shape, stats_dtype(x.dtype), False))
+        self.tracing.note(
+            self.path, LayerCall(live, False, self.shape, stats_dtype(x.dtype), False)
+        )
         if self.index is None:
             return self.layer(x, state, inference=True)
         slots = state.get(self.index)
@@ -123,14 +131,14 @@ class _Wrapper(eqx.nn.StatefulLayer):
         object.__setattr__(layer, "momentum", 0.0)
         object.__setattr__(layer, "axis_name", (_ROWS, *bound_axes(layer.axis_name)))
 
-        def run(stats: Any, inference: bool) -> tuple[Any, LayerStats]:
+        def run(stats: Iterable[Array], inference: bool) -> tuple[Array, LayerStats]:
             # A counter of 0 turns off debiasing. Equinox's statistics have the input's dtype.
             stats = tuple(part.astype(jnp.result_type(x, float)) for part in stats)
             own = {layer.batch_counter.marker: jnp.array(0), layer.batch_state_index.marker: stats}
             y, after = layer(x, _state_of(own), inference=inference)
             return y, LayerStats(*after.get(layer.batch_state_index))
 
-        y, slots = self.this.normalize(
+        y, slots = self.tracing.normalize(
             slots,
             capture=lambda: run([jnp.zeros(slots.calls.shape)] * 2, False),
             replay=lambda stats: run(stats, True)[0],

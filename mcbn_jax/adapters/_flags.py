@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 # Each flag's value in training.
 FLAGS = {
@@ -15,20 +14,20 @@ FLAGS = {
 }
 
 
-def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
         return {}
 
 
-def call_flags(function: Callable[..., Any], training: bool) -> dict[str, bool]:
+def call_flags(function: Callable[..., object], training: bool) -> dict[str, bool]:
     """The flags among a function's arguments, set for training or for inference."""
     names = parameters(function)
     return {name: value == training for name, value in FLAGS.items() if name in names}
 
 
-def attribute_flags(module: Any, training: bool) -> dict[str, Any]:
+def attribute_flags(module: object, training: bool) -> dict[str, bool]:
     """The flags that a module holds as attributes, set for training or for inference."""
     held = vars(module)
     return {

@@ -6,11 +6,20 @@ from typing import Any
 
 import haiku as hk
 import jax.numpy as jnp
+from jaxtyping import Array
 
+from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
-from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype, temporarily
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran
+from mcbn_jax.adapters._hooks import (
+    LayerCall,
+    Tracing,
+    arguments,
+    bound_axes,
+    stats_dtype,
+    temporarily,
+)
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
@@ -25,7 +34,11 @@ def _path(module_name: str) -> str:
 
 class Haiku(Adapter):
     def __init__(
-        self, transformed: Any, train_kwargs: Kwargs, eval_kwargs: Kwargs, layers: Layers
+        self,
+        transformed: hk.TransformedWithState,
+        train_kwargs: Kwargs,
+        eval_kwargs: Kwargs,
+        layers: Layers,
     ) -> None:
         if not isinstance(transformed, hk.TransformedWithState):
             raise TypeError(
@@ -38,9 +51,7 @@ class Haiku(Adapter):
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
         super().__init__((self.function, self.takes_key, self.kwargs), layers)
 
-    def run(
-        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
-    ) -> tuple[Any, dict[str, Slots]]:
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
         is_pair = isinstance(params, tuple | list) and len(params) == 2
         weights, stored = params if is_pair else (params, {})
         if not isinstance(weights, Mapping) or not isinstance(stored, Mapping):
@@ -48,7 +59,10 @@ class Haiku(Adapter):
         names = [name.removesuffix(_MEAN) for name in stored if name.endswith(_MEAN)]
         state = dict(stored)
         for name in names:
-            state[name] = {**stored.get(name, {}), this.name: slots.get(_path(name), jnp.zeros(()))}
+            state[name] = {
+                **stored.get(name, {}),
+                tracing.name: slots.get(_path(name), jnp.zeros(())),
+            }
 
         def interceptor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if context.orig_class is not hk.BatchNorm or context.method_name != "__call__":
@@ -59,13 +73,13 @@ class Haiku(Adapter):
                     f"params has no state (batch_stats) for layer {_path(layer.module_name)!r}. "
                     f"{_NEEDS_PAIR} with is_training=True. Under hk.lift, use hk.transparent_lift."
                 )
-            return _batch_norm(this, call, layer, *args, **kwargs)
+            return _batch_norm(tracing, call, layer, *args, **kwargs)
 
-        kwargs = _flags.call_flags(self.function, this.training) | self.kwargs[this.training]
-        apply = functools.partial(self.apply, weights, state, *[this.key] * self.takes_key)
+        kwargs = _flags.call_flags(self.function, tracing.training) | self.kwargs[tracing.training]
+        apply = functools.partial(self.apply, weights, state, *[tracing.key] * self.takes_key)
         with hk.intercept_methods(interceptor):
             outputs, state = apply(*arguments(x), **kwargs)
-        return outputs, {_path(n): state[n][this.name] for n in names if _path(n) in slots}
+        return Ran(outputs, {_path(n): state[n][tracing.name] for n in names if _path(n) in slots})
 
 
 class _Average:
@@ -79,38 +93,38 @@ class _Average:
 
 
 def _batch_norm(
-    this: Pass,
+    tracing: Tracing,
     call: Callable[..., Any],
     layer: Any,
-    inputs: Any,
+    inputs: Array,
     is_training: bool,
     test_local_stats: bool = False,
-    scale: Any = None,
-    offset: Any = None,
+    scale: Array | None = None,
+    offset: Array | None = None,
 ) -> Any:
     path, ndim = _path(layer.module_name), inputs.ndim
     reduced = set(range(ndim)) - {layer.channel_index % ndim} if layer.axis is None else layer.axis
     reduced = sorted(axis % ndim for axis in reduced)
     shape = tuple(size for axis, size in enumerate(inputs.shape) if axis not in reduced)
     live = bool(is_training or test_local_stats)
-    this.note(path, Call(live, False, shape, stats_dtype(inputs.dtype), one_pass=True))
-    slots = hk.get_state(this.name)
+    tracing.note(path, LayerCall(live, False, shape, stats_dtype(inputs.dtype), one_pass=True))
+    slots = hk.get_state(tracing.name)
     if not isinstance(slots, Slots):
         return call(inputs, False, False, scale, offset)
 
-    def run(training: bool, mean: _Average, var: _Average) -> Any:
+    def run(training: bool, mean: _Average, var: _Average) -> Array:
         axes = bound_axes(layer.cross_replica_axis) or None
         with temporarily(layer, mean_ema=mean, var_ema=var, cross_replica_axis=axes):
             return call(inputs, training, False, scale, offset)
 
-    def capture() -> tuple[Any, LayerStats]:
+    def capture() -> tuple[Array, LayerStats]:
         mean, var = _Average(), _Average()
         y = run(True, mean, var)
         return y, LayerStats(mean.average, jnp.maximum(var.average, 0))  # Rounding can pass 0.
 
-    def replay(stats: LayerStats) -> Any:
+    def replay(stats: LayerStats) -> Array:
         return run(False, *(_Average(jnp.expand_dims(part, reduced)) for part in stats))
 
-    y, slots = this.normalize(slots, capture, replay)
-    hk.set_state(this.name, slots)
+    y, slots = tracing.normalize(slots, capture, replay)
+    hk.set_state(tracing.name, slots)
     return y

@@ -2,17 +2,26 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from flax import errors, traverse_util
+from jaxtyping import Array
 
+from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
-from mcbn_jax.adapters._hooks import Call, Pass, arguments, bound_axes, stats_dtype, temporarily
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran
+from mcbn_jax.adapters._hooks import (
+    LayerCall,
+    Tracing,
+    arguments,
+    bound_axes,
+    stats_dtype,
+    temporarily,
+)
 from mcbn_jax.adapters._plan import refusal, still_random
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
@@ -23,7 +32,12 @@ _BASE_CALL = inspect.unwrap(nn.BatchNorm.__call__)
 
 class Linen(Adapter):
     def __init__(
-        self, module: Any, method: Any, train_kwargs: Kwargs, eval_kwargs: Kwargs, layers: Layers
+        self,
+        module: nn.Module,
+        method: str | Callable[..., Outputs] | None,
+        train_kwargs: Kwargs,
+        eval_kwargs: Kwargs,
+        layers: Layers,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(
@@ -54,9 +68,7 @@ class Linen(Adapter):
             (attributes if is_field else kwargs)[name] = value
         return module.clone(**attributes), kwargs
 
-    def run(
-        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
-    ) -> tuple[Any, dict[str, Slots]]:
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
         if not isinstance(params, Mapping):
             raise ModelError(_needs_variables(f"is a {type(params).__name__}"))
         variables = dict(params) if {"params", _STATS} & set(params) else {"params": params}
@@ -64,15 +76,17 @@ class Linen(Adapter):
         means = {"/".join(keys[:-1]): keys for keys in stored if "mean" in keys[-1]}
         shapes = {path: nn.meta.unbox(stored[keys]).shape for path, keys in means.items()}
         # Each layer has a name of its own, or `nn.jit` would trace only the first of like blocks.
-        places = {p: (*keys[:-1], f"{this.name}_{i}") for i, (p, keys) in enumerate(means.items())}
+        places = {
+            p: (*keys[:-1], f"{tracing.name}_{i}") for i, (p, keys) in enumerate(means.items())
+        }
         added = {place: slots.get(p, jnp.zeros(shapes[p])) for p, place in places.items()}
         variables[_STATS] = traverse_util.unflatten_dict(stored | added)
 
-        interceptor = _Interceptor(this, shapes, {p: place[-1] for p, place in places.items()})
+        interceptor = _Interceptor(tracing, shapes, {p: place[-1] for p, place in places.items()})
         with nn.intercept_methods(interceptor):
-            outputs, updated = self._apply(variables, x, this)
+            outputs, updated = self._apply(variables, x, tracing)
         variances = {"/".join(keys[:-1]) for keys in stored if "var" in keys[-1]}
-        for path in sorted((interceptor.visited & variances & set(means)) - set(this.seen)):
+        for path in sorted((interceptor.visited & variances & set(means)) - set(tracing.seen)):
             if self.selects(path):
                 raise refusal(
                     path,
@@ -80,12 +94,12 @@ class Linen(Adapter):
                     "Wrap the model with `from_functions`",
                 )
         state = traverse_util.flatten_dict(dict(updated.get(_STATS, {})))
-        return outputs, {path: state[places[path]] for path in slots}
+        return Ran(outputs, {path: state[places[path]] for path in slots})
 
-    def _apply(self, variables: dict[str, Any], x: Any, this: Pass) -> Any:
-        module, kwargs = self._configured(this.training)
-        mutable: Any = nn.DenyList("params") if this.training else [_STATS]
-        rngs = {"params": this.key, "dropout": this.key} if this.training else {}
+    def _apply(self, variables: Params, x: Inputs, tracing: Tracing) -> tuple[Outputs, PyTree]:
+        module, kwargs = self._configured(tracing.training)
+        mutable: Any = nn.DenyList("params") if tracing.training else [_STATS]
+        rngs = {"params": tracing.key, "dropout": tracing.key} if tracing.training else {}
         while True:
             try:
                 return module.apply(
@@ -98,11 +112,11 @@ class Linen(Adapter):
                 )
             except errors.InvalidRngError as error:
                 stream = re.search(r'PRNG for "(.+?)"', str(error))
-                if not this.training:
+                if not tracing.training:
                     raise still_random() from error
                 if not stream or stream[1] in rngs:
                     raise
-                rngs[stream[1]] = this.key
+                rngs[stream[1]] = tracing.key
 
 
 def _needs_variables(cause: str) -> str:
@@ -113,8 +127,8 @@ def _needs_variables(cause: str) -> str:
 
 
 class _Interceptor:
-    def __init__(self, this: Pass, shapes: dict[str, Any], names: dict[str, str]) -> None:
-        self.this, self.shapes, self.names = this, shapes, names
+    def __init__(self, tracing: Tracing, shapes: dict[str, Shape], names: dict[str, str]) -> None:
+        self.tracing, self.shapes, self.names = tracing, shapes, names
         self.visited: set[str] = set()
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -125,49 +139,51 @@ class _Interceptor:
             return self._batch_norm(call, module, *args, **kwargs)
         if context.method_name != "setup":
             self.visited.add("/".join(module.scope.path))
-        flags = {} if self.this.training else _flags.attribute_flags(module, training=False)
+        flags = {} if self.tracing.training else _flags.attribute_flags(module, training=False)
         with temporarily(module, **flags):
             return call(*args, **kwargs)
 
     def _batch_norm(
         self,
         call: Callable[..., Any],
-        layer: Any,
-        x: Any,
+        layer: nn.BatchNorm,
+        x: Array,
         use_running_average: bool | None = None,
         *,
-        mask: Any = None,
+        mask: Array | None = None,
     ) -> Any:
-        this, scope, path = self.this, layer.scope, "/".join(layer.scope.path)
+        tracing, scope, path = self.tracing, layer.scope, "/".join(layer.scope.path)
         if path not in self.shapes:
             raise ModelError(_needs_variables(f"has no batch_stats for layer {path!r}"))
         frozen = layer.use_running_average if use_running_average is None else use_running_average
         dtype = stats_dtype(x.dtype if layer.dtype is None else layer.dtype)
-        this.note(
+        tracing.note(
             path,
-            Call(not frozen, mask is not None, self.shapes[path], dtype, layer.use_fast_variance),
+            LayerCall(
+                not frozen, mask is not None, self.shapes[path], dtype, layer.use_fast_variance
+            ),
         )
 
-        def run(running: bool, **attributes: Any) -> Any:
+        def run(running: bool, **attributes: object) -> Array:
             axes = bound_axes(layer.axis_name) or None
             with temporarily(layer, use_running_average=None, axis_name=axes, **attributes):
                 return call(x, running, mask=mask)
 
         slots = scope.get_variable(_STATS, self.names[path])
         if not isinstance(slots, Slots):
-            return run(bool(frozen) or not this.training)
+            return run(bool(frozen) or not tracing.training)
 
-        def swap(stats: Any) -> LayerStats:
+        def swap(stats: Iterable[Array]) -> LayerStats:
             held = LayerStats(*(scope.get_variable(_STATS, name) for name in LayerStats._fields))
             for name, value in zip(LayerStats._fields, stats, strict=True):
                 scope.put_variable(_STATS, name, value)
             return held
 
-        def capture() -> tuple[Any, LayerStats]:
+        def capture() -> tuple[Array, LayerStats]:
             running = swap([jnp.zeros(slots.calls.shape, dtype)] * 2)  # 0 * inf would be NaN.
             return run(False, momentum=0.0), swap(running)
 
-        def replay(stats: LayerStats) -> Any:
+        def replay(stats: LayerStats) -> Array:
             running = swap(stats)
             y = run(True, force_float32_reductions=True)
             swap(running)
@@ -175,6 +191,6 @@ class _Interceptor:
 
         if not scope.is_mutable_collection(_STATS):
             raise refusal(path, "is under a transform that makes its batch_stats read-only")
-        y, slots = this.normalize(slots, capture, replay)
+        y, slots = tracing.normalize(slots, capture, replay)
         scope.put_variable(_STATS, self.names[path], slots)
         return y

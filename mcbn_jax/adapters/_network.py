@@ -1,25 +1,25 @@
 """Turns an adapter into a `Network`: capture, and replay."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax.adapters._base import Adapter
-from mcbn_jax.adapters._hooks import Pass
+from mcbn_jax.adapters._hooks import Tracing
 from mcbn_jax.adapters._plan import Plan, plan_for
 from mcbn_jax.adapters._slots import Slots, key_for
 from mcbn_jax.network import LayerStats, Network, Stats
 
 
-def _on_device(rows: Any, name: str) -> Any:
+def _on_device(rows: Inputs, name: str) -> Inputs:
     return jax.tree.map(jnp.asarray, as_rows(rows, name)[0])
 
 
-def capture(adapter: Adapter, params: Any, batch: Any) -> tuple[Any, Stats]:
+def capture(adapter: Adapter, params: Params, batch: Inputs) -> tuple[Outputs, Stats]:
     """The framework's own batch-mode outputs with dropout off, and the statistics they used."""
     batch = _on_device(batch, "batch")
     plan = plan_for(adapter, params, batch)
@@ -27,7 +27,7 @@ def capture(adapter: Adapter, params: Any, batch: Any) -> tuple[Any, Stats]:
         path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])
         for path, call in plan.stochastic.items()
     }
-    outputs, slots = adapter.run(params, batch, Pass("capture", jax.random.key(0)), slots)
+    outputs, slots = adapter.run(params, batch, Tracing("capture", jax.random.key(0)), slots)
     return outputs, {
         key_for(path, i): LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
         for path, count in plan.num_calls.items()
@@ -50,7 +50,7 @@ class Capture:
 
     adapter: Adapter
 
-    def __call__(self, params: Any, batch: Any) -> Stats:
+    def __call__(self, params: Params, batch: Inputs) -> Stats:
         return capture(self.adapter, params, batch)[1]
 
     def __repr__(self) -> str:
@@ -63,7 +63,7 @@ class Replay:
 
     adapter: Adapter
 
-    def __call__(self, params: Any, stats: Stats, x: Any) -> Any:
+    def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
         x = _on_device(x, "x")
         plan = plan_for(self.adapter, params, x)
         stats = as_stats(stats)
@@ -74,7 +74,7 @@ class Replay:
             )
             for path, call in plan.stochastic.items()
         }
-        return self.adapter.run(params, x, Pass("replay", jax.random.key(0)), slots)[0]
+        return self.adapter.run(params, x, Tracing("replay", jax.random.key(0)), slots).outputs
 
     def __repr__(self) -> str:
         return f"<{type(self.adapter).__name__} replay>"

@@ -6,13 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array
 
+from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran
 from mcbn_jax.adapters._hooks import (
-    Call,
-    Pass,
+    LayerCall,
+    Tracing,
     arguments,
     bound_axes,
     stats_dtype,
@@ -26,12 +28,12 @@ from mcbn_jax.network import LayerStats
 _SLOTS = tuple(f"mcbn_{name}" for name in Slots._fields)
 
 
-def snapshot(state: Any) -> Any:
+def snapshot(state: Params) -> Params:
     """The same arrays in new Variables. `nnx.split` and `nnx.merge` share the user's."""
     return jax.tree.map(lambda leaf: leaf, state)
 
 
-def _modules(model: Any) -> dict[str, Any]:
+def _modules(model: nnx.Module) -> dict[str, nnx.Module]:
     nodes = nnx.iter_graph(model)
     return {"/".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Module)}
 
@@ -61,18 +63,16 @@ class NNX(Adapter):
         if not any(isinstance(module, nnx.BatchNorm) for module in modules.values()):
             raise no_batch_norm()
 
-    def run(
-        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots]
-    ) -> tuple[Any, dict[str, Slots]]:
-        result = self._run(params, x, this, slots, everywhere=not this.training)
-        if this.training and not any(c.live for calls in this.seen.values() for c in calls):
-            this.seen.clear()  # Inner modules may hold flags of their own.
-            self._run(params, x, this, slots, everywhere=True)
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
+        result = self._run(params, x, tracing, slots, everywhere=not tracing.training)
+        if tracing.training and not any(c.live for calls in tracing.seen.values() for c in calls):
+            tracing.seen.clear()  # Inner modules may hold flags of their own.
+            self._run(params, x, tracing, slots, everywhere=True)
         return result
 
     def _run(
-        self, params: Any, x: Any, this: Pass, slots: dict[str, Slots], everywhere: bool
-    ) -> tuple[Any, dict[str, Slots]]:
+        self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots], everywhere: bool
+    ) -> Ran:
         try:
             model = nnx.merge(self.graphdef, snapshot(params))
         except (ValueError, TypeError, KeyError) as error:
@@ -89,34 +89,34 @@ class NNX(Adapter):
             for layer in norms.values():
                 layer.use_running_average = False
         for module in modules.values() if everywhere else [model]:
-            vars(module).update(_flags.attribute_flags(module, this.training))
-        if not this.training:
+            vars(module).update(_flags.attribute_flags(module, tracing.training))
+        if not tracing.training:
             model.eval()
 
         for path, layer in norms.items():
             object.__setattr__(layer, "__class__", with_hook(layer.__class__, _Hook))
-            layer.mcbn_tag = _Tag(this, path, layer.mean.shape)
+            layer.mcbn_tag = _Tag(tracing, path, layer.mean.shape)
             if path in slots:
                 for name, value in zip(_SLOTS, slots[path], strict=True):
                     setattr(layer, name, type(layer.mean)(value))
 
-        kwargs = _flags.call_flags(model.__call__, this.training) | self.kwargs[this.training]
+        kwargs = _flags.call_flags(model.__call__, tracing.training) | self.kwargs[tracing.training]
         rngs = _flags.parameters(model.__call__).get("rngs")
-        if rngs and "rngs" not in kwargs and (this.training or rngs.default is rngs.empty):
-            kwargs["rngs"] = nnx.Rngs(this.key)
+        if rngs and "rngs" not in kwargs and (tracing.training or rngs.default is rngs.empty):
+            kwargs["rngs"] = nnx.Rngs(tracing.key)
         outputs = model(*arguments(x), **kwargs)
-        return outputs, {path: _slots_of(norms[path]) for path in slots}
+        return Ran(outputs, {path: _slots_of(norms[path]) for path in slots})
 
 
-def _slots_of(layer: Any) -> Slots:
+def _slots_of(layer: nnx.BatchNorm) -> Slots:
     return Slots(*(getattr(layer, name)[...] for name in _SLOTS))
 
 
 @dataclass(frozen=True)
 class _Tag:
-    """Static, and equal to no other pass's, so that `nnx.jit` traces the layer anew."""
+    """Static, and equal to no other trace's, so that `nnx.jit` traces the layer anew."""
 
-    this: Pass
+    tracing: Tracing
     path: str
     shape: tuple[int, ...]
 
@@ -132,18 +132,22 @@ _with_gradient_of.defjvp(lambda primals, tangents: (_with_gradient_of(*primals),
 class _Hook(nnx.BatchNorm):
     mcbn_tag: _Tag
 
-    def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
-        this, call = self.mcbn_tag.this, super().__call__
+    def __call__(
+        self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
+    ) -> Any:
+        tracing, call = self.mcbn_tag.tracing, super().__call__
         frozen = self.use_running_average if use_running_average is None else use_running_average
         dtype = stats_dtype(x.dtype if self.dtype is None else self.dtype)
-        this.note(
+        tracing.note(
             self.mcbn_tag.path,
-            Call(not frozen, mask is not None, self.mcbn_tag.shape, dtype, self.use_fast_variance),
+            LayerCall(
+                not frozen, mask is not None, self.mcbn_tag.shape, dtype, self.use_fast_variance
+            ),
         )
         if not hasattr(self, _SLOTS[0]):
             return call(x, True, mask=mask)
 
-        def capture() -> tuple[Any, LayerStats]:
+        def capture() -> tuple[Array, LayerStats]:
             mean, var = (nnx.BatchStat(jnp.zeros(self.mean.shape, dtype)) for _ in range(2))
             axes = bound_axes(self.axis_name) or None
             with temporarily(self, mean=mean, var=var, momentum=0.0, axis_name=axes):
@@ -152,7 +156,7 @@ class _Hook(nnx.BatchNorm):
                 proxy = self._moments(x.astype(self.dtype or dtype).astype(dtype), mask)
             return y, _with_gradient_of(LayerStats(mean[...], var[...]), proxy)
 
-        def replay(stats: LayerStats) -> Any:
+        def replay(stats: LayerStats) -> Array:
             promote = self.promote_dtype
 
             def keep_stats(args: Any, **kwargs: Any) -> Any:
@@ -163,15 +167,15 @@ class _Hook(nnx.BatchNorm):
             with temporarily(self, promote_dtype=keep_stats):
                 return call(x, True, mask=mask)
 
-        y, slots = this.normalize(_slots_of(self), capture, replay)
+        y, slots = tracing.normalize(_slots_of(self), capture, replay)
         for name, value in zip(_SLOTS, slots, strict=True):
             getattr(self, name)[...] = value
         return y
 
-    def _moments(self, x: Any, mask: Any) -> LayerStats:
+    def _moments(self, x: Array, mask: Array | None) -> LayerStats:
         axes = tuple(i for i in range(x.ndim) if i != self.axis % x.ndim)
 
-        def average(values: Any) -> Any:
+        def average(values: Array) -> Array:
             mean = values.mean(axes, where=None if mask is None else mask.astype(bool))
             if self.axis_name is None:
                 return mean

@@ -1,29 +1,40 @@
 """Finds, by tracing alone, which layers are stochastic and how often each is called."""
 
 import functools
-from typing import Any, NamedTuple
+import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.interpreters import partial_eval
+from jaxtyping import Array
 
+from mcbn_jax._base import jax_internals
+from mcbn_jax._base.jax_internals import Body
+from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, Shapes
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters._base import Adapter
-from mcbn_jax.adapters._hooks import Call, Pass
+from mcbn_jax.adapters._hooks import LayerCall, Tracing
 from mcbn_jax.adapters._slots import Slots
 
 
 class Plan(NamedTuple):
-    stochastic: dict[str, Call]
+    """What is to be done with each layer of a model, by the layer's path.
+
+    Attributes:
+        stochastic: The layers whose statistics are drawn, and how the model calls them.
+        num_calls: How often it calls each of those.
+        frozen: The layers that keep their running statistics.
+    """
+
+    stochastic: dict[str, LayerCall]
     num_calls: dict[str, int]
     frozen: tuple[str, ...]
 
 
-def plan_for(adapter: Adapter, params: Any, x: Any) -> Plan:
+def plan_for(adapter: Adapter, params: Params, x: Inputs) -> Plan:
     """One plan serves any number of rows, so it is made for two, and cached."""
 
-    def abstract(leaf: Any, rows: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+    def abstract(leaf: AnyArray, rows: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
         kind = jax.typeof(leaf)
         return jax.ShapeDtypeStruct(rows + kind.shape[len(rows) :], kind.dtype)
 
@@ -34,7 +45,7 @@ def plan_for(adapter: Adapter, params: Any, x: Any) -> Plan:
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(adapter: Adapter, structure: Any, leaves: tuple[Any, ...]) -> Plan:
+def _plan(adapter: Adapter, structure: jax.tree_util.PyTreeDef, leaves: tuple[Shapes, ...]) -> Plan:
     params, x = jax.tree.unflatten(structure, leaves)
     seen = _discover(adapter, params, x)
     live = [path for path, calls in seen.items() if any(call.live for call in calls)]
@@ -50,7 +61,10 @@ def _plan(adapter: Adapter, structure: Any, leaves: tuple[Any, ...]) -> Plan:
     for path in stochastic:
         if not all(call.live for call in seen[path]):
             raise refusal(path, "uses batch statistics in some training calls but not in others")
-    num_calls, inferred = _rehearse(adapter, params, x, stochastic)
+    rehearsal = _rehearse(adapter, params, x, stochastic)
+    _refuse_randomness(rehearsal)
+    num_calls = _count_calls(rehearsal)
+    inferred = rehearsal.seen
     for path in stochastic:
         if {call.masked for call in seen[path]} != {call.masked for call in inferred[path]}:
             raise refusal(
@@ -66,11 +80,11 @@ def refusal(path: str, cause: str, remedy: str = "") -> ModelError:
     return ModelError(f"Layer {path!r} {cause}. {remedy} it out with `layers=`.")
 
 
-def _discover(adapter: Adapter, params: Any, x: Any) -> dict[str, list[Call]]:
-    seen: dict[str, list[Call]] = {}
+def _discover(adapter: Adapter, params: Params, x: Inputs) -> dict[str, list[LayerCall]]:
+    seen: dict[str, list[LayerCall]] = {}
 
-    def training_call(params: Any, x: Any) -> None:
-        adapter.run(params, x, Pass("discover", jax.random.key(0), seen), {})
+    def training_call(params: Params, x: Inputs) -> None:
+        adapter.run(params, x, Tracing("discover", jax.random.key(0), seen), {})
 
     jax.eval_shape(training_call, params, x)
     if not seen:
@@ -78,56 +92,68 @@ def _discover(adapter: Adapter, params: Any, x: Any) -> dict[str, list[Call]]:
     return seen
 
 
-def _rehearse(
-    adapter: Adapter, params: Any, x: Any, stochastic: dict[str, Call]
-) -> tuple[dict[str, int], dict[str, list[Call]]]:
-    """Traces the inference call, to count the layers' calls and to see that it is not random."""
-    seen: dict[str, list[Call]] = {}
+class _Rehearsal(NamedTuple):
+    """The inference call, traced with a counter in every stochastic layer.
 
-    def inference_call(key: Any, params: Any, x: Any) -> tuple[list[Any], Any]:
+    Attributes:
+        body: The traced call. It returns the counters, and then the model's outputs.
+        counted: The path of each counter's layer.
+        seen: The calls that the layers reported. One under `scan` is reported only once.
+    """
+
+    body: Body
+    counted: list[str]
+    seen: dict[str, list[LayerCall]]
+
+
+def _rehearse(
+    adapter: Adapter, params: Params, x: Inputs, stochastic: dict[str, LayerCall]
+) -> _Rehearsal:
+    seen: dict[str, list[LayerCall]] = {}
+
+    def inference_call(key: Array, params: Params, x: Inputs) -> tuple[list[Array], Outputs]:
         slots = {path: Slots.empty(call.shape, call.dtype, 1) for path, call in stochastic.items()}
-        outputs, slots = adapter.run(params, x, Pass("capture", key, seen), slots)
-        return [slots[path].calls for path in stochastic], outputs
+        ran = adapter.run(params, x, Tracing("capture", key, seen), slots)
+        return [ran.slots[path].calls for path in stochastic], ran.outputs
 
     key = jax.eval_shape(jax.random.key, 0)
-    program = jax.make_jaxpr(inference_call)(key, params, x)
-    outputs = np.arange(len(program.out_avals))
+    body = jax_internals.trace(inference_call, key, params, x).body
+    return _Rehearsal(body, list(stochastic), seen)
 
-    _, used = partial_eval.dce_jaxpr(program.jaxpr, (outputs >= len(stochastic)).tolist())
-    if any(
-        is_used and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        for is_used, leaf in zip(used, jax.tree.leaves((key, params, x)), strict=True)
-    ):
+
+def _refuse_randomness(rehearsal: _Rehearsal) -> None:
+    """The outputs may depend on no random key: neither on ours, nor on one in `params`."""
+    body = rehearsal.body
+    model_outputs = range(len(rehearsal.counted), len(body.outputs))
+    used = itertools.compress(body.inputs, body.inputs_behind(model_outputs))
+    if any(jnp.issubdtype(variable.aval.dtype, jax.dtypes.prng_key) for variable in used):
         raise still_random()
 
-    # A call under `scan` is traced once and run many times, so the counters are evaluated. With
-    # all else pruned that costs next to nothing, and works inside a caller's `jit`.
-    counters, used = partial_eval.dce_jaxpr(program.jaxpr, (outputs < len(stochastic)).tolist())
-    if any(used):
-        for i, path in enumerate(stochastic):
-            if any(partial_eval.dce_jaxpr(program.jaxpr, (outputs == i).tolist())[1]):
-                raise refusal(
-                    path,
-                    "is under a `cond` or `while_loop`, so its calls depend on the data",
-                    "Call it unconditionally",
-                )
-    with jax.core.eval_context():
-        counts = jax.jit(lambda: jax.core.eval_jaxpr(counters, _consts(counters, program)))()
+
+def _count_calls(rehearsal: _Rehearsal) -> dict[str, int]:
+    """Evaluates the counters, since a call under `scan` is traced once and run many times.
+
+    With all else pruned that costs next to nothing, and works inside a caller's `jit`.
+    """
+    body = rehearsal.body
+    counters = range(len(rehearsal.counted))
+    if any(body.inputs_behind(counters)):
+        culprit = next(i for i in counters if any(body.inputs_behind([i])))
+        raise refusal(
+            rehearsal.counted[culprit],
+            "is under a `cond` or `while_loop`, so its calls depend on the data",
+            "Call it unconditionally",
+        )
     num_calls = {}
-    for path, count in zip(stochastic, map(np.asarray, counts), strict=True):
-        if not count.min() or count.min() != count.max():
+    for path, counts in zip(rehearsal.counted, body.evaluate(counters), strict=True):
+        if not counts.min() or counts.min() != counts.max():  # A stacked layer has several.
             raise refusal(
                 path,
                 "is called in training, but the inference call skips it or drops its state",
                 "Have the model call it and carry its state in both",
             )
-        num_calls[path] = int(count.max())
-    return num_calls, seen
-
-
-def _consts(pruned: Any, program: Any) -> list[Any]:
-    values = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
-    return [values[var] for var in pruned.constvars]
+        num_calls[path] = int(counts.max())
+    return num_calls
 
 
 def still_random() -> ModelError:
