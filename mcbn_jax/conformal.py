@@ -6,13 +6,13 @@ exchangeable with the queries and were used for nothing else: no training, no τ
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import ArrayLike, Scalar
 from mcbn_jax._checks.settings import as_positive, check_level, per_output
 from mcbn_jax._checks.targets import pick
 from mcbn_jax.metrics._elements import check_kind, classification, regression
@@ -21,7 +21,9 @@ from mcbn_jax.predictions import ClassificationPrediction, Prediction, Regressio
 __all__ = ["fit", "interval", "label_sets"]
 
 
-def fit(prediction: Prediction, y: Any, *, level: float, where: Any = None) -> Float[Array, "..."]:
+def fit(
+    prediction: Prediction, y: ArrayLike, *, level: float, where: ArrayLike | None = None
+) -> Float[Array, "..."]:
     """The `ceil((n + 1) * level)`-th smallest of n calibration scores, or infinity if n is too few.
 
     The score is `|y - mean| / std` for regression, and `1 - probs[y]` for classification.
@@ -45,8 +47,8 @@ def fit(prediction: Prediction, y: Any, *, level: float, where: Any = None) -> F
         log_probs, labels, mask = classification(prediction, y, where)
         scores, width = _label_scores(pick(log_probs, labels)), 1
     else:
-        error, var, mask = regression(prediction, y, where)
-        scores = jnp.where(error == 0, 0 * var, jnp.abs(error) / jnp.sqrt(var))
+        elements = regression(prediction, y, where)
+        scores, mask = elements.distance, elements.mask
         width = scores.shape[-1] if scores.ndim > 1 else 1
     scores, mask = jnp.where(mask, scores, jnp.inf).reshape(-1, width), mask.reshape(-1, width)
     unknown = jnp.isnan(scores).any(0)
@@ -58,7 +60,7 @@ def fit(prediction: Prediction, y: Any, *, level: float, where: Any = None) -> F
     return threshold[0] if width == 1 else threshold
 
 
-def _rank(counts: Array, most: int, level: Any) -> Array:
+def _rank(counts: Array, most: int, level: float | Scalar) -> Array:
     """In exact arithmetic, since in floating point 0.07 * 100 is more than 7."""
     if not is_concrete(level):
         return jnp.ceil((counts + 1) * level * (1 - 2**-23)).astype(int)
@@ -74,7 +76,7 @@ def _label_scores(log_probs: Array) -> Array:
 
 
 def interval(
-    prediction: RegressionPrediction, threshold: Any
+    prediction: RegressionPrediction, threshold: ArrayLike
 ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
     """`mean ± threshold * std`, as `(low, high)`."""
     check_kind(prediction, RegressionPrediction)
@@ -84,7 +86,9 @@ def interval(
     return prediction.mean - half_width, prediction.mean + half_width
 
 
-def label_sets(prediction: ClassificationPrediction, threshold: Any) -> Bool[Array, "N ... C"]:
+def label_sets(
+    prediction: ClassificationPrediction, threshold: ArrayLike
+) -> Bool[Array, "N ... C"]:
     """The labels with `1 - probs <= threshold`. A set may be empty.
 
     `Bernoulli` gains a last axis for the labels 0 and 1. A NaN probability rules nothing out.

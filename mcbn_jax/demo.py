@@ -2,13 +2,18 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 import mcbn_jax as mcbn
+from mcbn_jax._base.types import Params
 from mcbn_jax._checks.extras import require
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BATCH_SIZE = 32
 _KNOWN_DIGITS = 7
@@ -20,7 +25,9 @@ def _split(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(x[rows], y[rows]) for rows in np.split(order, [len(x) // 2, 3 * len(x) // 4])]
 
 
-def _trained(model: Any, x: np.ndarray, y: np.ndarray, **recipe: Any) -> tuple[Any, Any, Any]:
+def _trained(
+    model: "mcbn.models.MLP", x: np.ndarray, y: np.ndarray, **recipe: Any
+) -> tuple[mcbn.Network, Params, mcbn.Stats]:
     train_key, draw_key = jax.random.split(jax.random.key(0))
     params, _ = mcbn.training.fit(train_key, model, x, y, batch_size=_BATCH_SIZE, **recipe)
     net = mcbn.from_linen(model)
@@ -28,7 +35,7 @@ def _trained(model: Any, x: np.ndarray, y: np.ndarray, **recipe: Any) -> tuple[A
     return net, params, stats
 
 
-def _curve(ax: Any) -> None:
+def _curve(ax: "Axes") -> None:
     rng = np.random.default_rng(0)
     x = rng.uniform(-2, 2, (400, 1))
     train, (x_val, y_val), _ = _split(x, np.sin(1.5 * x) + 0.25 * rng.normal(size=x.shape))
@@ -40,7 +47,7 @@ def _curve(ax: Any) -> None:
     ax.set_title("A 1-D problem, in and beyond the data")
 
 
-def _diabetes(datasets: Any, ax: Any) -> str:
+def _diabetes(datasets: ModuleType, ax: "Axes") -> str:
     (x, y), (x_val, y_val), (x_test, y_test) = _split(*datasets.load_diabetes(return_X_y=True))
     y_val, y_test, y = ((part - y.mean()) / y.std() for part in (y_val, y_test, y))
     x_val, x_test, x = ((part - x.mean(0)) / x.std(0) for part in (x_val, x_test, x))
@@ -58,7 +65,7 @@ def _diabetes(datasets: Any, ax: Any) -> str:
     )
 
 
-def _digits(datasets: Any, ax: Any) -> str:
+def _digits(datasets: ModuleType, ax: "Axes") -> str:
     images, labels = datasets.load_digits(return_X_y=True)
     (x, y), _, (x_test, y_test) = _split(images / 16, labels)
     seen, withheld = y < _KNOWN_DIGITS, y_test >= _KNOWN_DIGITS
@@ -68,7 +75,7 @@ def _digits(datasets: Any, ax: Any) -> str:
     information = np.asarray(prediction.mutual_information)
     auroc = mcbn.metrics.auroc(information, withheld)
     accuracy = mcbn.metrics.accuracy(prediction, y_test, where=~withheld)
-    bins = np.geomspace(1e-5, 1, 30)
+    bins = np.geomspace(1e-5, 1, 30).tolist()
     for rows, label in ((~withheld, "digits 0-6, trained on"), (withheld, "digits 7-9, withheld")):
         ax.hist(information[rows].clip(bins[0], bins[-1]), bins, alpha=0.6, label=label)
     ax.set(xscale="log", xlabel="mutual information (nats)", ylabel="test images")

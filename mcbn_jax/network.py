@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.types import Inputs, Outputs, Params
 
 
 class LayerStats(NamedTuple):
@@ -30,6 +31,9 @@ Stats: TypeAlias = dict[str, LayerStats]
 A key is the layer's path joined by `/`. Later calls of a shared layer add `#1`, `#2`, ...
 """
 
+_BatchStatsFn: TypeAlias = Callable[[Params, Inputs], Stats]
+_ApplyFn: TypeAlias = Callable[[Params, Stats, Inputs], Outputs]
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -44,13 +48,11 @@ class Network:
         apply: `(params, stats, x) -> outputs`, the inference pass under those statistics.
     """
 
-    batch_stats: Callable[[Any, Any], Stats]
-    apply: Callable[[Any, Stats, Any], Any]
+    batch_stats: _BatchStatsFn
+    apply: _ApplyFn
 
 
-def from_functions(
-    batch_stats: Callable[[Any, Any], Stats], apply: Callable[[Any, Stats, Any], Any]
-) -> Network:
+def from_functions(batch_stats: _BatchStatsFn, apply: _ApplyFn) -> Network:
     """Makes a `Network` from a model written in plain JAX.
 
     Define the functions once: a new closure is a new network, and compiles again.

@@ -1,7 +1,7 @@
 """Predictive distributions. Both are immutable pytrees."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
+from mcbn_jax._base.types import ArrayLike
 from mcbn_jax._checks.settings import check_level
 from mcbn_jax._checks.targets import as_labels, as_values, pick
 from mcbn_jax._math import densities
@@ -47,7 +48,7 @@ class RegressionPrediction:
         half_width = -ndtri((1 - level) / 2) * self.std
         return self.mean - half_width, self.mean + half_width
 
-    def log_prob(self, y: Any) -> Float[Array, "N ..."]:
+    def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log density of each target, output by output."""
         y, _ = as_values(y, self.mean.shape)
         return densities.normal_log_density(y - self.mean, self.var)
@@ -102,7 +103,7 @@ class ClassificationPrediction:
         """`entropy - expected_entropy`: the epistemic uncertainty."""
         return jnp.maximum(self.entropy - self.expected_entropy, 0)
 
-    def log_prob(self, y: Any) -> Float[Array, "N ..."]:
+    def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log probability of each label."""
         by_class = self._by_class
         return pick(by_class, as_labels(y, by_class.shape[:-1], by_class.shape[-1])[0])

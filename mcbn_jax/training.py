@@ -5,7 +5,7 @@ It needs the `train` extra.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,17 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm.auto import trange
 
-from mcbn_jax._base.pytrees import is_concrete, length
+from mcbn_jax._base.pytrees import is_concrete, length, take_rows
+from mcbn_jax._base.types import (
+    AnyArray,
+    ArrayLike,
+    Inputs,
+    Outputs,
+    Params,
+    PyTree,
+    Scalar,
+    Shapes,
+)
 from mcbn_jax._checks.extras import require
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
@@ -24,26 +34,52 @@ __all__ = ["fit"]
 
 optax = require("optax", "train")
 
-_LOSSES: dict[str, Callable[[Any, Array], Array]] = {
+_LOSSES: dict[str, Callable[[Outputs, Array], Array]] = {
     "squared_error": lambda outputs, y: 0.5 * (outputs - y) ** 2,
     "gaussian_nll": lambda outputs, y: -normal_log_density(y - outputs[0], outputs[1]),
     "cross_entropy": lambda outputs, y: -pick(jax.nn.log_softmax(outputs), y),
 }
+_STEPS_PER_CALL = 500
+
+
+class _Model(Protocol):
+    """As much of a linen module as training needs."""
+
+    @property
+    def init(self) -> Callable[..., Params]: ...
+    @property
+    def apply(self) -> Callable[..., Outputs]: ...
+
+
+class _State(NamedTuple):
+    variables: Params
+    adam: PyTree
+
+
+class _Job(NamedTuple):
+    """What stays the same throughout training. All of it is traced."""
+
+    key: PRNGKeyArray
+    x: Inputs
+    y: Array
+    l2: AnyArray
+    learning_rate: AnyArray
+    num_epochs: int
 
 
 def fit(
     key: PRNGKeyArray,
-    model: Any,
-    x: Any,
-    y: Any,
+    model: _Model,
+    x: Inputs,
+    y: ArrayLike,
     *,
     batch_size: int,
     num_epochs: int,
     loss: str = "squared_error",
-    l2: Any = 0.0,
-    learning_rate: Any = 3e-3,
+    l2: ArrayLike = 0.0,
+    learning_rate: ArrayLike = 3e-3,
     progress: bool = True,
-) -> tuple[Any, Float[Array, " num_epochs"]]:
+) -> tuple[Params, Float[Array, " num_epochs"]]:
     """Trains a linen model on `E_rows[loss] + l2 * Σ ||W||²`, with cosine-decayed Adam.
 
     Whole epochs are compiled, and each drops the rows that do not fill a batch. The key, the data,
@@ -82,18 +118,20 @@ def fit(
     )
     if batch_size > num_rows:
         raise ValueError(f"batch_size is {batch_size}, but x has only {num_rows} rows. Lower it.")
-    rates = as_positive(l2, "l2", zero=True), as_positive(learning_rate, "learning_rate")
+    l2 = as_positive(l2, "l2", zero=True)
+    learning_rate = as_positive(learning_rate, "learning_rate")
     x = jax.tree.map(jnp.asarray, x)
     init_key, key = jax.random.split(as_key(key))
     state = _initial_state(model, init_key, x)
-    y = _targets(jax.eval_shape(functools.partial(model.apply, train=False), state[0], x), y, loss)
+    outputs = jax.eval_shape(functools.partial(model.apply, train=False), state.variables, x)
+    job = _Job(key, x, _targets(outputs, y, loss), l2, learning_rate, num_epochs)
 
-    stride, losses = _epochs_per_call(num_rows // batch_size), []
+    stride = _epochs_per_call(num_rows // batch_size)
+    losses = []
     with trange(num_epochs, desc="training", unit="epoch", disable=not progress) as bar:
         for first in range(0, num_epochs, stride):
             count = min(stride, num_epochs - first)
-            span = (first, count, num_epochs)
-            state, part = _epochs(model, loss, batch_size, state, key, x, y, rates, span)
+            state, part = _epochs(model, loss, batch_size, job, state, first, count)
             losses.append(part)
             if progress and is_concrete(part):
                 bar.set_postfix(loss=f"{np.asarray(part)[count - 1]:.4f}", refresh=False)
@@ -101,74 +139,69 @@ def fit(
     history = jnp.concatenate(losses)[:num_epochs]
     if is_concrete(history) and not jnp.isfinite(history[-1]):
         raise ValueError("The loss is not finite. Look for NaN in x, or lower learning_rate.")
-    return state[0], history
+    return state.variables, history
 
 
 def _epochs_per_call(steps: int) -> int:
     """Short epochs share a call, so that its overhead does not show."""
-    return max(1, 500 // steps)
+    return max(1, _STEPS_PER_CALL // steps)
 
 
-def _targets(outputs: Any, y: Any, loss: str) -> Array:
+def _targets(outputs: Shapes, y: ArrayLike, loss: str) -> Array:
     if isinstance(outputs, tuple) != (loss == "gaussian_nll"):
         raise ValueError(
             f"loss={loss!r} does not suit the model's outputs. 'gaussian_nll' is the one for "
             "(mean, variance), and for nothing else."
         )
     shape = jax.tree.leaves(outputs)[0].shape
-    return (
-        as_labels(y, shape[:-1], shape[-1]) if loss == "cross_entropy" else as_values(y, shape)
-    )[0]
+    if loss == "cross_entropy":
+        return as_labels(y, shape[:-1], shape[-1]).values
+    return as_values(y, shape).values
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _initial_state(model: Any, key: PRNGKeyArray, x: Any) -> Any:
-    variables = model.init(key, jax.tree.map(lambda leaf: leaf[:2], x), train=False)
-    return variables, optax.scale_by_adam().init(variables["params"])
+def _initial_state(model: _Model, key: PRNGKeyArray, x: Inputs) -> _State:
+    variables = model.init(key, take_rows(x, slice(2)), train=False)
+    return _State(variables, optax.scale_by_adam().init(variables["params"]))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _epochs(
-    model: Any,
-    loss: str,
-    batch_size: int,
-    state: Any,
-    key: PRNGKeyArray,
-    x: Any,
-    y: Array,
-    rates: tuple[Array, Array],
-    span: tuple[int, int, int],
-) -> Any:
-    (l2, learning_rate), (first, count, num_epochs) = rates, span
-    steps = length(x) // batch_size
+    model: _Model, loss: str, batch_size: int, job: _Job, state: _State, first: int, count: int
+) -> tuple[_State, Array]:
+    """Runs `count` epochs from epoch `first`. Their losses come in an array of a fixed length."""
+    num_rows = length(job.x)
+    steps = num_rows // batch_size
 
-    def objective(weights: Any, variables: Any, rows: Array, key: PRNGKeyArray) -> Any:
+    def objective(
+        weights: PyTree, variables: Params, rows: Array, key: PRNGKeyArray
+    ) -> tuple[Scalar, PyTree]:
         outputs, updated = model.apply(
             {**variables, "params": weights},
-            jax.tree.map(lambda leaf: leaf[rows], x),
+            take_rows(job.x, rows),
             train=True,
             mutable="batch_stats",
             rngs={"dropout": key},
         )
         penalty = sum((w**2).sum() for w in jax.tree.leaves(weights) if w.ndim > 1)
-        return _LOSSES[loss](outputs, y[rows]).sum() / batch_size + l2 * penalty, updated
+        return _LOSSES[loss](outputs, job.y[rows]).sum() / batch_size + job.l2 * penalty, updated
 
-    def step(state: Any, batch: tuple[Array, PRNGKeyArray]) -> Any:
+    def step(state: _State, batch: tuple[Array, PRNGKeyArray]) -> tuple[_State, Scalar]:
         variables, adam = state
-        (value, updated), grads = jax.value_and_grad(objective, has_aux=True)(
-            variables["params"], variables, *batch
-        )
-        rate = learning_rate * (1 + jnp.cos(jnp.pi * adam.count / (steps * num_epochs))) / 2
+        weights = variables["params"]
+        differentiated = jax.value_and_grad(objective, has_aux=True)
+        (value, updated), grads = differentiated(weights, variables, *batch)
+        angle = jnp.pi * adam.count / (steps * job.num_epochs)
+        rate = job.learning_rate * (1 + jnp.cos(angle)) / 2
         updates, adam = optax.scale_by_adam().update(grads, adam)
-        weights = optax.apply_updates(
-            variables["params"], jax.tree.map(lambda u: -rate * u, updates)
-        )
-        return ({**variables, **updated, "params": weights}, adam), value
+        weights = optax.apply_updates(weights, jax.tree.map(lambda u: -rate * u, updates))
+        return _State({**variables, **updated, "params": weights}, adam), value
 
-    def epoch(i: Array, carry: Any) -> Any:
-        keys = jax.random.split(jax.random.fold_in(key, first + i), steps + 1)
-        rows = jax.random.permutation(keys[0], length(x))[: steps * batch_size]
-        state, values = jax.lax.scan(step, carry[0], (rows.reshape(steps, -1), keys[1:]))
-        return state, carry[1].at[i].set(values.mean())
+    def epoch(i: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+        state, losses = carry
+        keys = jax.random.split(jax.random.fold_in(job.key, first + i), steps + 1)
+        rows = jax.random.permutation(keys[0], num_rows)[: steps * batch_size]
+        state, values = jax.lax.scan(step, state, (rows.reshape(steps, -1), keys[1:]))
+        return state, losses.at[i].set(values.mean())
 
     return jax.lax.fori_loop(0, count, epoch, (state, jnp.zeros(_epochs_per_call(steps))))

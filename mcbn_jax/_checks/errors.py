@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from mcbn_jax._base.pytrees import shapes
+from mcbn_jax._base.types import Inputs
 from mcbn_jax.network import Network
 
 
@@ -20,7 +20,7 @@ def no_batch_norm() -> ModelError:
     )
 
 
-def check_network(net: Any) -> None:
+def check_network(net: object) -> None:
     if not isinstance(net, Network):
         raise TypeError(
             f"net must be a Network, but got {type(net).__name__}. Make one with "
@@ -28,7 +28,7 @@ def check_network(net: Any) -> None:
         )
 
 
-def missing_row_axis(name: str, rows: Any, symptom: str) -> ModelError:
+def missing_row_axis(name: str, rows: Inputs, symptom: str) -> ModelError:
     return ModelError(
         f"The model cannot take {name} of shape {shapes(rows)} as a batch of rows: {symptom} "
         f"{name} needs a leading row axis and the features that params were made for. For a "
@@ -37,7 +37,7 @@ def missing_row_axis(name: str, rows: Any, symptom: str) -> ModelError:
 
 
 @contextmanager
-def explained(name: str, rows: Any) -> Iterator[None]:
+def explained(name: str, rows: Inputs) -> Iterator[None]:
     """Says which input the model was traced on when it failed. Frameworks raise all kinds."""
     try:
         yield

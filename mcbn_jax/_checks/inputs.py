@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import is_concrete, shapes
-from mcbn_jax._base.types import AnyArray
+from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
 
 
 def as_array(value: Any, name: str) -> AnyArray:
@@ -38,13 +38,13 @@ def as_array(value: Any, name: str) -> AnyArray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def as_float(value: Any, name: str) -> Array:
+def as_float(value: ArrayLike, name: str) -> Array:
     """A JAX array of at least float32."""
     array = jnp.asarray(as_array(value, name))
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
-def _is_list_of_numbers(value: Any) -> bool:
+def _is_list_of_numbers(value: object) -> bool:
     if not isinstance(value, list):
         return False
     while isinstance(value, list | tuple) and value:
@@ -52,7 +52,7 @@ def _is_list_of_numbers(value: Any) -> bool:
     return isinstance(value, numbers.Number | np.generic | list)
 
 
-def as_rows(tree: Any, name: str) -> tuple[Any, int]:
+def as_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
     """A pytree of arrays that share a leading row axis, and the number of rows."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
     leaves = [as_array(leaf, name) for leaf in leaves]

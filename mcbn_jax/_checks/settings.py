@@ -1,7 +1,6 @@
 """Reading what is not data: counts, keys, positive numbers and levels."""
 
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import AnyArray, Shape
+from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.inputs import as_array
 
 
-def as_count(value: Any, name: str, minimum: int = 1, why: str = "") -> int:
+def as_count(value: int, name: str, minimum: int = 1, why: str = "") -> int:
     if not is_concrete(value):
         raise TypeError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -24,7 +23,7 @@ def as_count(value: Any, name: str, minimum: int = 1, why: str = "") -> int:
     return count
 
 
-def as_key(key: Any) -> PRNGKeyArray:
+def as_key(key: PRNGKeyArray) -> PRNGKeyArray:
     dtype = getattr(key, "dtype", None)
     if dtype == jnp.uint32 and key.ndim == 1:
         return jax.random.wrap_key_data(key)
@@ -36,23 +35,25 @@ def as_key(key: Any) -> PRNGKeyArray:
     )
 
 
-def as_positive(value: Any, name: str, *, zero: bool = False, infinite: bool = False) -> AnyArray:
+def as_positive(
+    value: ArrayLike, name: str, *, zero: bool = False, infinite: bool = False
+) -> AnyArray:
     """A float array of one fixed dtype, so that a new value never recompiles."""
     array, dtype = as_array(value, name), jax.dtypes.canonicalize_dtype(float)
     if is_concrete(array):
         host = np.asarray(array, dtype)
         if not np.all((host >= 0 if zero else host > 0) & (infinite | np.isfinite(host))):
             wanted = ("zero or " if zero else "") + "positive" + ("" if infinite else " and finite")
-            raise ValueError(f"{name} must be {wanted}, but got {value}.")
+            raise ValueError(f"{name} must be {wanted}, but got {value!s}.")
         is_settled = isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type
         return array if is_settled else host
     array = jnp.asarray(array, dtype)
     return jnp.where(array >= 0 if zero else array > 0, array, jnp.nan)
 
 
-def check_level(level: Any) -> None:
+def check_level(level: ArrayLike) -> None:
     if is_concrete(level) and not np.all((np.asarray(level) > 0) & (np.asarray(level) < 1)):
-        raise ValueError(f"level must lie between 0 and 1, but got {level}. For 90% pass 0.9.")
+        raise ValueError(f"level must lie between 0 and 1, but got {level!s}. For 90% pass 0.9.")
 
 
 def per_output(value: AnyArray, name: str, shape: Shape) -> Array:

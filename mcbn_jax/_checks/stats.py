@@ -1,14 +1,14 @@
 """Reading statistics: those of one batch, and sets of draws."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from mcbn_jax._base.pytrees import length
+from mcbn_jax._base.types import PyTree, Shape
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.network import LayerStats, Stats
 
 
-def as_stats(stats: Any, name: str = "stats") -> Stats:
+def as_stats(stats: PyTree, name: str = "stats") -> Stats:
     """`Stats`, also from the nested dicts that a checkpoint gives back without a template."""
     if isinstance(stats, Mapping) and not stats:
         raise no_batch_norm()
@@ -28,7 +28,7 @@ def as_stats(stats: Any, name: str = "stats") -> Stats:
     )
 
 
-def as_draws(stats: Any) -> tuple[Stats, int]:
+def as_draws(stats: PyTree) -> tuple[Stats, int]:
     """A set of draws, and their number."""
     stats = as_stats(stats)
     lengths = {layer.mean.shape[:1] for layer in stats.values()}
@@ -43,7 +43,7 @@ def as_draws(stats: Any) -> tuple[Stats, int]:
     return stats, length(stats)
 
 
-def check_layers(given: dict[str, Any], wanted: dict[str, Any]) -> None:
+def check_layers(given: dict[str, Shape], wanted: dict[str, Shape]) -> None:
     """Compares each layer's shape in one draw with what the network needs."""
     if given != wanted:
         key = min(key for key in given | wanted if given.get(key) != wanted.get(key))

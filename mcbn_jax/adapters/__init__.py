@@ -6,7 +6,7 @@ training-mode output on `b` with dropout off, and the user's model is left as it
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters import _flags
 from mcbn_jax.adapters._base import Adapter, Layers, Ran
@@ -97,11 +97,11 @@ class Equinox(Adapter):
         if "key" in _flags.parameters(model.__call__):
             kwargs["key"] = tracing.key
 
-        def one_row(row: Inputs) -> Ran:
+        def one_row(row: Inputs) -> tuple[Outputs, dict[str, Slots]]:
             outputs, state = model(*arguments(row), _state_of(values), **kwargs)
-            return Ran(outputs, {path: state.get(index) for path, index in indices.items()})
+            return outputs, {path: state.get(index) for path, index in indices.items()}
 
-        return jax.vmap(one_row, out_axes=Ran(0, None), axis_name=_ROWS)(x)
+        return Ran(*jax.vmap(one_row, out_axes=(0, None), axis_name=_ROWS)(x))
 
 
 class _Wrapper(eqx.nn.StatefulLayer):

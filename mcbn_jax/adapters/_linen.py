@@ -57,7 +57,7 @@ class Linen(Adapter):
         function = getattr(type(module), method) if isinstance(method, str) else method
         signature = _flags.parameters(function)
         kwargs = _flags.call_flags(function, training)
-        attributes = _flags.attribute_flags(module, training)
+        attributes: dict[str, Any] = _flags.attribute_flags(module, training)
         for name, value in _flags.FLAGS.items():
             if name in attributes and name in kwargs and signature[name].default is None:
                 del kwargs[name]  # `nn.merge_param` refuses a flag that is given twice.
@@ -146,7 +146,7 @@ class _Interceptor:
     def _batch_norm(
         self,
         call: Callable[..., Any],
-        layer: nn.BatchNorm,
+        layer: Any,
         x: Array,
         use_running_average: bool | None = None,
         *,

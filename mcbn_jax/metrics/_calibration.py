@@ -1,6 +1,6 @@
 """Whether stated probabilities come true."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,17 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.display import named_tuple
-from mcbn_jax._base.types import Scalar
+from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean, pick
 from mcbn_jax.metrics._elements import check_kind, classification, hits, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
+_Interval: TypeAlias = tuple[ArrayLike, ArrayLike]
 
-def _as_interval(interval: Any) -> tuple[Array, Array]:
+
+def _as_interval(interval: object) -> tuple[Array, Array]:
     if not isinstance(interval, tuple) or len(interval) != 2:
         raise TypeError(
             f"Expected an interval (low, high), but got {type(interval).__name__}. Pass "
@@ -28,7 +30,9 @@ def _as_interval(interval: Any) -> tuple[Array, Array]:
     return low, high
 
 
-def coverage(region: Any, y: Any, *, where: Any = None) -> Scalar:
+def coverage(
+    region: _Interval | AnyArray, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """The share of targets inside an interval `(low, high)`, or in boolean label sets.
 
     Examples:
@@ -45,7 +49,7 @@ def coverage(region: Any, y: Any, *, where: Any = None) -> Scalar:
     return masked_mean(jnp.where(unknown, jnp.nan, (low <= y) & (y <= high)), mask)
 
 
-def interval_width(interval: Any, *, where: Any = None) -> Scalar:
+def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Scalar:
     """The mean width of an interval `(low, high)`."""
     low, high = _as_interval(interval)
     return masked_mean(high - low, as_mask(where, low.shape))
@@ -69,7 +73,7 @@ class Reliability(NamedTuple):
 
 
 def reliability(
-    prediction: Prediction, y: Any, *, num_bins: int = 15, where: Any = None
+    prediction: Prediction, y: ArrayLike, *, num_bins: int = 15, where: ArrayLike | None = None
 ) -> Reliability:
     """What was promised against what came true.
 
@@ -78,8 +82,8 @@ def reliability(
     """
     num_bins = as_count(num_bins, "num_bins")
     if not isinstance(prediction, ClassificationPrediction):
-        error, var, mask = regression(prediction, y, where)
-        distance = jnp.where(error == 0, 0 * var, jnp.abs(error) / jnp.sqrt(var))
+        elements = regression(prediction, y, where)
+        distance, mask = elements.distance, elements.mask
         levels = jnp.arange(1, num_bins + 1) / (num_bins + 1)
         observed = jax.lax.map(
             lambda z: masked_mean(jnp.where(jnp.isnan(distance), jnp.nan, distance <= z), mask),
@@ -107,7 +111,11 @@ def _mean_gap(curve: Reliability) -> Scalar:
 
 
 def ece(
-    prediction: ClassificationPrediction, y: Any, *, num_bins: int = 15, where: Any = None
+    prediction: ClassificationPrediction,
+    y: ArrayLike,
+    *,
+    num_bins: int = 15,
+    where: ArrayLike | None = None,
 ) -> Scalar:
     """The expected calibration error: `Σ_bins share * |accuracy - confidence|`.
 
@@ -118,7 +126,11 @@ def ece(
 
 
 def calibration_error(
-    prediction: RegressionPrediction, y: Any, *, num_bins: int = 19, where: Any = None
+    prediction: RegressionPrediction,
+    y: ArrayLike,
+    *,
+    num_bins: int = 19,
+    where: ArrayLike | None = None,
 ) -> Scalar:
     """The mean of `|coverage - level|` over central intervals, by default of 5%, 10%, ..., 95%."""
     check_kind(prediction, RegressionPrediction)

@@ -1,35 +1,60 @@
 """A prediction and its targets as aligned elements. What is masked is replaced, even for `grad`."""
 
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
+from mcbn_jax._base.types import ArrayLike
 from mcbn_jax._checks.targets import as_labels, as_values
-from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+
+_Kind = TypeVar("_Kind", bound=Prediction)
 
 
-def check_kind(prediction: Any, kind: type, name: str = "prediction") -> None:
+class RegressionElements(NamedTuple):
+    """Each target less its predictive mean, the predictive variance, and whether it counts."""
+
+    error: Float[Array, "..."]
+    var: Float[Array, "..."]
+    mask: Bool[Array, "..."]
+
+    @property
+    def distance(self) -> Float[Array, "..."]:
+        """`|error| / std`. An exact hit is 0 even without variance, unless that is NaN."""
+        return jnp.where(self.error == 0, 0 * self.var, jnp.abs(self.error) / jnp.sqrt(self.var))
+
+
+class ClassificationElements(NamedTuple):
+    """Log probabilities with a class axis, each label, and whether it counts."""
+
+    log_probs: Float[Array, "... C"]
+    labels: Int[Array, "..."]
+    mask: Bool[Array, "..."]
+
+
+def check_kind(prediction: object, kind: type[_Kind], name: str = "prediction") -> _Kind:
     if not isinstance(prediction, kind):
         raise TypeError(
             f"{name} must be a {kind.__name__} here, but got {type(prediction).__name__}. Make "
             "one with `predict` or `summarize`, and use a metric for its task."
         )
+    return prediction
 
 
-def regression(prediction: Any, y: Any, where: Any) -> tuple[Array, Array, Array]:
-    """Errors, predictive variances and the mask."""
-    check_kind(prediction, RegressionPrediction)
-    y, mask = as_values(y, prediction.mean.shape, where)
-    return jnp.where(mask, y - prediction.mean, 0), jnp.where(mask, prediction.var, 1), mask
+def regression(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -> RegressionElements:
+    prediction = check_kind(prediction, RegressionPrediction)
+    targets, mask = as_values(y, prediction.mean.shape, where)
+    error = jnp.where(mask, targets - prediction.mean, 0)
+    return RegressionElements(error, jnp.where(mask, prediction.var, 1), mask)
 
 
-def classification(prediction: Any, y: Any, where: Any) -> tuple[Array, Array, Array]:
-    """Log probabilities with a class axis, labels and the mask."""
-    check_kind(prediction, ClassificationPrediction)
-    log_probs = prediction._by_class
+def classification(
+    prediction: Prediction, y: ArrayLike, where: ArrayLike | None
+) -> ClassificationElements:
+    log_probs = check_kind(prediction, ClassificationPrediction)._by_class
     labels, mask = as_labels(y, log_probs.shape[:-1], log_probs.shape[-1], where)
-    return jnp.where(mask[..., None], log_probs, 0), labels, mask
+    return ClassificationElements(jnp.where(mask[..., None], log_probs, 0), labels, mask)
 
 
 def hits(log_probs: Array, labels: Array) -> Array:

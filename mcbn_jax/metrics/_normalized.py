@@ -1,11 +1,10 @@
 """The paper's normalized scores: 0% for a constant variance, 100% for the best at each point."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 
-from mcbn_jax._base.types import Scalar
+from mcbn_jax._base.types import ArrayLike, Scalar
 from mcbn_jax._checks.targets import masked_mean
 from mcbn_jax._fitting import variances
 from mcbn_jax._math import densities
@@ -18,10 +17,10 @@ from mcbn_jax.predictions import RegressionPrediction
 def constant_baseline(
     prediction: RegressionPrediction,
     val_prediction: RegressionPrediction,
-    y_val: Any,
+    y_val: ArrayLike,
     *,
     objective: str = "crps",
-    where: Any = None,
+    where: ArrayLike | None = None,
 ) -> RegressionPrediction:
     """The paper's CUBN: the mean of `prediction`, with one variance for each output.
 
@@ -45,14 +44,16 @@ def constant_baseline(
     return RegressionPrediction(mean, jnp.zeros_like(mean), jnp.broadcast_to(noise, mean.shape))
 
 
-def optimal_crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scalar:
+def optimal_crps(
+    prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """The CRPS if each error e had its best variance, `e² / ln 2`. That is `0.5949 |e|`."""
     error, _, mask = regression(prediction, y, where)
     return masked_mean(jnp.abs(error), mask) * math.erf(math.sqrt(math.log(2) / 2))
 
 
 def optimal_log_likelihood(
-    prediction: RegressionPrediction, y: Any, *, where: Any = None
+    prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
     """The log-likelihood if each error e had its best variance, `e²`.
 
@@ -66,7 +67,11 @@ def optimal_log_likelihood(
 
 
 def normalized_crps(
-    prediction: RegressionPrediction, baseline: RegressionPrediction, y: Any, *, where: Any = None
+    prediction: RegressionPrediction,
+    baseline: RegressionPrediction,
+    y: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
 ) -> Scalar:
     """`100 * (crps - baseline's) / (optimal - baseline's)`, on the means. Higher is better.
 
@@ -78,7 +83,11 @@ def normalized_crps(
 
 
 def normalized_log_likelihood(
-    prediction: RegressionPrediction, baseline: RegressionPrediction, y: Any, *, where: Any = None
+    prediction: RegressionPrediction,
+    baseline: RegressionPrediction,
+    y: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
 ) -> Scalar:
     """Like `normalized_crps`, for the log-likelihood of one Gaussian."""
     check_kind(baseline, RegressionPrediction, "baseline")

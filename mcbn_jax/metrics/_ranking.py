@@ -1,14 +1,12 @@
 """How well an uncertainty ranks the elements. Ties count as broken at random."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import Scalar
+from mcbn_jax._base.types import ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean
 
@@ -23,7 +21,9 @@ def _unless_nan(result: Array, scores: Array, mask: Array) -> Array:
     return jnp.where((jnp.isnan(scores) & mask).any(), jnp.nan, result)
 
 
-def _risks(uncertainty: Any, losses: Any, where: Any) -> tuple[Array, Array]:
+def _risks(
+    uncertainty: ArrayLike, losses: ArrayLike, where: ArrayLike | None
+) -> tuple[Array, Array]:
     uncertainty = as_float(uncertainty, "uncertainty")
     losses, mask = as_values(losses, uncertainty.shape, where, "losses")
     keys, losses, count = _ranked(uncertainty, losses, mask)
@@ -35,7 +35,7 @@ def _risks(uncertainty: Any, losses: Any, where: Any) -> tuple[Array, Array]:
 
 
 def risk_coverage(
-    uncertainty: Any, losses: Any, *, where: Any = None
+    uncertainty: ArrayLike, losses: ArrayLike, *, where: ArrayLike | None = None
 ) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
     """`(coverage, risk)`: the mean loss of the k least uncertain elements, for every k.
 
@@ -58,13 +58,13 @@ def risk_coverage(
     return jnp.arange(1, count + 1) / count, risk[:count]
 
 
-def aurc(uncertainty: Any, losses: Any, *, where: Any = None) -> Scalar:
+def aurc(uncertainty: ArrayLike, losses: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
     """The area under `risk_coverage`: the mean of its risks. Lower is better."""
     risk, count = _risks(uncertainty, losses, where)
     return masked_mean(risk, jnp.arange(len(risk)) < count)
 
 
-def auroc(scores: Any, positive: Any, *, where: Any = None) -> Scalar:
+def auroc(scores: ArrayLike, positive: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
     """The chance that a positive element has a higher score than a negative one.
 
     Args:

@@ -1,7 +1,5 @@
 """Errors and proper scoring rules."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
@@ -13,13 +11,17 @@ from mcbn_jax.metrics._elements import classification, hits, regression
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 
-def rmse(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scalar:
+def rmse(
+    prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """The root mean squared error of the predictive mean."""
     error, _, mask = regression(prediction, y, where)
     return jnp.sqrt(masked_mean(error**2, mask))
 
 
-def crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scalar:
+def crps(
+    prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """The continuous ranked probability score of one Gaussian, in y's units. Lower is better.
 
     With `z = (y - mean) / std` it is `std * (z * (2 Φ(z) - 1) + 2 φ(z) - 1 / sqrt(π))`.
@@ -33,7 +35,9 @@ def crps(prediction: RegressionPrediction, y: Any, *, where: Any = None) -> Scal
     return masked_mean(densities.normal_crps(error, var), mask)
 
 
-def log_likelihood(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
+def log_likelihood(
+    prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """The mean of `prediction.log_prob(y)`: for regression, under one Gaussian."""
     if isinstance(prediction, ClassificationPrediction):
         log_probs, labels, mask = classification(prediction, y, where)
@@ -42,7 +46,7 @@ def log_likelihood(prediction: Prediction, y: Any, *, where: Any = None) -> Scal
     return masked_mean(densities.normal_log_density(error, var), mask)
 
 
-def nll(prediction: Prediction, y: Any, *, where: Any = None) -> Scalar:
+def nll(prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
     """The negative of `log_likelihood`."""
     return -log_likelihood(prediction, y, where=where)
 
@@ -58,13 +62,17 @@ def mixture_log_likelihood(
     return masked_mean(*likelihood._mixture_log_probs(samples, y, where))
 
 
-def accuracy(prediction: ClassificationPrediction, y: Any, *, where: Any = None) -> Scalar:
+def accuracy(
+    prediction: ClassificationPrediction, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """The share of labels that are predicted."""
     log_probs, labels, mask = classification(prediction, y, where)
     return masked_mean(hits(log_probs, labels), mask)
 
 
-def brier(prediction: ClassificationPrediction, y: Any, *, where: Any = None) -> Scalar:
+def brier(
+    prediction: ClassificationPrediction, y: ArrayLike, *, where: ArrayLike | None = None
+) -> Scalar:
     """`Σ_c (probs_c - [y = c])²`, from 0 to 2. For `Bernoulli`, `(probs - y)²`, from 0 to 1."""
     log_probs, labels, mask = classification(prediction, y, where)
     missing = jnp.expm1(pick(log_probs, labels)) ** 2

@@ -1,20 +1,27 @@
-"""Getting hold of matplotlib."""
+"""Getting hold of matplotlib, which is imported only when something is drawn."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from mcbn_jax._checks.extras import require
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def new_axes(count: int = 1, size: tuple[float, float] = (5, 3.6)) -> Any:
+
+def new_axes(count: int = 1, size: tuple[float, float] = (5, 3.6)) -> np.ndarray:
+    """A row of axes in a new figure."""
     pyplot = require("matplotlib.pyplot", "plot")
-    return pyplot.subplots(1, count, figsize=size, layout="constrained")[1]
+    _, grid = pyplot.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
+    return grid[0]
 
 
-def axes(ax: Any) -> Any:
-    return new_axes() if ax is None else ax
+def axes(ax: "Axes | None") -> "Axes":
+    return new_axes()[0] if ax is None else ax
 
 
-def legend(ax: Any) -> Any:
+def legend(ax: "Axes") -> "Axes":
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False)
     return ax

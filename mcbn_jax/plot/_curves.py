@@ -1,28 +1,32 @@
 """Curves of a score. Call one several times on an `ax`, with labels, to compare methods."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from mcbn_jax import metrics
+from mcbn_jax._base.types import ArrayLike, Samples, Scalar
 from mcbn_jax.kernel import summarize
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._protocol import as_samples
+from mcbn_jax.likelihoods._protocol import PredictionT, as_samples
 from mcbn_jax.plot._axes import axes, legend
 from mcbn_jax.predictions import ClassificationPrediction, Prediction
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def reliability(
     prediction: Prediction,
-    y: Any,
+    y: ArrayLike,
     *,
     num_bins: int = 15,
-    where: Any = None,
+    where: ArrayLike | None = None,
     label: str | None = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The diagram of `metrics.reliability`, for either task. A marker's area is its bin's share."""
     curve = jax.device_get(metrics.reliability(prediction, y, num_bins=num_bins, where=where))
     expected, observed, weight = (part[curve.weight > 0] for part in curve)
@@ -38,8 +42,13 @@ def reliability(
 
 
 def risk_coverage(
-    uncertainty: Any, losses: Any, *, where: Any = None, label: str | None = None, ax: Any = None
-) -> Any:
+    uncertainty: ArrayLike,
+    losses: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    label: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The curve of `metrics.risk_coverage`: what is gained by abstaining."""
     coverage, risk = jax.device_get(metrics.risk_coverage(uncertainty, losses, where=where))
     shown = np.unique(np.linspace(0, len(risk) - 1, 2000).astype(int))
@@ -50,14 +59,14 @@ def risk_coverage(
 
 
 def score_against_draws(
-    samples: Any,
-    y: Any,
-    likelihood: Likelihood,
+    samples: Samples,
+    y: ArrayLike,
+    likelihood: Likelihood[PredictionT],
     *,
-    score: Callable[[Any, Any], Any] = metrics.nll,
+    score: Callable[[PredictionT, ArrayLike], Scalar | float] = metrics.nll,
     label: str | None = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """`score(prediction, y)` from the first 1, 2, 4, ... of the samples, up to all T."""
     samples = as_samples(samples, likelihood)
     total = len(jax.tree.leaves(samples)[0])

@@ -1,11 +1,13 @@
 """Predictive intervals against the input, and against the errors."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.targets import as_values
@@ -13,30 +15,38 @@ from mcbn_jax.metrics._elements import check_kind
 from mcbn_jax.plot._axes import axes, legend
 from mcbn_jax.predictions import RegressionPrediction
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 def _one_output(prediction: RegressionPrediction, output: int | None) -> RegressionPrediction:
     check_kind(prediction, RegressionPrediction)
     mean = prediction.mean
     if mean.ndim > 1 and mean.shape[-1] > 1 and output is None:
         raise ValueError(f"prediction has {mean.shape[-1]} outputs. Choose one with output=.")
-    parts = (mean, prediction.epistemic_var, prediction.aleatoric_var)
-    return RegressionPrediction(*(_column(part, output) for part in parts))
+    without_cov = dataclasses.replace(prediction, cov=None)
+    return jax.tree.map(lambda part: _column(part, output), without_cov)
 
 
-def _column(values: Any, output: int | None) -> Any:
+def _column(values: AnyArray, output: int | None) -> AnyArray:
     values = np.asarray(values)
     return (values[..., output or 0] if values.ndim > 1 else values).reshape(-1)
 
 
+def _opacity(rank: int) -> float:
+    """Of a band, counted from the widest."""
+    return min(0.15 + 0.1 * rank, 1)
+
+
 def bands(
-    x: Any,
+    x: ArrayLike,
     prediction: RegressionPrediction,
     *,
     levels: Sequence[float] = (0.5, 0.9),
     output: int | None = None,
     color: str = "C0",
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The mean and central intervals against one input feature.
 
     Args:
@@ -56,8 +66,9 @@ def bands(
     ax, order = axes(ax), np.argsort(x.reshape(-1))
     x, prediction = x.reshape(-1)[order], jax.tree.map(lambda v: v[order], prediction)
     for i, level in enumerate(sorted(levels, reverse=True)):
-        style = {"color": color, "alpha": min(0.15 + 0.1 * i, 1), "lw": 0}
-        ax.fill_between(x, *prediction.interval(level), label=f"{level:.0%} interval", **style)
+        low, high = prediction.interval(level)
+        label = f"{level:.0%} interval"
+        ax.fill_between(x, low, high, label=label, color=color, alpha=_opacity(i), lw=0)
     ax.plot(x, prediction.mean, color=color, label="mean")
     ax.set(xlabel="x", ylabel="y")
     return legend(ax)
@@ -65,13 +76,13 @@ def bands(
 
 def sorted_errors(
     prediction: RegressionPrediction,
-    y: Any,
+    y: ArrayLike,
     *,
     levels: Sequence[float] = (0.5, 0.95),
     window: int | None = None,
     output: int | None = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The paper's plot: absolute errors in order of predicted uncertainty, under the intervals.
 
     If the uncertainty is informative, the errors' running mean rises with the shading. It is taken
@@ -83,8 +94,8 @@ def sorted_errors(
     errors, rank = errors[order], np.arange(len(errors))
     for i, level in enumerate(sorted(levels, reverse=True)):
         half_width = (one.interval(level)[1] - one.mean)[order]
-        style = {"color": "C0", "alpha": min(0.15 + 0.1 * i, 1), "lw": 0}
-        ax.fill_between(rank, half_width, label=f"{level:.0%} interval", **style)
+        label = f"{level:.0%} interval"
+        ax.fill_between(rank, half_width, label=label, color="C0", alpha=_opacity(i), lw=0)
     ax.scatter(rank, errors, s=6, color="0.35", lw=0, label="error")
     size = max(1, len(errors) // 10) if window is None else as_count(window, "window")
     box = np.full(min(size, len(errors)), 1 / min(size, len(errors)))

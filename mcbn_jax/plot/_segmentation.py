@@ -1,26 +1,31 @@
 """An image beside its predicted labels and their uncertainty."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mcbn_jax._base.types import ArrayLike
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax.metrics._elements import check_kind
 from mcbn_jax.plot._axes import new_axes
 from mcbn_jax.predictions import ClassificationPrediction
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MEASURES = ("entropy", "expected_entropy", "mutual_information")
 
 
 def segmentation(
-    images: Any,
+    images: ArrayLike,
     prediction: ClassificationPrediction,
     *,
     row: int = 0,
     uncertainty: str = "mutual_information",
-    palette: Any = None,
-    ax: Any = None,
-) -> Any:
+    palette: ArrayLike | None = None,
+    ax: "Sequence[Axes] | np.ndarray | None" = None,
+) -> "Sequence[Axes] | np.ndarray":
     """Three panels for one row: the image, the predicted labels and an uncertainty map.
 
     Args:
@@ -42,7 +47,7 @@ def segmentation(
             f"{prediction.labels.shape} for images of shape {images.shape}."
         )
     ax = new_axes(3, (10, 2.8)) if ax is None else ax
-    if np.size(ax) != 3:
+    if np.array(ax, object).size != 3:
         raise ValueError("ax must be three axes, such as plt.subplots(1, 3)[1].")
     image = np.asarray(images[row])
     if image.dtype != np.uint8:

@@ -1,6 +1,6 @@
 """Drawn statistics against their theory."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,10 +8,18 @@ from mcbn_jax.network import LayerStats
 from mcbn_jax.plot._axes import axes, legend
 from mcbn_jax.prior import BatchLaw
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 def statistics(
-    layer: LayerStats, law: BatchLaw, *, unit: int = 0, statistic: str = "mean", ax: Any = None
-) -> Any:
+    layer: LayerStats,
+    law: BatchLaw,
+    *,
+    unit: int = 0,
+    statistic: str = "mean",
+    ax: "Axes | None" = None,
+) -> "Axes":
     """A histogram of one unit's drawn statistic, under its central-limit density.
 
     Args:

@@ -1,17 +1,18 @@
 """The assumptions behind the correspondence, in a form that can be measured on a real model."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._checks.inputs import as_float, as_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._math.densities import safe_sqrt
-from mcbn_jax.network import Network
+from mcbn_jax.network import Network, Stats
 from mcbn_jax.prior._objectives import regularizer
 from mcbn_jax.prior._prior import from_l2, scalar
 from mcbn_jax.sampling import sample_stats
@@ -32,7 +33,7 @@ class BatchLaw(NamedTuple):
         return named_tuple(self)
 
 
-def batch_law(activations: Any, *, batch_size: int) -> BatchLaw:
+def batch_law(activations: ArrayLike, *, batch_size: int) -> BatchLaw:
     """The central-limit law of a layer's batch mean and standard deviation.
 
     For a unit of variance σ² and kurtosis κ, and M rows drawn from N without replacement,
@@ -79,11 +80,11 @@ class Agreement(NamedTuple):
 def gradient_agreement(
     key: PRNGKeyArray,
     net: Network,
-    params: Any,
-    data: Any,
+    params: Params,
+    data: Inputs,
     *,
-    l2: Any,
-    tau: Any,
+    l2: ArrayLike,
+    tau: ArrayLike,
     batch_size: int,
     num_samples: int,
 ) -> dict[str, Agreement]:
@@ -113,7 +114,7 @@ def gradient_agreement(
         and paths[i].rpartition("/")[2] not in _NOT_WEIGHTS
     }
 
-    def draw(weights: dict[int, Array]) -> Any:
+    def draw(weights: dict[int, Array]) -> Stats:
         whole = jax.tree.unflatten(structure, [weights.get(i, v) for i, v in enumerate(leaves)])
         return sample_stats(key, net, whole, data, batch_size=batch_size, num_samples=num_samples)
 

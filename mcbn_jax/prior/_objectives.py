@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.settings import as_count, as_positive
 from mcbn_jax._checks.stats import as_draws
@@ -16,7 +17,9 @@ from mcbn_jax.prior._prior import Prior, scalar
 _MIN_VARIANCE = 1e-12
 
 
-def gaussian_kl(mean: Any, var: Any, prior_mean: Any, prior_var: Any) -> Float[Array, "..."]:
+def gaussian_kl(
+    mean: ArrayLike, var: ArrayLike, prior_mean: ArrayLike, prior_var: ArrayLike
+) -> Float[Array, "..."]:
     """`KL(N(mean, var) || N(prior_mean, prior_var))`, elementwise.
 
     An infinite `prior_var` is the flat prior of density 1, which leaves the negative entropy.
@@ -32,14 +35,14 @@ def gaussian_kl(mean: Any, var: Any, prior_mean: Any, prior_var: Any) -> Float[A
     )
 
 
-def _kl(gap: Array, var: Any, prior_var: Any) -> Float[Array, "..."]:
+def _kl(gap: Array, var: AnyArray, prior_var: AnyArray) -> Float[Array, "..."]:
     flat = jnp.isinf(prior_var)
     finite = jnp.where(flat, 1, prior_var)
     cross = jnp.where(flat, -math.log(2 * math.pi), jnp.log(finite) + (var + gap**2) / finite)
     return 0.5 * (cross - jnp.log(var) - 1)
 
 
-def kl(stats: Stats, prior: Prior) -> Float[Array, ""]:
+def kl(stats: Stats, prior: Prior) -> Scalar:
     """`Σ_units KL(q(μ_B) || p) + KL(q(σ_B) || p)`, with q the Gaussian of the draws' moments.
 
     It is differentiable in the weights through `sample_stats`. Variances are floored at 1e-12, so
@@ -58,7 +61,7 @@ def kl(stats: Stats, prior: Prior) -> Float[Array, ""]:
     return total
 
 
-def regularizer(stats: Stats, prior: Prior, *, num_data: Any, tau: Any) -> Float[Array, ""]:
+def regularizer(stats: Stats, prior: Prior, *, num_data: Any, tau: ArrayLike) -> Scalar:
     """`Ω = kl / (N τ)`, a loss term to use in place of weight decay. τ is 1 for classification.
 
     Examples:
@@ -72,7 +75,7 @@ def regularizer(stats: Stats, prior: Prior, *, num_data: Any, tau: Any) -> Float
     return kl(stats, prior) / scalar(num_data, "num_data") / scalar(tau, "tau")
 
 
-def _per_row(log_likelihoods: Any) -> Float[Array, ""]:
+def _per_row(log_likelihoods: ArrayLike) -> Scalar:
     values = as_float(log_likelihoods, "log_likelihoods")
     if not values.ndim or not len(values):
         raise ValueError(
@@ -82,8 +85,8 @@ def _per_row(log_likelihoods: Any) -> Float[Array, ""]:
 
 
 def negative_elbo(
-    log_likelihoods: Any, stats: Stats, prior: Prior, *, num_data: Any
-) -> Float[Array, ""]:
+    log_likelihoods: ArrayLike, stats: Stats, prior: Prior, *, num_data: Any
+) -> Scalar:
     """The variational objective `-(N / M) Σ_i ln p(y_i) + kl`.
 
     `log_likelihoods` has shape [M, ...], for a batch of M rows in training mode.
@@ -91,7 +94,7 @@ def negative_elbo(
     return -_per_row(log_likelihoods) * scalar(num_data, "num_data") + kl(stats, prior)
 
 
-def training_objective(log_likelihoods: Any, penalty: Any, *, tau: Any) -> Float[Array, ""]:
+def training_objective(log_likelihoods: ArrayLike, penalty: ArrayLike, *, tau: ArrayLike) -> Scalar:
     """The usual objective `-1 / (M τ) Σ_i ln p(y_i) + penalty`: for regression, ½ MSE + penalty.
 
     With `regularizer` as the penalty, it is `negative_elbo / (N τ)`.

@@ -5,15 +5,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import one_line
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.settings import as_positive
 
 
-def scalar(value: Any, name: str, **allowed: bool) -> Any:
+def scalar(value: ArrayLike, name: str, **allowed: bool) -> AnyArray:
     array = as_positive(value, name, **allowed)
     if array.size != 1:
         raise ValueError(
@@ -24,7 +25,7 @@ def scalar(value: Any, name: str, **allowed: bool) -> Any:
 
 
 @pytrees.register
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Prior:
     """Independent priors on every unit: `μ_B ~ N(0, mean_variance)`, `σ_B ~ N(0, std_variance)`.
 
@@ -33,21 +34,21 @@ class Prior:
         std_variance: Likewise.
     """
 
-    mean_variance: Any
-    std_variance: Any
+    mean_variance: AnyArray
+    std_variance: AnyArray
 
-    def __post_init__(self) -> None:
-        for name in ("mean_variance", "std_variance"):
-            object.__setattr__(self, name, scalar(getattr(self, name), name, infinite=True))
+    def __init__(self, mean_variance: ArrayLike, std_variance: ArrayLike) -> None:
+        for name, value in {"mean_variance": mean_variance, "std_variance": std_variance}.items():
+            object.__setattr__(self, name, scalar(value, name, infinite=True))
 
     __repr__ = one_line
 
 
-def _remaining_factor(num_data: Any, first: Any, second: Any) -> Float[Array, ""]:
+def _remaining_factor(num_data: Any, first: AnyArray, second: AnyArray) -> Scalar:
     return 1 / (2 * jnp.asarray(scalar(num_data, "num_data")) * first * second)
 
 
-def _std_variance(prior: Prior) -> Any:
+def _std_variance(prior: Prior) -> Array:
     if is_concrete(prior) and np.isfinite(prior.mean_variance):
         raise ValueError(
             "prior has a finite mean_variance, and that term's gradient lies along the mean input, "
@@ -56,7 +57,7 @@ def _std_variance(prior: Prior) -> Any:
     return jnp.where(jnp.isinf(prior.mean_variance), prior.std_variance, jnp.nan)
 
 
-def from_l2(l2: Any, *, num_data: Any, tau: Any) -> Prior:
+def from_l2(l2: ArrayLike, *, num_data: Any, tau: ArrayLike) -> Prior:
     """The prior that the penalty `l2 * Σ ||W||²` implies: `Prior(inf, 1 / (2 N τ l2))`.
 
     It assumes white inputs to each layer and a large batch; `gradient_agreement` tests that.
@@ -75,12 +76,12 @@ def from_l2(l2: Any, *, num_data: Any, tau: Any) -> Prior:
     return Prior(np.inf, _remaining_factor(num_data, tau, l2))
 
 
-def to_l2(prior: Prior, *, num_data: Any, tau: Any) -> Float[Array, ""]:
+def to_l2(prior: Prior, *, num_data: Any, tau: ArrayLike) -> Scalar:
     """The inverse of `from_l2`: `1 / (2 N τ std_variance)`, for a flat prior on the means."""
     return _remaining_factor(num_data, scalar(tau, "tau"), _std_variance(prior))
 
 
-def implied_tau(prior: Prior, l2: Any, *, num_data: Any) -> Float[Array, ""]:
+def implied_tau(prior: Prior, l2: ArrayLike, *, num_data: Any) -> Scalar:
     """The τ under which a prior and a weight decay agree: `1 / (2 N l2 std_variance)`."""
     variance = scalar(_std_variance(prior), "prior.std_variance")
     return _remaining_factor(num_data, scalar(l2, "l2"), variance)

@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import Params
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Stats
@@ -18,7 +18,7 @@ def save(
     stats: Stats,
     likelihood: Likelihood | None = None,
     *,
-    params: Any = None,
+    params: Params = None,
 ) -> None:
     """Writes draws, and their likelihood, as one `.npz` file at exactly `path`.
 
@@ -42,8 +42,8 @@ def save(
 
 
 def load(
-    path: str | os.PathLike[str], *, params: Any = None, max_bytes: int = 2**31
-) -> tuple[Stats, Any]:
+    path: str | os.PathLike[str], *, params: Params = None, max_bytes: int = 2**31
+) -> tuple[Stats, Likelihood | None]:
     """Reads what `save` wrote, as `(stats, likelihood)`. It runs no code from the file.
 
     Args:

@@ -1,5 +1,6 @@
 """Version 1 of the format. Every later release must read it: tests/data holds such a file."""
 
+import dataclasses
 import hashlib
 import json
 import warnings
@@ -9,23 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mcbn_jax import likelihoods
+from mcbn_jax._base.types import Params, PyTree
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import check_likelihood
 from mcbn_jax.network import LayerStats, Stats
 from mcbn_jax.storage._archive import RESAVE, BadFileError
 
 _NAME = "mcbn-jax"
 _VERSION = 1
-_LIKELIHOODS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "Gaussian": (Gaussian, ("tau", "variance_scale")),
-    "Heteroscedastic": (Heteroscedastic, ("variance_scale", "noise_scale")),
-    "Categorical": (Categorical, ("temperature", "from_logits")),
-    "Bernoulli": (Bernoulli, ("temperature", "from_logits")),
+_LIKELIHOODS: dict[str, type[Likelihood]] = {
+    name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"
 }
 
 
-def fingerprint(params: Any) -> str:
+def fingerprint(params: Params) -> str:
     """A hash of the arrays in order, whatever their containers, and without random state.
 
     Keys and uint32 arrays are left out: they advance as a model is used, and affect no prediction.
@@ -48,7 +48,7 @@ def _check_values(stats: Stats) -> None:
             raise ValueError(f"stats of layer {path!r} have a negative variance. Draw them again.")
 
 
-def encode(stats: Any, likelihood: Likelihood | None, params: Any) -> dict[str, np.ndarray]:
+def encode(stats: Stats, likelihood: Likelihood | None, params: Params) -> dict[str, np.ndarray]:
     stats = jax.tree.map(
         lambda s: np.asarray(s, np.float64 if s.dtype == np.float64 else np.float32),
         as_draws(stats)[0],
@@ -65,7 +65,7 @@ def encode(stats: Any, likelihood: Likelihood | None, params: Any) -> dict[str, 
     if likelihood is not None:
         check_likelihood(likelihood)
         kind = type(likelihood).__name__
-        arrays |= {name: np.asarray(getattr(likelihood, name)) for name in _LIKELIHOODS[kind][1]}
+        arrays |= {f.name: np.asarray(getattr(likelihood, f.name)) for f in _fields(likelihood)}
         _likelihood(kind, arrays)  # One that came out of `jit` has not been checked yet.
     header = {
         "format": _NAME,
@@ -77,9 +77,18 @@ def encode(stats: Any, likelihood: Likelihood | None, params: Any) -> dict[str, 
     return {"header": np.array(json.dumps(header)), **arrays}
 
 
-def _likelihood(kind: str, arrays: dict[str, np.ndarray]) -> Any:
-    cls, names = _LIKELIHOODS[kind]
-    return cls(**{n: bool(arrays[n]) if n == "from_logits" else arrays[n] for n in names})
+def _fields(likelihood: PyTree) -> tuple[dataclasses.Field[object], ...]:
+    """What is stored of a likelihood, or of its class: each field, under its own name."""
+    return dataclasses.fields(likelihood)
+
+
+def _likelihood(kind: str, arrays: dict[str, np.ndarray]) -> Likelihood:
+    cls = _LIKELIHOODS[kind]
+    values = {}
+    for field in _fields(cls):
+        stored = arrays[field.name]
+        values[field.name] = stored.item() if field.metadata.get("static") else stored
+    return cls(**values)
 
 
 def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -98,7 +107,7 @@ def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return dict(header)
 
 
-def decode(arrays: dict[str, Any], params: Any) -> tuple[Stats, Any]:
+def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | None]:
     header = _header(arrays)
     try:
         layers, kind, saved = header["layers"], header["likelihood"], header["fingerprint"]
