@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-RESULTS = Path(__file__).parent / "results"
-FIGURES = Path(__file__).parent.parent / "docs" / "figures"
+from benchmarks import pages
 
 
 def parser(description: str | None, data: bool = True) -> argparse.ArgumentParser:
@@ -29,13 +28,13 @@ def parser(description: str | None, data: bool = True) -> argparse.ArgumentParse
 
 
 class Run:
-    """One benchmark's folders. A quick run never touches the full run's steps or results."""
+    """One benchmark's folders. A quick run never touches a full run's files or the manual."""
 
     def __init__(self, name: str, args: argparse.Namespace) -> None:
         self.name, self.quick = name, bool(args.quick)
         self.work: Path = args.work / "quick" / name if self.quick else args.work / name
-        self.results = self.work / "results" if self.quick else RESULTS
-        self.figures = self.results if self.quick else FIGURES
+        self.results = self.work / "results" if self.quick else pages.RESULTS
+        self.figures = self.results if self.quick else pages.DOCS / "figures"
         for folder in (self.work, self.results, self.figures):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -47,11 +46,15 @@ class Run:
         return serialization.msgpack_restore(path.read_bytes())
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Writes and prints a result table. A full run also puts it in its page of the manual."""
         header = list(dict.fromkeys(column for row in rows for column in row))
         cells = [header, ["---"] * len(header), *([row.get(c, "") for c in header] for row in rows)]
         text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)
-        (self.results / f"{self.name}_{name}.md").write_text(text, encoding="utf-8")
+        full_name = f"{self.name}_{name}"
+        (self.results / f"{full_name}.md").write_text(text, encoding="utf-8")
         print(f"\n{name}\n{text}")
+        if not self.quick:
+            pages.write({full_name: text}, pages.DOCS)
 
     def record(self, **settings: Any) -> None:
         """Writes the seeds and settings beside the tables, with the versions and the hardware."""
