@@ -35,12 +35,10 @@ def _cell(splits: list[Any], row: str, score: str, digits: int | None = None) ->
 
 
 def _ahead(results: Results, row: str, score: str, marks: dict[str, float]) -> str:
-    behind = [
-        n for n, splits in results.items() if np.mean([s[row][score] for s in splits]) <= marks[n]
-    ]
-    return f"{len(results) - len(behind)} of {len(results)}" + f" (not {', '.join(behind)})" * bool(
-        behind
-    )
+    """On how many data sets the mean score over the splits is above that set's mark: `5 of 8`."""
+    means = {name: np.mean([s[row][score] for s in splits]) for name, splits in results.items()}
+    count = sum(mean > marks[name] for name, mean in means.items())
+    return f"{count} of {len(results)}"
 
 
 def paper(run: Run, mcbn: Results, dropout: Results, rebatched: Results) -> None:
@@ -93,49 +91,18 @@ def paper(run: Run, mcbn: Results, dropout: Results, rebatched: Results) -> None
             for name, splits in rebatched.items()
         ],
     )
-    claims: dict[str, Any] = {
-        "τ alone beats the constant baseline in CRPS": (
-            7,
-            "published",
-            "ncrps",
-            dict.fromkeys(NAMES, 0.0),
-        ),
-        "With the scale it beats the paper in CRPS": (7, "scaled", "ncrps", PAPER["ncrps"][0]),
-        "With the scale it beats the paper in PLL (one Gaussian)": (
-            6,
-            "scaled",
-            "npll",
-            PAPER["npll"][0],
-        ),
-    }
-    targets = [
-        {
-            "claim": claim,
-            "target": target,
-            "with training's batch size": _ahead(mcbn, *test),
-            "with the batch size chosen": _ahead(rebatched, *test),
-        }
-        for claim, (target, *test) in claims.items()
-    ]
-    covered = {
-        "claim": "Conformal coverage is within three standard errors of 90%",
-        "target": len(NAMES),
-        "with training's batch size": f"{_conformal(run, mcbn)} of {len(mcbn)}",
-    }
-    run.table("targets", [*targets, covered])
+    _conformal(run, mcbn)
 
 
 def _sizes(splits: list[Any], row: str) -> str:
     return f"{np.median([split[row]['size'] for split in splits]):.0f}"
 
 
-def _conformal(run: Run, results: Results) -> int:
-    """Writes the table, and returns how many sets are within three standard errors."""
-    rows, within = [], 0
+def _conformal(run: Run, results: Results) -> None:
+    rows = []
     for name, splits in results.items():
         coverage = np.mean([split["conformal"]["coverage"] for split in splits])
         error = np.sqrt(splits[0]["conformal"]["variance"] / len(splits))
-        within += abs(coverage - 0.9) <= 3 * error
         rows.append(
             {
                 "": name,
@@ -147,7 +114,6 @@ def _conformal(run: Run, results: Results) -> int:
             }
         )
     run.table("conformal", rows)
-    return within
 
 
 def standard(run: Run, results: Results) -> None:
@@ -162,10 +128,7 @@ def standard(run: Run, results: Results) -> None:
         }
         for name, splits in results.items()
     ]
-    ahead = {
-        title: _ahead(results, method, "pll", best).partition(" (")[0]
-        for title, method in methods.items()
-    }
+    ahead = {title: _ahead(results, method, "pll", best) for title, method in methods.items()}
     run.table("standard_pll", [*table, {"": "ahead of both"} | ahead])
     run.table(
         "standard_rmse",
