@@ -15,6 +15,9 @@ nav:
   - results.md
   - when.md
   - api.md
+  - reference.md
+hooks:
+  - reference.py
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -30,7 +33,7 @@ plugins:
         python:
           paths: [..]
           options:
-            heading_level: 3
+            heading_level: 2
             members_order: source
             separate_signature: true
             show_root_heading: true

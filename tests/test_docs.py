@@ -1,7 +1,8 @@
-"""Runs the examples of the README, the manual and the docstrings."""
+"""Runs the examples of the README, the manual and the docstrings, and checks the API index."""
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 
@@ -66,3 +67,34 @@ def test_the_docstrings():
     ]
     assert sum(result.attempted for result in results) > 40
     assert not any(result.failed for result in results)
+
+
+def public_names():
+    """Every public object by its name under `mcbn`, with the members of each namespace."""
+    found = {name: getattr(mcbn, name) for name in [*mcbn.__all__, "models", "training"]}
+    namespaces = {name: value for name, value in found.items() if inspect.ismodule(value)}
+    for prefix, module in namespaces.items():
+        found |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
+    return found
+
+
+def api_index():
+    return (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+
+
+def test_the_api_index_has_one_row_for_each_public_name_and_no_other():
+    listed = re.findall(r"^\| `([\w.]+)` \| \S.* \|$", api_index(), re.M)
+    assert set(listed) == set(public_names())
+    assert len(listed) == len(set(listed))
+
+
+@pytest.mark.parametrize("keyword", ["mesh", "memory_budget", "max_result_bytes"])
+def test_the_api_index_says_which_functions_take_a_shared_keyword(keyword):
+    (cell,) = re.findall(rf"^\| `{keyword}=` \|.*\|(.*)\|$", api_index(), re.M)
+    functions = {name: f for name, f in public_names().items() if inspect.isroutine(f)}
+    takers = {name for name, f in functions.items() if keyword in inspect.signature(f).parameters}
+    assert set(re.findall(r"`([\w.]+)`", cell)) == takers
+
+
+def test_every_public_name_has_a_docstring_for_the_reference():
+    assert [name for name, value in public_names().items() if not value.__doc__] == []
