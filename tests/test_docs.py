@@ -38,10 +38,9 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readme(started):
-    given = ("model", "params", "x_train", "x_val", "y_val", "x_test")
-    names = run(ROOT / "README.md", {name: started[name] for name in given})
-    assert 0.8 < mcbn.metrics.coverage(names["pred"].interval(0.9), started["y_test"]) < 0.97
+def test_the_readme_runs_as_pasted():
+    names = run(ROOT / "README.md", {})
+    assert 0.85 < mcbn.metrics.coverage((names["low"], names["high"]), names["y_test"]) < 0.95
 
 
 @pytest.mark.parametrize(
