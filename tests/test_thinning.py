@@ -6,7 +6,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from tests.helpers import KEY, close, draw, normal, problem, same
-from tests.test_kernel import MIB, abstract, temporary_bytes
+from tests.kernel.test_predict import MIB, abstract, temporary_bytes
 
 
 def pool(size, **options):

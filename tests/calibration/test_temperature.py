@@ -6,7 +6,7 @@ from scipy import optimize, special
 import mcbn_jax as mcbn
 from mcbn_jax.calibration import choose_batch_size, fit_temperature, fit_temperature_streaming
 from tests.helpers import KEY, close, normal, problem, same
-from tests.test_kernel import MIB, abstract, temporary_bytes
+from tests.kernel.test_predict import MIB, abstract, temporary_bytes
 
 CLEAN = 2 * normal(200, 4)
 LOGITS = 3 * (CLEAN + normal(6, 200, 4, seed=1))
