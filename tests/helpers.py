@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import mcbn_jax as mcbn
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
+MIB = 2**20
 
 
 def normal(*shape, seed=0):
@@ -104,3 +106,21 @@ def finish(process):
 
 def python(*args, **options):
     return finish(start_python(*args, **options))
+
+
+def abstract(model, row, num_draws, num_rows, **options):
+    """`net, params, stats, x` as shapes alone, for programs that are compiled but never run."""
+    x = jax.ShapeDtypeStruct((num_rows, *row), jnp.float32)
+    net, params = mcbn.from_linen(model, **options), jax.eval_shape(model.init, KEY, x)
+    one = jax.eval_shape(net.batch_stats, params, x)
+    return net, params, jax.tree.map(lambda s: s.update(shape=(num_draws, *s.shape)), one), x
+
+
+def temporary_bytes(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def pool(size, **options):
+    """`net, params, stats` of the small problem, with `size` draws."""
+    net, params, _, _, data = problem(**options)
+    return net, params, mcbn.sample_stats(KEY, net, params, data, batch_size=16, num_samples=size)

@@ -3,10 +3,7 @@
 import importlib
 import re
 
-import pytest
-
 import mcbn_jax as mcbn
-from mcbn_jax._checks.extras import require
 from tests.helpers import ROOT, python
 
 FRAMEWORKS = {"flax", "haiku", "equinox", "keras"}
@@ -25,11 +22,6 @@ def test_importing_loads_no_optional_package():
     loaded = python("-c", "import sys, mcbn_jax; print(*sys.modules)").split()
     assert "mcbn_jax.plot" in loaded
     assert not (FRAMEWORKS | {"matplotlib", "optax", "pandas", "sklearn", "torch"}) & set(loaded)
-
-
-def test_a_missing_extra_is_named():
-    with pytest.raises(ImportError, match=r"pip install '\.\[plot\]'"):
-        require("no_such_package.pyplot", "plot")
 
 
 def test_every_public_name_is_in_the_reference():

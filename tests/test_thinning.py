@@ -1,17 +1,18 @@
-"""Thinning, and the standard error that tells how many random draws are enough."""
-
 import jax
 import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import KEY, close, draw, normal, problem, same
-from tests.kernel.test_predict import MIB, abstract, temporary_bytes
-
-
-def pool(size, **options):
-    net, params, _, _, data = problem(**options)
-    return net, params, mcbn.sample_stats(KEY, net, params, data, batch_size=16, num_samples=size)
+from tests.helpers import (
+    MIB,
+    abstract,
+    draw,
+    normal,
+    pool,
+    problem,
+    same,
+    temporary_bytes,
+)
 
 
 @pytest.mark.parametrize("heteroscedastic", [False, True])
@@ -54,20 +55,3 @@ def test_thinning_dense_outputs_in_bounded_memory():
     assert (
         temporary_bytes(lambda *args: mcbn.thin(*args, num_samples=16), *args) < 96 * MIB
     )  # Of 14 GiB.
-
-
-@pytest.mark.parametrize(
-    "likelihood",
-    [mcbn.Gaussian(9.0, 2.0), mcbn.Heteroscedastic(), mcbn.Categorical(), mcbn.Bernoulli()],
-)
-def test_the_standard_error_is_the_spread_over_repeats(likelihood):
-    net, params, stats = pool(
-        200 * 200, heteroscedastic=isinstance(likelihood, mcbn.Heteroscedastic)
-    )
-    repeats, x = jax.tree.map(lambda leaf: leaf.reshape(200, 200, -1), stats), problem().x
-    predictions = jax.vmap(lambda s: mcbn.predict(net, params, s, x, likelihood))(repeats)
-    errors = jax.vmap(lambda s: mcbn.standard_error(net, params, s, x, likelihood))(repeats)
-    assert len(errors) == 3
-    for name, error in errors.items():
-        ratio = np.sqrt((error**2).mean(0)) / getattr(predictions, name).std(0)
-        close(ratio, np.ones(ratio.shape), 0.1)

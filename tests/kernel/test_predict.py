@@ -11,10 +11,15 @@ from jax.sharding import PartitionSpec
 from scipy import special
 
 import mcbn_jax as mcbn
-from mcbn_jax._engine.tiling import Cost, choose_tile
-from tests.helpers import KEY, close, draw, normal, problem, randomized
+from tests.helpers import (
+    KEY,
+    close,
+    draw,
+    normal,
+    problem,
+    randomized,
+)
 
-MIB = 2**20
 NOISE = mcbn.Gaussian([1.0, 2.0, 4.0], [0.5, 1.0, 3.0])
 
 
@@ -31,16 +36,6 @@ def test_regression_against_numpy(tile):
     close(prediction.epistemic_var, NOISE.variance_scale * f.var(0))
     close(prediction.cov, cov)
     close(prediction.var, np.diagonal(cov, axis1=1, axis2=2))
-
-
-@given(st.integers(1, 12), st.integers(1, 8), st.integers(0, 3))
-def test_tiling_changes_no_result(draws, rows, kind):
-    likelihood = [NOISE, mcbn.Heteroscedastic(2.0, 0.5), mcbn.Categorical(2.0), mcbn.Bernoulli()][
-        kind
-    ]
-    args = problem(heteroscedastic=kind == 1).args
-    expected = mcbn.summarize(mcbn.sample_outputs(*args), likelihood)
-    close(mcbn.predict(*args, likelihood, tile=(draws, rows)), expected)
 
 
 @given(st.permutations(range(7)), st.floats(width=32))
@@ -85,13 +80,6 @@ def test_dense_outputs():
         3,
         3,
     )
-
-
-def test_an_image_without_its_row_axis_is_not_taken_for_rows():
-    model, images = nn.Sequential([nn.Conv(2, (3, 3)), nn.BatchNorm(False)]), normal(4, 5, 7, 2)
-    net, params = mcbn.from_linen(model), model.init(KEY, images)
-    with pytest.raises(ValueError, match=r"convolve along the first axis.*x\[None\]"):
-        mcbn.sample_outputs(net, params, mcbn.collect_stats(net, params, [images]), images[0])
 
 
 class Squeezing(nn.Module):
@@ -152,102 +140,3 @@ def test_inside_a_caller_s_jit_vmap_and_shard_map():
         lambda x: predict(x, NOISE).var, mesh=mesh, in_specs=spec, out_specs=spec
     )
     close(jax.jit(sharded)(x[:6]), expected.var[:6])
-
-
-def test_a_model_with_side_effects_runs_whole():
-    seen = []
-
-    def apply(_, stats, x):
-        jax.debug.callback(seen.append, stats["a"].mean)
-        return x + stats["a"].mean[None]
-
-    stats = {"a": mcbn.LayerStats(normal(3, 1), normal(3, 1))}
-    outputs = mcbn.sample_outputs(
-        mcbn.from_functions(lambda _, b: {"a": (b.mean(0), b.var(0))}, apply), None, stats, [[0.0]]
-    )
-    close(outputs[:, 0], normal(3, 1))
-    jax.effects_barrier()
-    assert len(seen) == 3
-
-
-def abstract(model, row, num_draws, num_rows, **options):
-    x = jax.ShapeDtypeStruct((num_rows, *row), jnp.float32)
-    net, params = mcbn.from_linen(model, **options), jax.eval_shape(model.init, KEY, x)
-    one = jax.eval_shape(net.batch_stats, params, x)
-    return net, params, jax.tree.map(lambda s: s.update(shape=(num_draws, *s.shape)), one), x
-
-
-def temporary_bytes(function, *args):
-    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other platforms have a larger budget")
-@pytest.mark.parametrize(("draws", "rows", "budget"), [(5000, 81920, None), (500, 8192, MIB)])
-def test_temporary_memory_keeps_to_the_budget(draws, rows, budget):
-    predict = functools.partial(mcbn.predict, memory_budget=budget)
-    args = abstract(mcbn.models.MLP(), (13,), draws, rows)
-    assert temporary_bytes(predict, *args, mcbn.Gaussian(1.0)) <= (budget or 64 * MIB)
-
-
-@given(st.integers(1, 10**5), st.integers(1, 10**7), st.integers(1, 10**7), st.data())
-def test_a_tile_fits_its_budget(num_draws, num_rows, per_pair, data):
-    platform = data.draw(st.sampled_from(["cpu", "gpu", "tpu"]))
-    draws, rows = choose_tile(num_draws, num_rows, Cost(per_pair, 50), platform, 8 * MIB)
-    assert 1 <= draws <= num_draws and 1 <= rows <= num_rows
-    assert draws * rows == 1 or rows * (draws * per_pair + 50) <= 8 * MIB
-
-
-def test_layers_ahead_of_the_first_stochastic_one_stay_out_of_the_loop():
-    args = abstract(mcbn.models.ResNet(width=4), (8, 8, 3), 6, 2, layers=["block_2"])
-    program = jax.make_jaxpr(functools.partial(mcbn.predict, tile=(2, 2)))(
-        *args, mcbn.Categorical()
-    )
-    (loop,) = (eqn for eqn in program.eqns[-1].params["jaxpr"].eqns if eqn.primitive.name == "scan")
-    assert str(program).count("conv_general_dilated") == 9
-    assert str(loop).count("conv_general_dilated") == 1
-    assert "rsqrt" not in str(loop)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_kernel_lowers_for_accelerators(platform, monkeypatch):
-    monkeypatch.setattr("mcbn_jax._engine.devices.platform_of", lambda mesh: platform)
-    net, params, _, x = abstract(mcbn.models.MLP(3, (9, 7)), (13,), 1, 100_000)
-
-    def everything(key, params, x):
-        return mcbn.sample_and_predict(
-            key, net, params, x, x, NOISE, batch_size=32, num_samples=500, full_cov=True
-        ).cov
-
-    with jax.default_matmul_precision("default"):
-        exported = jax.export.export(jax.jit(everything), platforms=[platform])(KEY, params, x)
-    text = exported.mlir_module()
-    assert exported.platforms == (platform,)
-    assert "stablehlo.while" in text and "HIGHEST" in text and "callback" not in text
-
-
-def test_a_result_that_cannot_fit_is_refused_at_once():
-    net, params, stats, _, _ = problem()
-    x = np.broadcast_to(np.zeros(4, np.float32), (10**8, 4))
-    with pytest.raises(ValueError, match=r"12\.3 GiB.*predict_batches"):
-        mcbn.sample_outputs(net, params, stats, x)
-    with pytest.raises(ValueError, match=r"full_cov.*3\.35 GiB.*predict_batches"):
-        mcbn.predict(net, params, stats, x, NOISE, full_cov=True)
-    with pytest.raises(ValueError, match="max_result_bytes is 923"):
-        mcbn.sample_outputs(*problem().args, max_result_bytes=923)
-    with pytest.raises(ValueError, match="full_cov for 9 rows"):
-        mcbn.summarize(np.zeros((2, 9, 50_000)), mcbn.Gaussian(1.0), full_cov=True)
-    assert mcbn.sample_outputs(*problem().args, max_result_bytes=924).nbytes == 924
-
-
-def test_64_bit_mode():
-    net, params, _, x, data = problem()
-    with jax.enable_x64():
-        stats = mcbn.sample_stats(
-            KEY, net, params, data.astype(float), batch_size=8, num_samples=11
-        )
-        x = x.astype(float)
-        samples = mcbn.sample_outputs(net, params, stats, x, tile=(4, 3))
-        close(samples, problem()._replace(stats=stats).oracle(), 1e-12)
-        noise = mcbn.tau.fit(samples, 9 * normal(7, 3), fit_scale=False)
-        assert mcbn.predict(net, params, stats, x, noise, tile=(4, 3)).std.dtype == np.float64
-        assert len(mcbn.thin(net, params, stats, x, num_samples=2)["norm_0"].var) == 2

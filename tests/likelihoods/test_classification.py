@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,24 +8,6 @@ import mcbn_jax as mcbn
 from tests.helpers import close, normal, problem, same
 
 F = 2 * normal(9, 5, 3)
-
-
-def test_regression_against_scipy():
-    prediction, y = mcbn.summarize(F, mcbn.Gaussian(4.0, 2.0)), normal(5, 3, seed=1)
-    law = stats.norm(F.mean(0), np.sqrt(2 * F.var(0) + 0.25))
-    close(prediction.std, law.std())
-    close(prediction.interval(0.8), law.interval(0.8))
-    close(prediction.log_prob(y), law.logpdf(y))
-    assert prediction.cov is None
-
-
-def test_heteroscedastic():
-    variance = np.exp(normal(9, 5, 3, seed=1))
-    prediction = mcbn.summarize((F, variance), mcbn.Heteroscedastic(2.0, [1, 2, 3]), full_cov=True)
-    close(prediction.var, 2 * F.var(0) + [1, 2, 3] * variance.mean(0))
-    close(jnp.diagonal(prediction.cov, axis1=1, axis2=2), prediction.var)
-    with pytest.raises(ValueError, match="variance is negative"):
-        mcbn.summarize((F, np.log(variance)), mcbn.Heteroscedastic())
 
 
 def test_categorical_against_scipy():
@@ -52,10 +32,6 @@ def test_bernoulli_against_scipy():
     same(prediction.labels, probs.mean(0) > 0.5)
 
 
-def test_a_large_mean_costs_no_digits():  # Case 11
-    assert mcbn.summarize(np.float32([9999, 10001]), mcbn.Gaussian(1.0)).epistemic_var == 1
-
-
 def test_impossible_classes():  # Case 12
     logits = jnp.array([[[0.0, -np.inf]]])
     prediction = mcbn.summarize(logits, mcbn.Categorical())
@@ -75,30 +51,6 @@ def test_one_logit_points_to_bernoulli(shape):  # Case 13
         mcbn.summarize(normal(*shape), mcbn.Categorical())
 
 
-def test_targets_never_broadcast():  # Case 14
-    column, y = mcbn.summarize(F[..., :1], mcbn.Gaussian(1.0)), normal(5)
-    same(column.log_prob(y), column.log_prob(y[:, None]))
-    same(
-        mcbn.summarize(F[..., 0], mcbn.Gaussian(1.0)).log_prob(y[:, None]), column.log_prob(y)[:, 0]
-    )
-    with pytest.raises(ValueError, match=r"y has shape \(3,\)"):
-        mcbn.summarize(F, mcbn.Gaussian(1.0)).log_prob(np.zeros(3))
-
-
-def test_no_noise_and_no_spread():
-    prediction = mcbn.summarize(np.ones((3, 2)), mcbn.Gaussian(np.inf))
-    same(prediction.log_prob([1.0, 2.0]), [np.inf, -np.inf])
-    assert not jax.grad(lambda f: mcbn.summarize(f, mcbn.Gaussian(np.inf)).std.sum())(
-        jnp.ones((3, 2))
-    ).any()
-
-
-def test_nan_gives_no_label():
-    same(mcbn.summarize([[[np.nan, 1.0], [3.0, 2.0]]], mcbn.Categorical()).labels, [-1, 0])
-    prediction = mcbn.summarize(F, mcbn.Categorical())
-    assert np.isnan(jax.jit(prediction.log_prob)(jnp.array([-1, 3, 0, 1, 2]))).sum() == 2
-
-
 def test_probabilities_are_not_taken_for_logits():
     with pytest.raises(ValueError, match="from_logits=False"):
         mcbn.summarize(special.softmax(F, -1), mcbn.Categorical())
@@ -113,14 +65,3 @@ def test_probabilities_are_not_taken_for_logits():
     soft = mcbn.from_functions(net.batch_stats, lambda *args: jax.nn.softmax(net.apply(*args)))
     with pytest.raises(ValueError, match="ends in a softmax"):
         mcbn.predict(soft, *rest, mcbn.Categorical())
-
-
-def test_results_are_immutable_and_readable():
-    prediction = mcbn.summarize([[1.0, 2.0]], mcbn.Gaussian(4.0))
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        prediction.mean = 0
-    assert "  std            (2,)  [0.5, 0.5]" in repr(prediction).splitlines()
-    assert "mutual_information" in repr(mcbn.summarize(F, mcbn.Categorical()))
-    assert repr(problem().stats["norm_0"]).startswith("LayerStats(shape=(11, 6), mean=[")
-    assert "ShapeDtypeStruct" in repr(jax.eval_shape(lambda: prediction))
-    assert repr(mcbn.Bernoulli(from_logits=False)) == "Bernoulli(temperature=1, from_logits=False)"

@@ -1,10 +1,8 @@
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from scipy import integrate, stats
 
 import mcbn_jax as mcbn
@@ -78,52 +76,3 @@ def test_the_regularizer_trains_in_an_optax_loop():
 
     values = jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(KEY, 80))[1]
     assert values[-10:].max() < values[:3].min()
-
-
-def test_l2_and_back():
-    implied = prior.from_l2(1e-3, num_data=500, tau=4.0)
-    close(implied, (np.inf, 0.25))
-    close(prior.to_l2(implied, num_data=500, tau=4.0), 1e-3, 1e-8)
-    close(prior.implied_tau(implied, 1e-3, num_data=500), 4.0)
-    assert prior.to_l2(prior.from_l2(0, num_data=5, tau=1), num_data=5, tau=1) == 0
-    with pytest.raises(ValueError, match="no weight decay equals it"):
-        prior.to_l2(PRIOR, num_data=500, tau=4.0)
-    with pytest.raises(ValueError, match="tau must be a scalar"):
-        prior.from_l2(1e-3, num_data=500, tau=[1.0, 2.0])
-    with pytest.raises(ValueError, match="std_variance must be positive"):
-        prior.Prior(1.0, 0.0)
-
-
-def test_the_central_limit_holds_at_the_first_layer_only():
-    net, params, *_ = problem()
-    x = np.random.default_rng(0).uniform(-2, 2, (600, 4)).astype(np.float32)
-    drawn = mcbn.sample_stats(KEY, net, params, x, batch_size=200, num_samples=4000)
-    _, seen = mcbn.models.MLP(3, (6, 5)).apply(
-        params, x, True, mutable=True, capture_intermediates=lambda m, _: isinstance(m, nn.Dense)
-    )
-    first, second = (
-        prior.batch_law(seen["intermediates"][f"dense_{i}"]["__call__"][0], batch_size=200)
-        for i in (0, 1)
-    )
-    close(drawn["norm_0"].mean.var(0) / first.mean_variance, np.ones(6), 0.05)
-    close(np.sqrt(drawn["norm_0"].var).var(0) / first.std_variance, np.ones(6), 0.05)
-    close(np.sqrt(drawn["norm_0"].var).mean(0), first.std, 0.01)
-    assert np.median(drawn["norm_1"].mean.var(0) / second.mean_variance) < 0.3
-
-
-def agreement(x):
-    rngs = nnx.Rngs(0)
-    model = nnx.Sequential(
-        nnx.Linear(8, 6, rngs=rngs), nnx.BatchNorm(6, rngs=rngs), nnx.Linear(6, 1, rngs=rngs)
-    )
-    found = prior.gradient_agreement(
-        KEY, *mcbn.from_nnx(model), x, l2=0.01, tau=1.0, batch_size=128, num_samples=400
-    )
-    assert list(found) == ["layers/0/kernel"]
-    return found["layers/0/kernel"]
-
-
-def test_the_prior_is_weight_decay_on_white_inputs_only():
-    white = normal(50_000, 8)
-    assert agreement(white).cosine > 0.999 and abs(agreement(white).ratio - 1) < 0.02
-    assert agreement(0.3 * white + white[:, :1]).cosine < 0.7

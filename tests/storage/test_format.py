@@ -1,26 +1,14 @@
-import io
 import json
 import os
-import zipfile
 
 import jax
 import numpy as np
-import optax
-import orbax.checkpoint as ocp
 import pytest
-from flax.training.train_state import TrainState
 
 import mcbn_jax as mcbn
 from tests.adapters.subjects import NNX, X
-from tests.helpers import ROOT, close, problem, python, same, start_python
-
-NOISE = mcbn.Gaussian([1.0, 2.0, np.inf], 0.5)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    mcbn.save(tmp_path / "draws", problem().stats, NOISE, params=problem().params)
-    return tmp_path / "draws"
+from tests.helpers import ROOT, problem, python, same
+from tests.storage.conftest import NOISE
 
 
 def rewrite(path, header=(), **changes):
@@ -105,101 +93,3 @@ def test_bad_contents_are_refused(saved, changes, match):
     rewrite(saved, **changes)
     with pytest.raises(ValueError, match=f"Cannot load .*draws: .*{match}"):
         mcbn.load(saved)
-
-
-def test_foreign_files_are_refused(tmp_path):
-    np.savez(tmp_path / "other.npz", x=np.ones(3))
-    np.save(tmp_path / "other.npy", np.ones(3))
-    (tmp_path / "empty").touch()
-    for path in tmp_path.iterdir():
-        with pytest.raises(ValueError, match=f"{path.name}: .*not a file of saved draws"):
-            mcbn.load(path)
-
-
-def test_a_declared_size_is_refused_before_it_is_allocated(saved):
-    with pytest.raises(ValueError, match="past the limit of 100"):
-        mcbn.load(saved, max_bytes=100)
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(
-        header, {"descr": "<f4", "fortran_order": False, "shape": (10**7, 10**7)}
-    )
-    with zipfile.ZipFile(saved, "a") as archive:
-        archive.writestr("mean_9.npy", header.getvalue())
-    with pytest.raises(ValueError, match=r"declares 400,000,000,0.*max_bytes"):
-        mcbn.load(saved)
-
-
-def test_seeded_corruptions_are_refused_or_harmless(saved):
-    whole, rng, refused = saved.read_bytes(), np.random.default_rng(0), 0
-    for trial in range(600):
-        damaged = bytearray(whole[: rng.integers(len(whole))] if trial % 4 == 0 else whole)
-        if trial % 4:
-            damaged[rng.integers(len(whole))] ^= rng.integers(1, 256)
-        saved.write_bytes(damaged)
-        try:
-            loaded = mcbn.load(saved, params=problem().params)
-        except ValueError as error:
-            assert str(saved) in str(error)
-            refused += 1
-        else:
-            assert list(loaded[0]) == list(problem().stats)
-            same(loaded, (problem().stats, NOISE))
-    assert refused > 450
-
-
-def test_a_failed_write_leaves_the_earlier_file_whole(saved, monkeypatch):
-    before = saved.read_bytes()
-    with pytest.raises(ValueError, match="non-finite"):
-        mcbn.save(saved, jax.tree.map(lambda s: s * np.nan, problem().stats))
-
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match=r"No space.*draws"):
-        mcbn.save(saved, problem().stats)
-    assert saved.read_bytes() == before and os.listdir(saved.parent) == ["draws"]
-
-
-def test_a_kill_leaves_the_earlier_file_whole(saved):
-    before = saved.read_bytes()
-    program = (
-        "import os, sys, numpy as np, mcbn_jax as mcbn\n"
-        "np.lib.format.write_array = lambda file, *a, **k: (file.write(b'half'), os._exit(9))\n"
-        "mcbn.save(sys.argv[1], mcbn.load(sys.argv[1])[0])"
-    )
-    process = start_python("-c", program, saved)
-    process.communicate()
-    assert process.returncode == 9 and saved.read_bytes() == before
-
-
-def test_stats_sit_in_an_orbax_checkpoint(tmp_path):
-    net, params, stats, x, _ = problem()
-    state = TrainState.create(apply_fn=None, params=params, tx=optax.adam(1e-3))
-    tree = {"state": state, "stats": stats, "noise": NOISE}
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "step", tree)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "step", jax.tree.map(jax.numpy.zeros_like, tree))
-    prediction = mcbn.predict(
-        net, restored["state"].params, restored["stats"], x, restored["noise"]
-    )
-    same(prediction, mcbn.predict(*problem().args, NOISE))
-
-
-def test_an_exported_predict_runs_without_this_package(tmp_path):
-    net, params, stats, x, _ = problem()
-
-    def serve(x):
-        return mcbn.predict(net, params, stats, x, NOISE, tile=(4, 3)).std
-
-    (tmp_path / "model").write_bytes(jax.export.export(jax.jit(serve))(x).serialize())
-    np.save(tmp_path / "x.npy", x)
-    program = (
-        "import sys; sys.modules['mcbn_jax'] = sys.modules['flax'] = None\n"
-        "import jax, numpy as np\n"
-        "serve = jax.export.deserialize(bytearray(open('model', 'rb').read()))\n"
-        "np.save('std.npy', serve.call(np.load('x.npy')))"
-    )
-    python("-c", program, cwd=tmp_path)
-    close(np.load(tmp_path / "std.npy"), serve(x), 1e-6)

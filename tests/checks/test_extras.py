@@ -1,0 +1,8 @@
+import pytest
+
+from mcbn_jax._checks.extras import require
+
+
+def test_a_missing_extra_is_named():
+    with pytest.raises(ImportError, match=r"pip install '\.\[plot\]'"):
+        require("no_such_package.pyplot", "plot")

@@ -1,0 +1,33 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import mcbn_jax as mcbn
+from tests.helpers import close, normal
+
+NOISE = mcbn.Gaussian(1.0)
+
+
+def test_targets_in_other_forms():
+    prediction = mcbn.summarize(normal(4, 3, 2), mcbn.Categorical())
+    for y in (
+        pd.Series([1, 0, 1], index=[5, 1, 2]),
+        [[1], [0], [1]],
+        [True, False, True],
+        [1.0, 0.0, 1.0],
+    ):
+        close(prediction.log_prob(y), prediction.log_prob(np.uint8([1, 0, 1])))
+
+
+@pytest.mark.parametrize("label", [-1, 3, 0.5, np.nan, 2**32])
+def test_labels_out_of_range(label):
+    with pytest.raises(ValueError, match=r"y has labels out of range.*0 to 2"):
+        mcbn.summarize(normal(2, 2, 3), mcbn.Categorical()).log_prob([0, label])
+
+
+def test_bad_targets_and_levels():
+    prediction = mcbn.summarize(normal(2, 2), NOISE)
+    with pytest.raises(ValueError, match=r"y must be finite.*index \(1,\)"):
+        prediction.log_prob([0.0, np.nan])
+    with pytest.raises(ValueError, match=r"For 90% pass 0\.9"):
+        prediction.interval(90)

@@ -1,0 +1,7 @@
+import numpy as np
+
+import mcbn_jax as mcbn
+
+
+def test_a_large_mean_costs_no_digits():  # Case 11
+    assert mcbn.summarize(np.float32([9999, 10001]), mcbn.Gaussian(1.0)).epistemic_var == 1
