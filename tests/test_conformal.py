@@ -16,7 +16,8 @@ def standard(*shape):
     ("n", "level", "expected"),
     [(19, 0.9, 18), (8, 0.9, np.inf), (9, 0.9, 9), (99, 0.07, 7), (19, np.float32(0.8), 16)],
 )
-def test_the_finite_sample_rank(n, level, expected):  # Case 19
+def test_the_finite_sample_rank(n, level, expected):
+    """Coverage needs rank ceil((n + 1) * level), which rounding must not push up by one."""
     y, where = np.arange(1.0, 121), np.arange(120) < n
     assert conformal.fit(standard(n), y[:n], level=level) == expected
     masked = jax.jit(lambda where: conformal.fit(standard(120), y, level=level, where=where))

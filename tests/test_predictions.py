@@ -11,7 +11,8 @@ from tests.helpers import normal, problem, same
 F = 2 * normal(9, 5, 3)
 
 
-def test_targets_never_broadcast():  # Case 14
+def test_targets_never_broadcast():
+    """Outputs [N, 1] against targets [N] would silently score all N² pairs."""
     column, y = mcbn.summarize(F[..., :1], mcbn.Gaussian(1.0)), normal(5)
     same(column.log_prob(y), column.log_prob(y[:, None]))
     same(

@@ -55,7 +55,8 @@ def test_heteroscedastic_scales(objective):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("unit", [1e3, 1e-3, 1e-12])
-def test_units_do_not_matter(objective, unit):  # Case 20
+def test_units_do_not_matter(objective, unit):
+    """A bound, a start or a tolerance that was absolute would tie the fit to the units of y."""
     plain, scaled = (mcbn.tau.fit(F * u, Y * u, objective=objective) for u in (1, unit))
     close((scaled.tau * unit**2, scaled.variance_scale), plain)
 
@@ -69,7 +70,8 @@ def test_each_output_is_fitted_alone_and_masks_hide_nan():
     close(fit.variance_scale, np.full(2, alone.variance_scale))
 
 
-def test_a_column_of_samples_and_flat_targets():  # Case 14
+def test_a_column_of_samples_and_flat_targets():
+    """Outputs [N, 1] against targets [N] would silently be fitted on all N² pairs."""
     close(mcbn.tau.fit(F[..., None], Y), mcbn.tau.fit(F, Y))
 
 

@@ -3,16 +3,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import (
-    MIB,
-    abstract,
-    draw,
-    normal,
-    pool,
-    problem,
-    same,
-    temporary_bytes,
-)
+from tests.helpers import MIB, abstract, draw, normal, pool, problem, same, temporary_bytes
 
 
 @pytest.mark.parametrize("heteroscedastic", [False, True])

@@ -57,7 +57,8 @@ def test_round_trip_is_training_mode_and_changes_nothing(subject):
     same(subject.state(), before)
 
 
-def test_a_batch_of_all_rows_has_no_spread(subject):  # Case 2
+def test_a_batch_of_all_rows_has_no_spread(subject):
+    """Drawn without replacement, every batch is the same one, so every pass is training mode."""
     net, params = subject.wrap()
     stats = mcbn.sample_stats(KEY, net, params, X, batch_size=8, num_samples=5)
     prediction = mcbn.predict(net, params, stats, X, mcbn.Gaussian(1.0))
@@ -73,7 +74,8 @@ def test_the_tiled_kernel_is_a_loop_over_apply(subject):
     close(mcbn.sample_outputs(net, params, stats, X, tile=(2, 3)), expected)
 
 
-def test_a_row_ignores_its_neighbours(subject):  # Case 3
+def test_a_row_ignores_its_neighbours(subject):
+    """A query that entered the statistics would let one outlier or NaN spoil all other rows."""
     net, params = subject.wrap()
     stats = sampled(net, params)
     alone = mcbn.predict(net, params, stats, X[:1], mcbn.Gaussian(1.0))

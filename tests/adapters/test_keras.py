@@ -66,13 +66,14 @@ def test_params_outlive_further_training_and_the_model_still_trains():
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16"])
-def test_bfloat16(policy):  # Case 9
+def test_bfloat16_layers_keep_float32_statistics(policy):
+    """Statistics kept in bfloat16 would round the mean of 257 to 256."""
     model = sequential(layers.BatchNormalization(epsilon=0, dtype=policy), shape=(1,))
     net, params = mcbn.from_keras(model)
     assert net.apply(params, net.batch_stats(params, [[256.0], [258.0]]), [[258.0]]).item() == 1
 
 
-def test_a_propagated_mask():  # Case 8
+def test_a_propagated_mask_keeps_rows_out_of_the_statistics():
     model = sequential(layers.Masking(1000.0), layers.BatchNormalization(name="bn"), shape=(2,))
     net, params = mcbn.from_keras(model)
     close(

@@ -44,18 +44,22 @@ def refused(model, match, params=None, **options):
         mcbn.sample_stats(KEY, net, params, X, batch_size=4, num_samples=2)
 
 
-def test_the_variance_is_biased():  # Case 1
+def test_the_variance_is_biased():
+    """Training divides by the batch size. Dividing by one less would give 0.707 here."""
     assert answer(module(lambda x, train: BN(not train)(x)), [[0.0], [2.0]], [[2.0]]) == 1
 
 
-def test_dropout_is_off():  # Case 4
+def test_dropout_is_off():
+    """Dropout would add variance to the statistics that the query, run without it, never has."""
     model = module(lambda x, train: BN(not train)(nn.Dropout(0.5)(x, deterministic=not train)))
     ones = np.ones((6, 1), np.float32)
     (layer,) = mcbn.from_linen(model).batch_stats(model.init(KEY, ones), ones).values()
     assert (layer.mean.item(), layer.var.item()) == (1, 0)
 
 
-def test_a_shared_layer_has_a_slot_for_each_call():  # Case 5
+def test_a_shared_layer_has_a_slot_for_each_call():
+    """Each call sees other inputs, so one pair of statistics cannot serve both."""
+
     def forward(x, train):
         bn = BN(not train)
         return bn(x) + bn(10 * x + 5)
@@ -91,7 +95,9 @@ def scanned(block, **axes):
 
 
 @pytest.mark.parametrize("block", [Block, nn.remat(Block), nn.jit(Block)])
-def test_scan_remat_and_jit_give_the_unrolled_samples(block):  # Case 6
+def test_scan_remat_and_jit_give_the_unrolled_samples(block):
+    """A transform traces a layer apart from its caller, where its statistics are easily lost."""
+
     def samples(model, params):
         net = mcbn.from_linen(model)
         stats = mcbn.sample_stats(KEY, net, params, X, batch_size=4, num_samples=3)
@@ -130,7 +136,8 @@ def test_an_ensemble_under_vmap():
     assert stats["all/bn"].var.shape == (3, 4)
 
 
-def test_an_unbound_axis_name_is_dropped():  # Case 7
+def test_an_unbound_axis_name_is_dropped():
+    """A model that was trained on several devices must also run on one."""
     model = module(lambda x, train: BN(not train, axis_name="batch")(x))
     assert answer(model, [[0.0], [2.0]], [[2.0]]) == 1
 
@@ -150,7 +157,7 @@ class Masked(nn.Module):
         return BN(not train, name="bn")(x, mask=mask if train or self.always else None)
 
 
-def test_masks():  # Case 8
+def test_masked_rows_stay_out_of_the_statistics():
     batch = (np.array([[1.0], [3.0], [1000.0]]), np.array([[True], [True], [False]]))
     params = Masked().init(KEY, *batch)
     layer = mcbn.from_linen(Masked()).batch_stats(params, batch)["bn"]
@@ -159,13 +166,15 @@ def test_masks():  # Case 8
         mcbn.from_linen(Masked(always=False)).batch_stats(params, batch)
 
 
-def test_bfloat16():  # Case 9
+def test_bfloat16_layers_keep_float32_statistics():
+    """Statistics kept in bfloat16 would round the mean of 257 to 256."""
     model = module(lambda x, train: BN(not train, dtype=jnp.bfloat16)(x))
     assert answer(model, [[256.0], [258.0]], [[258.0]]) == 1
 
 
 @pytest.mark.parametrize("running", [0.0, 7.0, np.inf, np.nan])
-def test_running_statistics_play_no_part(running):  # Case 10
+def test_running_statistics_play_no_part(running):
+    """Statistics worked out from an update of the running averages would depend on them."""
     model = unrolled(Block)
     net, params = mcbn.from_linen(model), randomized(model, X)
     other = params | {"batch_stats": jax.tree.map(lambda s: s * 0 + running, params["batch_stats"])}

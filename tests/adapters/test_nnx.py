@@ -27,13 +27,14 @@ def exact(model, x=X, **flags):
     ("options", "batch"),
     [({}, [0, 2]), ({"axis_name": "batch"}, [0, 2]), ({"dtype": jnp.bfloat16}, [256, 258])],
 )
-def test_known_answers(options, batch):  # Cases 1, 7 and 9
+def test_biased_variance_an_unbound_axis_and_bfloat16(options, batch):
+    """Each normalizes the upper of two rows to 1. In bfloat16 the mean, 257, would be 256."""
     net, params = mcbn.from_nnx(norm(1, epsilon=0, **options))
     batch = np.array(batch, np.float32)[:, None]
     assert net.apply(params, net.batch_stats(params, batch), batch[1:]).item() == 1
 
 
-def test_masks():  # Case 8
+def test_masked_rows_stay_out_of_the_statistics():
     class Masked(nnx.Module):
         def __init__(self, always):
             self.bn, self.always = norm(1), always
@@ -68,7 +69,8 @@ def stacked_blocks():
     return nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(KEY, 3))
 
 
-def test_scan_over_stacked_layers():  # Case 6
+def test_scan_over_stacked_layers():
+    """One call in the source stands for three layers, each with statistics of its own."""
     scan = nnx.scan(lambda block, x: block(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
     assert exact(Wrapped(stacked_blocks(), scan))["block/bn"].mean.shape == (3, 4)
 

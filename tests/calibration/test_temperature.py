@@ -20,7 +20,8 @@ def best(probability_of_label):
     return np.exp(result.x), result.fun
 
 
-def test_a_known_temperature():  # Case 18
+def test_a_known_temperature():
+    """Three labels in four are 0, so the best T has sigmoid(4 / T) = 3 / 4."""
     close(fit_temperature([[[4.0, 0.0]] * 4], [0, 0, 0, 1]).temperature, 4 / np.log(3))
 
 

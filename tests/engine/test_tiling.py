@@ -7,13 +7,7 @@ from hypothesis import strategies as st
 
 import mcbn_jax as mcbn
 from mcbn_jax._engine.tiling import Cost, choose_tile
-from tests.helpers import (
-    MIB,
-    abstract,
-    close,
-    problem,
-    temporary_bytes,
-)
+from tests.helpers import MIB, abstract, close, problem, temporary_bytes
 
 NOISE = mcbn.Gaussian([1.0, 2.0, 4.0], [0.5, 1.0, 3.0])
 

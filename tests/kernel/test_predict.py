@@ -11,14 +11,7 @@ from jax.sharding import PartitionSpec
 from scipy import special
 
 import mcbn_jax as mcbn
-from tests.helpers import (
-    KEY,
-    close,
-    draw,
-    normal,
-    problem,
-    randomized,
-)
+from tests.helpers import KEY, close, draw, normal, problem, randomized
 
 NOISE = mcbn.Gaussian([1.0, 2.0, 4.0], [0.5, 1.0, 3.0])
 

@@ -3,11 +3,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import (
-    close,
-    pool,
-    problem,
-)
+from tests.helpers import close, pool, problem
 
 
 @pytest.mark.parametrize(

@@ -3,5 +3,6 @@ import numpy as np
 import mcbn_jax as mcbn
 
 
-def test_a_large_mean_costs_no_digits():  # Case 11
+def test_a_large_mean_costs_no_digits():
+    """In float32, E[f²] - E[f]² loses this variance to cancellation."""
     assert mcbn.summarize(np.float32([9999, 10001]), mcbn.Gaussian(1.0)).epistemic_var == 1

@@ -32,7 +32,8 @@ def test_bernoulli_against_scipy():
     same(prediction.labels, probs.mean(0) > 0.5)
 
 
-def test_impossible_classes():  # Case 12
+def test_impossible_classes():
+    """A logit of -inf puts 0 * log(0) in the entropy, which must be 0 and not NaN."""
     logits = jnp.array([[[0.0, -np.inf]]])
     prediction = mcbn.summarize(logits, mcbn.Categorical())
     same((prediction.entropy, prediction.mutual_information), (np.zeros(1), np.zeros(1)))
@@ -46,7 +47,8 @@ def test_extreme_logits_keep_their_log_probabilities():
 
 
 @pytest.mark.parametrize("shape", [(4, 5, 1), (4, 5)])
-def test_one_logit_points_to_bernoulli(shape):  # Case 13
+def test_one_logit_points_to_bernoulli(shape):
+    """The softmax of a single logit is always 1, which would pass for certainty."""
     with pytest.raises(ValueError, match="use Bernoulli"):
         mcbn.summarize(normal(*shape), mcbn.Categorical())
 

@@ -10,7 +10,8 @@ from tests.helpers import close
 from tests.metrics.samples import LABELS, LOGITS, MEAN, NOISE, STD, F, Y, crps
 
 
-def test_known_answers():  # Cases 15 to 17
+def test_known_answers():
+    """Closed forms, with a density that underflows and a confidence on the last bin's edge."""
     close(metrics.crps(mcbn.summarize([[0.0]], mcbn.Gaussian(1.0)), [0.0]), 0.23369, 1e-5)
     close(
         metrics.mixture_log_likelihood(np.zeros((3, 1)), [100.0], mcbn.Gaussian(1.0)),
