@@ -34,3 +34,13 @@ def rank_promotion():
     """For code that is not ours and relies on it."""
     with jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture
+def pretend_platform(monkeypatch):
+    """Makes the library plan for another platform. Its networks must be `tracing.untraced`."""
+
+    def pretend(platform):
+        monkeypatch.setattr("mcbn_jax._engine.devices.platform_of", lambda mesh: platform)
+
+    return pretend

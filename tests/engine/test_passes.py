@@ -4,12 +4,8 @@ import jax
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import (
-    KEY,
-    abstract,
-    close,
-    normal,
-)
+from tests.helpers import KEY, MIB, abstract, close, normal
+from tests.tracing import jaxpr_of, loop_lengths, products, untraced
 
 NOISE = mcbn.Gaussian([1.0, 2.0, 4.0], [0.5, 1.0, 3.0])
 
@@ -41,18 +37,32 @@ def test_layers_ahead_of_the_first_stochastic_one_stay_out_of_the_loop():
     assert "rsqrt" not in str(loop)
 
 
+def largest_product(program):
+    """In bytes."""
+    results = [eqn.outvars[0].aval for eqn in products(program)]
+    return max(result.size * result.dtype.itemsize for result in results)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_kernel_lowers_for_accelerators(platform, monkeypatch):
-    monkeypatch.setattr("mcbn_jax._engine.devices.platform_of", lambda mesh: platform)
+def test_the_kernel_lowers_for_accelerators(platform, pretend_platform):
     net, params, _, x = abstract(mcbn.models.MLP(3, (9, 7)), (13,), 1, 100_000)
 
-    def everything(key, params, x):
+    def everything(net, key, params, x):
         return mcbn.sample_and_predict(
             key, net, params, x, x, NOISE, batch_size=32, num_samples=500, full_cov=True
         ).cov
 
+    pretend_platform("cpu")
+    on_cpu = jaxpr_of(everything, untraced(net), KEY, params, x)
+    pretend_platform(platform)
+    accelerated = jax.jit(functools.partial(everything, untraced(net)))
     with jax.default_matmul_precision("default"):
-        exported = jax.export.export(jax.jit(everything), platforms=[platform])(KEY, params, x)
+        program = jaxpr_of(accelerated, KEY, params, x)
+        exported = jax.export.export(accelerated, platforms=[platform])(KEY, params, x)
+
+    # A CPU loops over batches, rows and draws. An accelerator has room for all but the draws.
+    assert (len(loop_lengths(on_cpu)), len(loop_lengths(program))) == (3, 1)
+    assert largest_product(on_cpu) < 64 * MIB < largest_product(program) < 1024 * MIB
     text = exported.mlir_module()
     assert exported.platforms == (platform,)
     assert "stablehlo.while" in text and "HIGHEST" in text and "callback" not in text

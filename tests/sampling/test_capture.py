@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 import mcbn_jax as mcbn
 from tests.helpers import KEY, close, problem
 from tests.sampling.rows import drawn
+from tests.tracing import jaxpr_of, loop_lengths, untraced
 
 
 def test_the_compiled_sampler_never_touches_every_row():
@@ -14,11 +17,19 @@ def test_the_compiled_sampler_never_touches_every_row():
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
 
 
-def test_the_accelerator_path_draws_the_same(monkeypatch):
+@pytest.mark.parametrize(
+    ("platform", "budget", "loops"),
+    [("cpu", None, [11]), ("gpu", None, []), ("gpu", 7001, [2])],
+    ids=["a CPU takes one at a time", "a GPU takes all", "a GPU keeps to its budget"],
+)
+def test_batches_taken_together_give_the_same_draws(platform, budget, loops, pretend_platform):
     net, params, stats, _, data = problem()
-    monkeypatch.setattr("mcbn_jax._engine.devices.platform_of", lambda mesh: "gpu")
-    options = {"batch_size": 8, "num_samples": 11, "memory_budget": 7001}
-    close(mcbn.sample_stats(KEY, net, params, jnp.asarray(data), **options), stats, 1e-5)
+    pretend_platform(platform)
+    sample = functools.partial(
+        mcbn.sample_stats, KEY, untraced(net), batch_size=8, num_samples=11, memory_budget=budget
+    )
+    assert loop_lengths(jaxpr_of(sample, params, data)) == loops
+    close(sample(params, jnp.asarray(data)), stats, 1e-5)
 
 
 def test_broken_weights_are_reported():
