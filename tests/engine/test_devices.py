@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import socket
 
 import flax.linen as nn
@@ -8,7 +9,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import mcbn_jax as mcbn
-from tests.helpers import KEY, ROOT, close, draw, finish, normal, problem, start_python
+from tests.helpers import KEY, ROOT, abstract, close, draw, finish, normal, problem, start_python
+from tests.tracing import jaxpr_of, loop_lengths, untraced
 
 NOISE = mcbn.Gaussian(2.0, [1.0, 2.0, 3.0])
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -52,6 +54,53 @@ def test_predictions_equal_the_single_device_ones(mesh, draws, rows):
         mcbn.predict(*args, mcbn.Categorical(), mesh=mesh),
         mcbn.summarize(samples, mcbn.Categorical()),
     )
+
+
+WIDE = mcbn.models.MLP(3, (64, 64, 64))
+LAYER_FLOPS = 2 * 64 * 64  # Of the product between two hidden layers, for one row.
+
+
+def assert_each_device_does_a_quarter(function, args, mesh, least):
+    """`least` is a lower bound on the FLOPs of the whole work.
+
+    XLA counts a loop's body once, so a loop would pass for a saving. The bound rules that out.
+    """
+
+    def flops(mesh):
+        compiled = jax.jit(functools.partial(function, mesh=mesh)).lower(*args).compile()
+        return compiled.cost_analysis()["flops"]
+
+    alone, each = flops(None), flops(mesh)
+    assert alone >= least
+    assert least / 4 <= each < 0.3 * alone
+
+
+@pytest.mark.parametrize(("draws", "rows"), [(2, 64), (64, 1)], ids=["over rows", "over draws"])
+@pytest.mark.parametrize(
+    "function",
+    [functools.partial(mcbn.predict, likelihood=NOISE), mcbn.sample_outputs],
+    ids=["predict", "sample_outputs"],
+)
+def test_each_device_does_its_share_of_the_passes(mesh, function, draws, rows):
+    """Spreading the other axis, which is shorter than the mesh, would save half at most."""
+    in_one_tile = functools.partial(function, tile=(draws, rows))
+    args = abstract(WIDE, (4,), draws, rows)
+    assert_each_device_does_a_quarter(in_one_tile, args, mesh, 2 * LAYER_FLOPS * draws * rows)
+
+
+def test_each_device_draws_its_share_of_the_statistics(mesh, pretend_platform):
+    net, params, _, data = abstract(WIDE, (4,), 1, 100)
+    sample = functools.partial(mcbn.sample_stats, KEY, batch_size=8, num_samples=12)
+
+    # A CPU takes one batch in each step of a loop, so there it is the steps that fall.
+    pretend_platform("cpu")
+    for devices, steps in [(None, 12), (mesh, 3)]:
+        program = jaxpr_of(functools.partial(sample, mesh=devices), untraced(net), params, data)
+        assert loop_lengths(program) == [steps]
+
+    pretend_platform("gpu")
+    args = untraced(net), params, data
+    assert_each_device_does_a_quarter(sample, args, mesh, 2 * LAYER_FLOPS * 12 * 8)
 
 
 @pytest.mark.parametrize("ambient", [False, True])
