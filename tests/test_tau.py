@@ -2,36 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scoringrules
-from scipy import optimize, special, stats
 
 import mcbn_jax as mcbn
+from tests.calibration.oracles import OBJECTIVES, SPREAD, F, Y, best, oracle
 from tests.helpers import close, normal
 
 pytestmark = pytest.mark.filterwarnings("error:The fit reached")
-OBJECTIVES = ["nll", "crps", "mixture"]
-SPREAD = np.exp(normal(300, seed=1))
-F = 5 + SPREAD * normal(20, 300, seed=2)
-Y = F.mean(0) + np.sqrt(2 * F.var(0) + 0.5) * normal(300, seed=3)
-
-
-def oracle(noise, scale, objective, f=F, y=Y):
-    f = f.astype(float)
-    mean = f.mean(0)
-    if objective == "mixture":
-        logs = stats.norm.logpdf(y, mean + np.sqrt(scale) * (f - mean), np.sqrt(noise))
-        return np.log(len(f)) - special.logsumexp(logs, 0).mean()
-    std = np.sqrt(scale * f.var(0) + (noise.mean(0) if np.ndim(noise) else noise))
-    if objective == "crps":
-        return scoringrules.crps_normal(y, mean, std).mean()
-    return -stats.norm.logpdf(y, mean, std).mean()
-
-
-def best(loss):
-    """From a grid's best point, since a mixture's loss has several minima."""
-    start = optimize.brute(lambda p: loss(*np.exp(p)), [(-1.5, 1.5)] * 2, Ns=13, finish=None)
-    result = optimize.minimize(lambda p: loss(*np.exp(p)), start, method="Nelder-Mead", tol=1e-9)
-    return np.exp(result.x), result.fun
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -42,15 +18,6 @@ def test_the_fit_is_scipy_s_optimum(objective, fit_scale):
     close(1 / fit.tau, noise, 1e-3)
     close((fit.variance_scale, info.loss), (scale if fit_scale else 1, loss), 1e-3)
     assert not info.at_bound
-
-
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_heteroscedastic_scales(objective):
-    variance = np.exp(normal(20, 300, seed=4) / 4 + normal(300, seed=5) / 2)
-    (noise, scale), _ = best(lambda n, s: oracle(n * variance, s, objective))
-    fit = mcbn.calibration.fit_scales((F, variance), Y, objective=objective)
-    assert isinstance(fit, mcbn.Heteroscedastic)
-    close((fit.noise_scale, fit.variance_scale), (noise, scale), 1e-3)
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
