@@ -3,14 +3,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests of one file share shapes, so a worker that takes the whole file compiles them once.
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 .PHONY: demo test lint docs notebooks quick-benchmarks
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m mcbn_jax.demo
 
+# An empty XLA_FLAGS gives XLA's usual code, in place of the quick code of tests/conftest.py.
+# To run every test on it: XLA_FLAGS= make test
 test: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not optimized"
+	XLA_FLAGS= $(PYTEST) -m optimized
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -25,7 +30,7 @@ notebooks: $(VENV)/.extra-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" python notebooks/run.py $(if $(WRITE),--write)
 
 quick-benchmarks: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n 2 tests/benchmarks_quick.py
+	XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 tests/benchmarks_quick.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["MPLBACKEND"] = "Agg"
@@ -6,6 +7,18 @@ os.environ["MPLBACKEND"] = "Agg"
 import jax
 import pytest
 from hypothesis import settings
+
+# The tests compile thousands of small programs and run most of them once, so they ask XLA for code
+# that is quick to generate and slow to run. Tests that depend on the code itself are marked
+# `optimized`, and `make test` runs them apart. Any XLA_FLAGS, even an empty one, turns this off.
+QUICK_CODE = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if version("jaxlib").startswith("0.10."):  # XLA aborts on an unknown flag, and later drops this.
+    QUICK_CODE.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -41,6 +41,7 @@ def test_thinning_edge_cases():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="other platforms have a larger budget")
+@pytest.mark.optimized
 def test_thinning_dense_outputs_in_bounded_memory():
     args = abstract(mcbn.models.EncoderDecoder(11, (4, 4)), (90, 120, 3), 640, 50)
     assert (

@@ -352,6 +352,7 @@ def test_dropout_that_stays_on_is_refused():
     )
 
 
+@pytest.mark.optimized
 def test_check_warns_of_cancellation_and_capture_keeps_it():
     x = (1e4 + np.array([[-1.0], [1.0]] * 3)).astype(np.float32)
     model = module(lambda x, train: nn.BatchNorm(not train)(x))

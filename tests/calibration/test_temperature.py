@@ -70,6 +70,7 @@ def test_streaming_equals_stored_with_a_void_label(likelihood):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="other platforms have a larger budget")
+@pytest.mark.optimized
 def test_streaming_never_holds_all_outputs():
     args = abstract(mcbn.models.EncoderDecoder(11, (4, 4)), (90, 120, 3), 640, 4)
     labels = jax.ShapeDtypeStruct((4, 90, 120), np.int32)

@@ -11,6 +11,7 @@ import mcbn_jax as mcbn
 from mcbn_jax._engine import compile as _compile
 from tests.helpers import KEY, close, draw, normal, randomized
 
+pytestmark = pytest.mark.optimized
 IMAGES = normal(4, 5, 5, 24)  # Wide enough for YNNPACK.
 
 

@@ -24,6 +24,7 @@ def test_tiling_changes_no_result(draws, rows, kind):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="other platforms have a larger budget")
 @pytest.mark.parametrize(("draws", "rows", "budget"), [(5000, 81920, None), (500, 8192, MIB)])
+@pytest.mark.optimized
 def test_temporary_memory_keeps_to_the_budget(draws, rows, budget):
     predict = functools.partial(mcbn.predict, memory_budget=budget)
     args = abstract(mcbn.models.MLP(), (13,), draws, rows)

@@ -17,6 +17,7 @@ NOISE = mcbn.Gaussian([1.0, 2.0, 4.0], [0.5, 1.0, 3.0])
 
 
 @pytest.mark.parametrize("tile", [None, (3, 2), (1, 1)])
+@pytest.mark.optimized
 def test_regression_against_numpy(tile):
     f = problem().oracle()
     close(mcbn.sample_outputs(*problem().args, tile=tile), f)
@@ -41,6 +42,7 @@ def test_rows_are_independent(order, intruder):
 
 
 @given(st.floats(-1e6, 1e6), st.sampled_from([0, 1e-6, 1, 1e3]))
+@pytest.mark.optimized
 def test_variances_are_never_negative_and_keep_their_digits(offset, spread):
     values = (offset + spread * normal(11, 1)).astype(np.float32)
     stats = {"a": mcbn.LayerStats(values, values)}

@@ -11,6 +11,7 @@ from tests.sampling.rows import drawn
 from tests.tracing import jaxpr_of, loop_lengths, untraced
 
 
+@pytest.mark.optimized
 def test_the_compiled_sampler_never_touches_every_row():
     huge = jax.ShapeDtypeStruct((10**8, 1), jnp.float32)
     compiled = jax.jit(lambda data: drawn(data, 32, 10)).lower(huge).compile()

@@ -18,6 +18,7 @@ def test_statistics_are_those_of_the_drawn_rows():
         close(draw(stats, t), numpy_mlp(params, data[rows])[1])
 
 
+@pytest.mark.optimized
 def test_a_draw_depends_only_on_the_key_and_its_index():
     net, params, stats, _, data = problem()
     sample = functools.partial(mcbn.sample_stats, batch_size=8, num_samples=11)
