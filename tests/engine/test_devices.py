@@ -103,19 +103,20 @@ def test_each_device_draws_its_share_of_the_statistics(mesh, pretend_platform):
     assert_each_device_does_a_quarter(sample, args, mesh, 2 * LAYER_FLOPS * 12 * 8)
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.value_and_grad
+def std_and_gradient(params, x, net, mesh):
+    options = {"batch_size": 8, "num_samples": 5, "mesh": mesh}
+    return mcbn.sample_and_predict(KEY, net, params, x, x, NOISE, **options).std.sum()
+
+
 @pytest.mark.parametrize("ambient", [False, True])
 def test_sharded_inputs_under_a_caller_s_jit_and_grad(mesh, ambient):
     net, params, _, _, data = problem()
-
-    def loss(params, x, mesh):
-        options = {"batch_size": 8, "num_samples": 5, "mesh": mesh}
-        return mcbn.sample_and_predict(KEY, net, params, x, x, NOISE, **options).std.sum()
-
-    gradient = jax.jit(jax.value_and_grad(loss), static_argnums=2)
-    expected = gradient(params, data, None)
+    expected = std_and_gradient(params, data, net, None)
     sharded = jax.device_put(data, NamedSharding(mesh, PartitionSpec("batch")))
     with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
-        close(gradient(params, sharded, mesh), expected, 1e-3)
+        close(std_and_gradient(params, sharded, net, mesh), expected, 1e-3)
 
 
 def test_gradients_when_the_draws_are_spread():
