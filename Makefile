@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests of one file share shapes, so a worker that takes the whole file compiles them once.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint docs notebooks quick-benchmarks
+.PHONY: demo test test-core lint docs notebooks quick-benchmarks
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m mcbn_jax.demo
@@ -16,6 +16,11 @@ demo: $(VENV)/.extra-demo
 test: $(VENV)/.extra-test
 	$(PYTEST) -m "not optimized"
 	XLA_FLAGS= $(PYTEST) -m optimized
+
+# The quick check while you work: no optional framework, and no second process.
+CORE := checks engine kernel likelihoods sampling test_predictions.py test_release.py
+test-core: $(VENV)/.extra-test
+	$(PYTEST) -m "not subprocess" $(addprefix tests/,$(CORE))
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

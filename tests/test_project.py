@@ -3,6 +3,8 @@
 import importlib
 import re
 
+import pytest
+
 import mcbn_jax as mcbn
 from tests.helpers import ROOT, python
 
@@ -18,6 +20,7 @@ def test_benchmarks_and_notebooks_use_the_public_api():
         ), path
 
 
+@pytest.mark.subprocess
 def test_importing_loads_no_optional_package():
     loaded = python("-c", "import sys, mcbn_jax; print(*sys.modules)").split()
     assert "mcbn_jax.plot" in loaded

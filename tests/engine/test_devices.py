@@ -157,6 +157,7 @@ def test_a_layer_never_synchronizes_over_the_mesh_of_draws():
     )
 
 
+@pytest.mark.subprocess
 def test_two_processes_on_loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -65,6 +65,7 @@ def test_a_failed_write_leaves_the_earlier_file_whole(saved, monkeypatch):
     assert saved.read_bytes() == before and os.listdir(saved.parent) == ["draws"]
 
 
+@pytest.mark.subprocess
 def test_a_kill_leaves_the_earlier_file_whole(saved):
     before = saved.read_bytes()
     program = (

@@ -40,6 +40,7 @@ def test_a_round_trip_at_exactly_the_path(tmp_path, likelihood):
 
 
 @pytest.mark.optimized
+@pytest.mark.subprocess
 def test_another_process_predicts_the_same_bits(saved):
     program = (
         "import sys, mcbn_jax as mcbn; from tests.helpers import *\n"

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from flax.training.train_state import TrainState
 
 import mcbn_jax as mcbn
@@ -23,6 +24,7 @@ def test_stats_sit_in_an_orbax_checkpoint(tmp_path):
     same(prediction, mcbn.predict(*problem().args, NOISE))
 
 
+@pytest.mark.subprocess
 def test_an_exported_predict_runs_without_this_package(tmp_path):
     net, params, stats, x, _ = problem()
 
