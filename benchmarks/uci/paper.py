@@ -119,10 +119,7 @@ class Experiment:
         validation = {size: self.out_of_fold(batch_size=size) for size in sizes}
         result = {}
         for row, fit_scale in (("published", False), ("scaled", True)):
-            fit = functools.partial(
-                mcbn.tau.fit, objective="crps", fit_scale=fit_scale, full_output=True
-            )
-            losses = [fit(*validation[size])[1].loss for size in sizes]
+            losses = [_loss(*validation[size], fit_scale) for size in sizes]
             best = sizes[int(np.argmin(losses))]
             result[row] = self._tested({row: fit_scale}, batch_size=best)[0][row] | {"size": best}
         return result
@@ -170,3 +167,9 @@ def score(samples: Any, y: Any, val_samples: Any, y_val: Any, fits: dict[str, An
         "rmse": metrics.rmse(by_crps, y),
         "coverage": metrics.coverage(by_nll.interval(0.9), y),
     }
+
+
+def _loss(samples: np.ndarray, y: np.ndarray, fit_scale: bool) -> float:
+    """The CRPS after fitting the noise by it."""
+    _, info = mcbn.tau.fit(samples, y, objective="crps", fit_scale=fit_scale, full_output=True)
+    return float(info.loss)
