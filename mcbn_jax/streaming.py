@@ -13,6 +13,7 @@ from mcbn_jax._base.pytrees import copy_host_arrays, joined, length, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.kernel import predict
@@ -32,6 +33,7 @@ def predict_batches(
     progress: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> Iterator[PredictionT]:
     """Yields `predict` of each batch, in memory that does not grow with their number.
 
@@ -48,6 +50,7 @@ def predict_batches(
         progress: Whether to show a progress bar.
         mesh: As in `predict`.
         memory_budget: As in `predict`.
+        max_result_bytes: As in `predict`, for each batch.
 
     Examples:
         >>> batches = (x_train[i : i + 64] for i in range(0, 100, 64))
@@ -71,6 +74,7 @@ def predict_batches(
             full_cov=full_cov,
             mesh=mesh,
             memory_budget=memory_budget,
+            max_result_bytes=max_result_bytes,
         )
 
     batches = tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)

@@ -1,11 +1,13 @@
 """Temperatures, variance scales and the batch size, chosen on validation data."""
 
+from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._batch_size import BatchSizeChoice, choose_batch_size
 from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature, fit_temperature_streaming
 
 __all__ = [
     "BatchSizeChoice",
+    "FitInfo",
     "choose_batch_size",
     "fit_scales",
     "fit_temperature",

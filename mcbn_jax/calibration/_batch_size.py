@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from mcbn_jax import tau
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._scales import fit_scales
@@ -69,6 +71,9 @@ def choose_batch_size(
     num_samples: int,
     objective: str = "nll",
     where: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> BatchSizeChoice:
     """Chooses the batch size of the draws by validation score, on the host.
 
@@ -87,6 +92,9 @@ def choose_batch_size(
         num_samples: T, the number of draws.
         objective: As in `tau.fit`. Classification has `"nll"` only.
         where: Which targets to use.
+        mesh: As in `predict`.
+        memory_budget: As in `predict`.
+        max_result_bytes: The most that a regression's stored samples may take. By default 2 GiB.
     """
     check_likelihood(likelihood)
     sizes = [as_count(size, "batch_sizes", 2) for size in batch_sizes]
@@ -104,14 +112,40 @@ def choose_batch_size(
     def fit(stats: Stats) -> tuple[Likelihood, FitInfo]:
         if isinstance(likelihood, Classification):
             return fit_temperature_streaming(
-                net, params, stats, x, y, likelihood, where=where, full_output=True
+                net,
+                params,
+                stats,
+                x,
+                y,
+                likelihood,
+                where=where,
+                full_output=True,
+                mesh=mesh,
+                memory_budget=memory_budget,
             )
-        samples = sample_outputs(net, params, stats, x)
+        samples = sample_outputs(
+            net,
+            params,
+            stats,
+            x,
+            mesh=mesh,
+            memory_budget=memory_budget,
+            max_result_bytes=max_result_bytes,
+        )
         fit_regression = _REGRESSION_FITS[type(likelihood)]
         return fit_regression(samples, y, objective=objective, where=where, full_output=True)
 
     def try_size(size: int) -> _Candidate:
-        stats = sample_stats(key, net, params, data, batch_size=size, num_samples=num_samples)
+        stats = sample_stats(
+            key,
+            net,
+            params,
+            data,
+            batch_size=size,
+            num_samples=num_samples,
+            mesh=mesh,
+            memory_budget=memory_budget,
+        )
         with warnings.catch_warnings(record=True) as caught:  # Only the winner's are of interest.
             warnings.simplefilter("always", UserWarning)
             fitted, info = fit(stats)

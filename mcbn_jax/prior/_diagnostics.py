@@ -1,16 +1,19 @@
 """The assumptions behind the correspondence, in a form that can be measured on a real model."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._checks.inputs import as_float, as_rows
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.devices import placed
 from mcbn_jax._math.densities import safe_sqrt
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.prior._objectives import regularizer
@@ -87,6 +90,8 @@ def gradient_agreement(
     tau: ArrayLike,
     batch_size: int,
     num_samples: int,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
 ) -> dict[str, Agreement]:
     """For each layer, how nearly the prior `from_l2` pulls on the weights as weight decay does.
 
@@ -116,13 +121,27 @@ def gradient_agreement(
 
     def draw(weights: dict[int, Array]) -> Stats:
         whole = jax.tree.unflatten(structure, [weights.get(i, v) for i, v in enumerate(leaves)])
-        return sample_stats(key, net, whole, data, batch_size=batch_size, num_samples=num_samples)
+        return sample_stats(
+            key,
+            net,
+            whole,
+            data,
+            batch_size=batch_size,
+            num_samples=num_samples,
+            mesh=mesh,
+            memory_budget=memory_budget,
+        )
 
     penalty = jax.jit(functools.partial(regularizer, prior=prior, num_data=num_data, tau=tau))
+    # With Explicit axes, an eager `grad` needs the mesh to be set.
+    with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+        gradients = jax.grad(lambda weights: penalty(draw(weights)))(placed(weights, mesh))
     result = {}
-    for i, gradient in jax.grad(lambda weights: penalty(draw(weights)))(weights).items():
-        gradient, decay = gradient.astype(float), 2 * l2 * jnp.asarray(weights[i], float)
-        norm, decay_norm = jnp.linalg.norm(gradient.ravel()), jnp.linalg.norm(decay.ravel())
+    for i, found in jax.device_get(gradients).items():
+        gradient = jnp.asarray(found, float)
+        decay = 2 * l2 * jnp.asarray(weights[i], float)
+        norm = jnp.linalg.norm(gradient.ravel())
+        decay_norm = jnp.linalg.norm(decay.ravel())
         if norm:
             cosine = (gradient * decay).sum() / (norm * decay_norm)
             result[paths[i]] = Agreement(float(cosine), float(norm / decay_norm))

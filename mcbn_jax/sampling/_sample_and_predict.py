@@ -4,6 +4,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
@@ -24,6 +25,7 @@ def sample_and_predict(
     full_cov: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> PredictionT:
     """Algorithm 1 of Teye et al. (2018): `sample_stats`, then `predict`.
 
@@ -40,5 +42,13 @@ def sample_and_predict(
         memory_budget=memory_budget,
     )
     return predict(
-        net, params, stats, x, likelihood, full_cov=full_cov, mesh=mesh, memory_budget=memory_budget
+        net,
+        params,
+        stats,
+        x,
+        likelihood,
+        full_cov=full_cov,
+        mesh=mesh,
+        memory_budget=memory_budget,
+        max_result_bytes=max_result_bytes,
     )
