@@ -65,6 +65,8 @@ def encode(stats: Stats, likelihood: Likelihood | None, params: Params) -> dict[
     if likelihood is not None:
         check_likelihood(likelihood)
         kind = type(likelihood).__name__
+        if kind not in _LIKELIHOODS:
+            raise TypeError(f"save cannot store a {kind}. Pass one of {list(_LIKELIHOODS)}.")
         arrays |= {f.name: np.asarray(getattr(likelihood, f.name)) for f in _fields(likelihood)}
         _likelihood(kind, arrays)  # One that came out of `jit` has not been checked yet.
     header = {
