@@ -13,7 +13,7 @@ from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._checks.inputs import as_float, as_rows
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import check_mesh, placed
 from mcbn_jax._math.densities import safe_sqrt
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.prior._objectives import regularizer
@@ -102,6 +102,7 @@ def gradient_agreement(
         An entry for each weight array, by its path in `params`. Weights after the last stochastic
         layer are left out: the prior does not reach them.
     """
+    check_mesh(mesh)
     data, num_data = as_rows(data, "data")
     l2 = scalar(l2, "l2")
     prior = from_l2(l2, num_data=num_data, tau=tau)
