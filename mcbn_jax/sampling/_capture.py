@@ -74,7 +74,8 @@ def stats_of_batches(
         def one_draw(batch: PyTree) -> Drawn:
             if source.data is not None:
                 batch = take_rows(source.data, batch)
-            return Drawn(_one_batch(net, source.params, batch), _finite_rows(batch))
+            finite_rows = _finite_rows(batch)
+            return Drawn(_one_batch(net, source.params, batch), finite_rows)
 
         size = _batches_at_once(one_draw, batches, options)
         return map_tiles(jax.vmap(one_draw), batches, size)
