@@ -1,4 +1,4 @@
-"""Every use of JAX beyond its stable API. None of it runs at import.
+"""Every use of JAX's Python internals. None of it runs at import.
 
 When a JAX release breaks the library, the repair belongs here. Two uses only buy speed, and say
 when they are unavailable: `can_run_equations`, for staging, and `is_eager`, for compiler options.
@@ -21,8 +21,17 @@ _BROKEN = (AttributeError, ImportError, KeyError, TypeError)
 # The primitives that just call a function, and the parameter that holds it.
 _PLAIN_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
 _CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr"}
+_VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
+_MOVES = {"broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "stop_gradient", "transpose"}
+
+# The names of other primitives that the library looks for.
+CONVERT = "convert_element_type"
+DIVIDE = "div"
+SIGMOID = "logistic"
+SUM = "reduce_sum"
 
 
+@functools.cache
 def _internal(path: str) -> Any:
     module, _, name = path.rpartition(".")
     return getattr(importlib.import_module(module), name)
@@ -115,6 +124,16 @@ class Equation:
             for item in parameter if isinstance(parameter, tuple) else (parameter,):
                 if hasattr(item, "eqns"):
                     yield from Body(item).all_equations()
+
+    @property
+    def is_view(self) -> bool:
+        """Whether XLA fuses it into its reader for free, so that storing its result is a waste."""
+        return self.name in _VIEWS
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether every element of its result is an element of its input."""
+        return self.name in _MOVES
 
     @property
     def is_convolution(self) -> bool:

@@ -19,7 +19,7 @@ from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Samples, Shape
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine import devices
-from mcbn_jax._engine.activation import final_activation
+from mcbn_jax._engine.final_activation import final_activation
 from mcbn_jax._engine.loops import fold_tiles, map_tiles, merge_all
 from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options

@@ -16,7 +16,7 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._capture import (
+from mcbn_jax.sampling._batch_stats import (
     NO_DRAWS,
     NO_VARIANCE,
     check_finite,

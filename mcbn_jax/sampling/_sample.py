@@ -16,7 +16,7 @@ from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._capture import (
+from mcbn_jax.sampling._batch_stats import (
     NO_DRAWS,
     NO_VARIANCE,
     Drawn,

@@ -48,6 +48,7 @@ def test_without_staging_the_plain_vmap_runs(no_staging, options):
 
 def test_without_the_trace_state_every_call_counts_as_traced(monkeypatch):
     monkeypatch.delattr(jax.extend.core, "get_opaque_trace_state")
+    jax_internals._internal.cache_clear()
     net, *operands = problem().args
     assert not jax_internals.is_eager()
     close(mcbn.sample_outputs(untraced(net), *operands), problem().oracle())

@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from mcbn_jax._engine.staging.flatten import Program, Step, Value, Varies
 
-# Fusing these into their consumer is free, and storing their result is not.
-_VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
-
 
 class Stage(NamedTuple):
     """Steps that compute `outputs` from `inputs` and from values that never vary."""
@@ -40,7 +37,7 @@ def partition(program: Program) -> Partition:
         """Whether an earlier stage hands the value on. If not, its reader computes it."""
         if value.step is None:
             return True
-        if value.varies == Varies.BY_BOTH or value.step.name in _VIEWS:
+        if value.varies == Varies.BY_BOTH or value.step.equation.is_view:
             return False
         # T copies of a kernel with the statistics folded in would outgrow any budget.
         return value.varies != Varies.BY_DRAW or value.type.size <= largest_statistic
@@ -48,11 +45,12 @@ def partition(program: Program) -> Partition:
     def is_input_or_fixed(value: Value) -> bool:
         return value.step is None or (value.varies == Varies.NEVER and is_stored(value))
 
-    pair = _behind(program, program.outputs, is_stored, keep_all=program.has_effects)
-    draw = _behind(program, _varying(pair.inputs, Varies.BY_DRAW), is_input_or_fixed)
-    row = _behind(program, _varying(pair.inputs, Varies.BY_ROW), is_input_or_fixed)
+    pair = _needed_for(program, program.outputs, is_stored, keep_all=program.has_effects)
+    draw = _needed_for(program, _varying(pair.inputs, Varies.BY_DRAW), is_input_or_fixed)
+    row = _needed_for(program, _varying(pair.inputs, Varies.BY_ROW), is_input_or_fixed)
     fixed = _varying(pair.inputs + draw.inputs + row.inputs, Varies.NEVER)
-    once = _behind(program, fixed, lambda value: value.step is None)
+    once = _needed_for(program, fixed, lambda value: value.step is None)
+    # When it runs, a stage is given only what varies. The rest comes from `once`.
     return Partition(
         once=once._replace(inputs=[]),
         per_draw=draw._replace(inputs=program.stats),
@@ -75,7 +73,7 @@ def _varying(values: list[Value], varies: Varies) -> list[Value]:
     return [value for value in values if value.varies == varies]
 
 
-def _behind(
+def _needed_for(
     program: Program, wanted: list[Value], is_given: Callable[[Value], bool], keep_all: bool = False
 ) -> Stage:
     """Walks back from `wanted` to given values, which become the stage's inputs."""

@@ -1,17 +1,7 @@
 """Telling from a traced model whether it ends in a softmax or a sigmoid."""
 
+from mcbn_jax._base import jax_internals
 from mcbn_jax._engine.staging.flatten import Recorder, Value
-
-_KEEPS_VALUES = {
-    "broadcast_in_dim",
-    "convert_element_type",
-    "copy",
-    "reshape",
-    "slice",
-    "squeeze",
-    "stop_gradient",
-    "transpose",
-}
 
 
 def final_activation(output: Value) -> str | None:
@@ -23,17 +13,19 @@ def final_activation(output: Value) -> str | None:
     if body and len(step.outputs) == 1:
         (inner_output,) = Recorder().record(body, step.inputs)
         return final_activation(inner_output)
-    if step.name == "logistic":
+    if step.name == jax_internals.SIGMOID:
         return "sigmoid"
-    if step.name == "div":
+    if step.name == jax_internals.DIVIDE:
         numerator, total = map(_source, step.inputs)
-        if total.step and total.step.name == "reduce_sum":
+        if total.step and total.step.name == jax_internals.SUM:
             return "softmax" if _source(total.step.inputs[0]) is numerator else None
     return None
 
 
 def _source(value: Value) -> Value:
     """The value before any steps that only move or convert it."""
-    while value.step and value.step.name in _KEEPS_VALUES:
+    while value.step and (
+        value.step.equation.only_moves or value.step.name == jax_internals.CONVERT
+    ):
         value = value.step.inputs[0]
     return value
