@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
+import re
 import warnings
 from typing import Any
 
@@ -21,8 +23,11 @@ from mcbn_jax.storage._archive import RESAVE, BadFileError
 _NAME = "mcbn-jax"
 _VERSION = 1
 _LIKELIHOODS: dict[str, type[Likelihood]] = {
-    name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"
+    name: cls
+    for name in likelihoods.__all__
+    if not inspect.isabstract(cls := getattr(likelihoods, name))
 }
+_MEANS = re.compile(r"mean_\d+")
 
 
 def fingerprint(params: Params) -> str:
@@ -116,7 +121,7 @@ def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | 
         stats = {
             p: LayerStats(arrays[f"mean_{i}"], arrays[f"var_{i}"]) for i, p in enumerate(layers)
         }
-        if not stats or len(stats) != sum(name.startswith("mean_") for name in arrays):
+        if not stats or len(stats) != sum(bool(_MEANS.fullmatch(name)) for name in arrays):
             raise ValueError("its list of layers does not match its arrays.")
         if any(leaf.dtype not in (np.float32, np.float64) for leaf in jax.tree.leaves(stats)):
             raise ValueError("its statistics are not float32 or float64.")

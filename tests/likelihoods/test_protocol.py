@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -30,6 +31,8 @@ class Poisson(mcbn.Likelihood[mcbn.RegressionPrediction]):
         return self.exposure * jnp.exp(self._read(samples))
 
     def _reduce(self, samples, valid, full_cov):
+        if full_cov:
+            raise ValueError("Poisson has no covariance. Leave out full_cov.")
         return Moments.of(self._rates(samples), valid)
 
     def _finish(self, summary, num_draws):
@@ -40,7 +43,7 @@ class Poisson(mcbn.Likelihood[mcbn.RegressionPrediction]):
 
     def _mixture_log_probs(self, samples, y, where):
         counts, mask = as_values(y, samples.shape[1:], where)
-        probs = stats.poisson.pmf(counts, self._rates(samples))
+        probs = jax.scipy.stats.poisson.pmf(counts[None], self._rates(samples))
         return Masked(jnp.log(probs.mean(0)), mask)
 
 
