@@ -3,7 +3,7 @@
 import abc
 import warnings
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,10 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shapes
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._checks.targets import Masked, as_labels, pick
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import LogTotal, Total, Valid
-from mcbn_jax.likelihoods._protocol import Likelihood
+from mcbn_jax.likelihoods._protocol import ONE, Likelihood
 from mcbn_jax.predictions import ClassificationPrediction
 
 _MAX_PROBABILITY = 1.001  # With rounding.
@@ -44,16 +43,19 @@ def tempered(logits: Float[Array, "... C"], temperature: AnyArray) -> Float[Arra
     return scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True))
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Classification(Likelihood[ClassificationPrediction]):
     """`probs = E_t[softmax(logits_t / temperature)]`. Subclasses say where the classes are."""
 
-    temperature: AnyArray
+    temperature: AnyArray = ONE
     from_logits: bool = field(default=True, kw_only=True, metadata={"static": True})
 
-    def __init__(self, temperature: ArrayLike = 1.0, *, from_logits: bool = True) -> None:
-        self._store("temperature", as_positive(temperature, "temperature"), per_output=False)
-        object.__setattr__(self, "from_logits", from_logits)
+    if TYPE_CHECKING:
+
+        def __init__(self, temperature: ArrayLike = 1.0, *, from_logits: bool = True) -> None: ...
+
+    def __post_init__(self) -> None:
+        self._settle("temperature", per_output=False)
 
     @abc.abstractmethod
     def _by_class(self, samples: Array) -> Float[Array, "T N ... C"]:
@@ -147,7 +149,6 @@ def _mean_log_probs(likelihood: Classification, samples: Array) -> Float[Array, 
 
 
 @pytrees.register
-@dataclass(frozen=True, init=False, repr=False)
 class Categorical(Classification):
     """One of C classes: `probs = E_t[softmax(logits_t / temperature)]`.
 
@@ -179,7 +180,6 @@ class Categorical(Classification):
 
 
 @pytrees.register
-@dataclass(frozen=True, init=False, repr=False)
 class Bernoulli(Classification):
     """Independent binary labels: `probs = E_t[sigmoid(logits_t / temperature)]`.
 

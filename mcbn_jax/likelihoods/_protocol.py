@@ -1,7 +1,7 @@
 """What the rest of the library asks of a likelihood."""
 
 import abc
-from typing import Generic
+from typing import Generic, cast
 
 import jax
 from jaxtyping import Array
@@ -11,11 +11,15 @@ from mcbn_jax._base.display import one_line
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shapes
 from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._checks.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.predictions import Prediction
 
 PredictionT = TypeVar("PredictionT", bound=Prediction, covariant=True, default=Prediction)
+# A field may be given as anything array-like, and holds an array after `__post_init__`. So each
+# class declares its constructor for type checkers, and this default passes for an array.
+ONE = cast(AnyArray, 1.0)
 
 
 class Likelihood(abc.ABC, Generic[PredictionT]):
@@ -69,8 +73,11 @@ class Likelihood(abc.ABC, Generic[PredictionT]):
             "`summarize`."
         )
 
-    def _store(self, name: str, value: AnyArray, *, per_output: bool) -> None:
-        """Sets a field of the frozen dataclass: a scalar, or if allowed one value per output."""
+    def _settle(
+        self, name: str, *, per_output: bool, zero: bool = False, infinite: bool = False
+    ) -> None:
+        """Checks a field and makes it an array: a positive scalar, or what the keywords allow."""
+        value = as_positive(getattr(self, name), name, zero=zero, infinite=infinite)
         if value.ndim > (1 if per_output else 0):
             wanted = "a scalar or one value per output" if per_output else "a scalar"
             raise ValueError(f"{name} must be {wanted}, but has shape {value.shape}.")

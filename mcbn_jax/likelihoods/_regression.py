@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +12,11 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
 from mcbn_jax._checks.inputs import as_float
-from mcbn_jax._checks.settings import as_positive, per_output
+from mcbn_jax._checks.settings import per_output
 from mcbn_jax._checks.targets import Masked, as_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments, Total, Valid, as_vectors, outer
-from mcbn_jax.likelihoods._protocol import Likelihood
+from mcbn_jax.likelihoods._protocol import ONE, Likelihood
 from mcbn_jax.predictions import RegressionPrediction
 
 
@@ -91,7 +91,7 @@ class Regression(Likelihood[RegressionPrediction]):
 
 
 @pytrees.register
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Gaussian(Regression):
     """Regression with constant noise: `var = variance_scale * Var_t[f_t] + 1 / tau`.
 
@@ -108,12 +108,15 @@ class Gaussian(Regression):
     """
 
     tau: AnyArray
-    variance_scale: AnyArray
+    variance_scale: AnyArray = ONE
 
-    def __init__(self, tau: ArrayLike, variance_scale: ArrayLike = 1.0) -> None:
-        self._store("tau", as_positive(tau, "tau", infinite=True), per_output=True)
-        scale = as_positive(variance_scale, "variance_scale", zero=True)
-        self._store("variance_scale", scale, per_output=True)
+    if TYPE_CHECKING:
+
+        def __init__(self, tau: ArrayLike, variance_scale: ArrayLike = 1.0) -> None: ...
+
+    def __post_init__(self) -> None:
+        self._settle("tau", per_output=True, infinite=True)
+        self._settle("variance_scale", per_output=True, zero=True)
 
     def _constant_noise(self, shape: Shape) -> Array:
         return 1 / per_output(self.tau, "tau", shape)
@@ -124,7 +127,7 @@ class Gaussian(Regression):
 
 
 @pytrees.register
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Heteroscedastic(Regression):
     """Regression where the model returns `(mean, variance)`.
 
@@ -137,12 +140,18 @@ class Heteroscedastic(Regression):
     Each is a scalar or one value per output. `calibration.fit_scales` chooses both.
     """
 
-    variance_scale: AnyArray
-    noise_scale: AnyArray
+    variance_scale: AnyArray = ONE
+    noise_scale: AnyArray = ONE
 
-    def __init__(self, variance_scale: ArrayLike = 1.0, noise_scale: ArrayLike = 1.0) -> None:
-        for name, value in {"variance_scale": variance_scale, "noise_scale": noise_scale}.items():
-            self._store(name, as_positive(value, name, zero=True), per_output=True)
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, variance_scale: ArrayLike = 1.0, noise_scale: ArrayLike = 1.0
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        self._settle("variance_scale", per_output=True, zero=True)
+        self._settle("noise_scale", per_output=True, zero=True)
 
     def _read(self, samples: Samples) -> tuple[Array, Array]:
         if not isinstance(samples, tuple | list) or len(samples) != 2:

@@ -10,7 +10,6 @@ from scipy import special, stats
 
 import mcbn_jax as mcbn
 from mcbn_jax._base import pytrees
-from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._checks.targets import Masked, as_values
 from mcbn_jax._math.moments import Moments
 from mcbn_jax.storage import _format
@@ -18,14 +17,14 @@ from tests.helpers import close, problem, same
 
 
 @pytrees.register
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Poisson(mcbn.Likelihood[mcbn.RegressionPrediction]):
     """Counts, from a model of their log rate."""
 
     exposure: np.ndarray
 
-    def __init__(self, exposure):
-        self._store("exposure", as_positive(exposure, "exposure"), per_output=False)
+    def __post_init__(self):
+        self._settle("exposure", per_output=False)
 
     def _rates(self, samples):
         return self.exposure * jnp.exp(self._read(samples))
