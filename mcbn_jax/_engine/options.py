@@ -1,4 +1,4 @@
-"""The keywords that say how to run, and never what to compute."""
+"""`mesh`, `memory_budget` and `tile`: they say how to run, and never what to compute."""
 
 from typing import NamedTuple
 

@@ -38,6 +38,8 @@ _TOLERATED_PADDING = 1 / 8
 _SUMMARIES_HELD = 2
 # `stack` holds a tile's outputs, and what is selected of them.
 _OUTPUTS_HELD_BY_STACK = 2
+# A likelihood holds the outputs, and up to three arrays that it derives from them.
+_OUTPUTS_HELD_BY_A_LIKELIHOOD = 4
 
 _Result = TypeVar("_Result")
 
@@ -157,17 +159,17 @@ class Passes:
             return self._over_row_tiles(on_tile, work, cost, row_axis=1)
 
         work = self._work(Extras(per_row=per_row))
-        mesh = self._mesh_for_draws()
-        if mesh is None:
+        draws_mesh = self._mesh_for_draws()
+        if draws_mesh is None:
             return _spread_rows(on_device, work, self._options.mesh, row_axis=1)
-        return devices.join(_spread_draws(on_device, work, mesh), self.num_draws, axis=0)
+        return devices.join(_spread_draws(on_device, work, draws_mesh), self.num_draws, axis=0)
 
     def fold(
         self,
         reduce: Callable[[Samples, Valid, Extras], SummaryT],
         finish: Callable[[SummaryT, Extras], _Result],
         extras: Extras,
-        copies: int = 4,
+        copies: int = _OUTPUTS_HELD_BY_A_LIKELIHOOD,
     ) -> _Result:
         """A result with a leading row axis, from summaries that merge over the draws.
 
@@ -182,7 +184,7 @@ class Passes:
         one_row = extras._replace(per_row=_with_leading(extras.per_row, (1,), drop=1))
         summary_bytes = num_bytes(jax.eval_shape(reduce, self._one_output(), None, one_row))
         cost = Cost(per_pair=copies * num_bytes(self.row), per_row=_SUMMARIES_HELD * summary_bytes)
-        mesh = self._mesh_for_draws()
+        draws_mesh = self._mesh_for_draws()
 
         def on_device(work: _Work) -> _Result:
             def on_tile(tile: _RowTile) -> _Result:
@@ -190,16 +192,16 @@ class Passes:
                     return reduce(tile.evaluate(draws), valid, tile.extras)
 
                 summary = fold_tiles(on_draws, tile.draws, tile.draws_per_tile, work.valid)
-                if mesh is not None:
-                    summary = merge_all(jax.lax.all_gather(summary, mesh.axis_names))
+                if draws_mesh is not None:
+                    summary = merge_all(jax.lax.all_gather(summary, draws_mesh.axis_names))
                 return finish(summary, tile.extras)
 
             return self._over_row_tiles(on_tile, work, cost, row_axis=0)
 
         work = self._work(extras)
-        if mesh is None:
+        if draws_mesh is None:
             return _spread_rows(on_device, work, self._options.mesh, row_axis=0)
-        equal_results = _spread_draws(on_device, work, mesh)
+        equal_results = _spread_draws(on_device, work, draws_mesh)
         return jax.tree.map(lambda leaf: leaf[0], equal_results)
 
     def _work(self, extras: Extras) -> _Work:

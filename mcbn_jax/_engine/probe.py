@@ -26,7 +26,7 @@ def trace_pass(net: Network, params: Params, stats: Stats, x: Inputs, num_rows: 
 
 def probe(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
     """A checked trace of one pass."""
-    # A single row of N features can pass for N rows, but for no other number of them.
+    # Any count but `len(x)`, so that one row of N features is not mistaken for N rows.
     rows = 3 if length(x) == 2 else 2
     try:
         wanted = as_stats(jax.eval_shape(net.batch_stats, params, _rows_like(x, rows)))

@@ -14,7 +14,7 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax.likelihoods import Likelihood
 
 Bounds: TypeAlias = dict[str, Bool[Array, "..."]]
-"""From what it means to reach each end of a search's range, to whether it was reached."""
+"""Maps the warning for each end of a search's range to whether that end was reached."""
 
 _Fitted = TypeVar("_Fitted", bound=Likelihood)
 

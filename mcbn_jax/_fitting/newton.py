@@ -18,7 +18,8 @@ Point: TypeAlias = Float[Array, " P"]
 _MAX_STEPS = 80
 _MAX_MOVE = 2.0  # The longest step, in any one parameter.
 _CONVERGED = 1e-4  # The search ends with a step shorter than this.
-_LEAST_CURVATURE = 1e-4  # Of the equilibrated Hessian, so that a flat direction has a finite step.
+_LEAST_CURVATURE = 1e-4  # Of the scaled Hessian, so that a flat direction has a finite step.
+_TINY = 1e-30  # Keeps the scale of a parameter without any effect above 0.
 _ROUNDING = 1e-6  # A step may raise the loss by this share, which is float32's noise.
 _BACKTRACK = 4  # A step that raises it more is shortened by this factor.
 
@@ -36,17 +37,22 @@ class _Search(NamedTuple):
 
 
 def _newton_step(gradient: Point, hessian: Float[Array, "P P"], free: Array) -> Point:
-    """A descent direction: the Hessian is equilibrated and its eigenvalues made positive."""
+    """Newton's step in the `free` parameters, made to descend even where the loss is not convex.
+
+    With a diagonal D, and `D⁻¹ H D⁻¹ = V Λ Vᵀ`, it is `-D⁻¹ V |Λ|⁻¹ Vᵀ D⁻¹ g`. D brings parameters
+    whose curvatures differ by many orders to one scale.
+    """
     gradient = jnp.where(free, gradient, 0)
-    fixed_gradient = jax.lax.stop_gradient(gradient)
-    size = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.abs(fixed_gradient)) + 1e-30)
-    both = free[:, None] & free[None]
-    scaled = jnp.where(both, hessian / size[:, None] / size[None], jnp.eye(len(free)))
-    values, vectors = jnp.linalg.eigh(scaled)
-    along = (vectors * (gradient / size)[:, None]).sum(0) / jnp.maximum(
-        jnp.abs(values), _LEAST_CURVATURE
-    )
-    return jnp.where(free, -(vectors * along[None]).sum(1) / size, 0)
+    # Where a curvature passes through 0, the slope still tells the parameter's scale.
+    magnitude = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.abs(jax.lax.stop_gradient(gradient)))
+    scale = jnp.sqrt(magnitude + _TINY)
+    both_free = free[:, None] & free[None]
+    scaled = jnp.where(both_free, hessian / scale[:, None] / scale[None], jnp.eye(len(free)))
+    curvatures, directions = jnp.linalg.eigh(scaled)
+    # These products are written as sums, which have full precision on every platform.
+    slopes = (directions * (gradient / scale)[:, None]).sum(0)
+    distances = slopes / jnp.maximum(jnp.abs(curvatures), _LEAST_CURVATURE)
+    return jnp.where(free, -(directions * distances[None]).sum(1) / scale, 0)
 
 
 def minimize(
@@ -93,7 +99,8 @@ def minimize(
     start = starts[jnp.nanargmin(jax.lax.map(value, starts))]
     search = _Search(start, last_move=jnp.ones_like(start[0]), num_steps=jnp.array(0))
     point = jax.lax.while_loop(goes_on, improve, search).point
-    # A step of zero length, whose derivative is that of the implicit function theorem.
+    # The loop has no derivative. But by the implicit function theorem the minimum moves with `data`
+    # as a Newton step from it does, so that step's derivative is added, without its value.
     slope = jax.grad(loss)(point, data)
     step = _newton_step(slope, derivatives(point).hessian, (point > lower) & (point < upper))
     return point + (step - jax.lax.stop_gradient(step))

@@ -104,8 +104,9 @@ def _residuals(samples: Samples, y: Array, mask: Array, likelihood: Regression) 
         noise = jnp.where(mask[None], noise, 1)
         mean = Moments.of(means, None).mean
         deviations = means - mean[None]
+        # The mean absolute error. If that is 0, the draws' deviation, then |y|, and then 1.
         unit = jnp.ones((), y.dtype)
-        for size in (y, jnp.abs(deviations).mean(0), y - mean):  # The last that is not 0.
+        for size in (y, jnp.abs(deviations).mean(0), y - mean):
             typical = masked_mean(jnp.abs(size), mask)
             unit = jnp.where(typical == 0, unit, typical)
         deviations /= unit

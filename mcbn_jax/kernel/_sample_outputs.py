@@ -26,7 +26,7 @@ def sample_outputs(
 ) -> Samples:
     """The model's outputs under each draw: `outputs[t] = net.apply(params, stats[t], x)`.
 
-    The arguments are those of `predict`.
+    The arguments are those of `predict`, except that `max_result_bytes` limits these outputs.
 
     Returns:
         What the model returns, with shape [T, N, ...] on every array.

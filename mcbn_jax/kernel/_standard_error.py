@@ -34,7 +34,8 @@ def standard_error(
     """The Monte Carlo standard error of `predict`'s result, by the delta method.
 
     It falls as `1 / sqrt(T)`: to halve it, draw four times as many. It holds for random draws, and
-    overstates the error of thinned ones. It costs two predictions, and takes `predict`'s arguments.
+    overstates the error of thinned ones. It costs two predictions. Its arguments mean what they do
+    in `predict`.
 
     Returns:
         An error for each element of the prediction's attribute of that name: `mean`, `std` and

@@ -54,7 +54,7 @@ def nll(prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None)
 def mixture_log_likelihood(
     samples: Samples, y: ArrayLike, likelihood: Likelihood, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The paper's PLL: the mean of `log E_t[p(y | draw t)]`, output by output.
+    """The paper's predictive log-likelihood: the mean of `log E_t[p(y | draw t)]` over targets.
 
     For regression that is a mixture of T Gaussians, whose means `variance_scale` has widened.
     """

@@ -91,7 +91,7 @@ def _finite_rows(batch: Inputs) -> Bool[Array, " M"]:
 
 def _batches_at_once(one_draw: Callable[[PyTree], Drawn], batches: PyTree, options: Options) -> int:
     if options.platform == "cpu":
-        return 1  # One batch keeps it busy, and each draw then has the same bits whatever T is.
+        return 1  # One batch keeps a CPU busy, and a draw then has the same bits whatever T is.
     program = flatten(lambda _, batch: one_draw(batch), None, take_rows(batches, 0))
     bytes_per_batch = _HEADROOM * peak_bytes(program.steps, program.outputs)
     return tile_size(length(batches), options.budget // (bytes_per_batch + 1))

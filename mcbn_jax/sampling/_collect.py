@@ -44,7 +44,7 @@ def collect_stats(
             skipped, and any other change of size is refused.
         num_samples: How many batches to take. By default all, so an endless loader needs it.
         mesh: Devices to spread the draws over. One batch is never split.
-        memory_budget: As in `sample_stats`.
+        memory_budget: It never binds here, as each device holds one batch at a time.
 
     Examples:
         >>> loader = (x_train[i : i + 30] for i in range(0, 100, 30))
