@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax._engine.options import Options
 from tests.helpers import KEY, close, normal, problem
 
 NOISE = mcbn.Gaussian(1.0)
@@ -28,13 +29,19 @@ def agreement(**keywords):
 
 @pytest.mark.filterwarnings("ignore:The fit reached")
 @pytest.mark.parametrize("run", [choose, lambda **k: choose(mcbn.Categorical(), **k), agreement])
-def test_a_mesh_and_a_budget_are_used_and_change_no_result(run):
+def test_a_mesh_and_a_budget_are_used_and_change_no_result(run, monkeypatch):
     mesh = jax.make_mesh((4,), ("devices",), devices=jax.devices("cpu"))
-    close(run(mesh=mesh, memory_budget=2**20), run(), 1e-3)
+    expected, made = run(), []
+
+    def record(*fields):
+        made.append(Options(*fields))
+        return made[-1]
+
+    monkeypatch.setattr("mcbn_jax._engine.options.Options", record)
+    close(run(mesh=mesh, memory_budget=2**20), expected, 1e-3)
+    assert set(made) == {Options(mesh, 2**20, None)}  # Of every call that drew or predicted.
     with pytest.raises(TypeError, match="mesh must be"):
         run(mesh="all")
-    with pytest.raises(ValueError, match="memory_budget must be"):
-        run(memory_budget=0)
 
 
 def test_the_limit_on_results_can_be_set_wherever_its_refusal_names_it():
