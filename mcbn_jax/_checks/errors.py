@@ -4,13 +4,35 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import jax
+
 from mcbn_jax._base.pytrees import shapes
 from mcbn_jax._base.types import Inputs
 from mcbn_jax.network import Network
 
+# No library has a class for shape errors, so they are told by their words.
+_SHAPE_WORDS = re.compile(
+    r"\b(shapes?|dimensions?|ndim|rank|axis|axes|broadcast\w*|reshape|indices|values to unpack)\b",
+    re.IGNORECASE,
+)
+# Keras sets the cause in bold, and lists the shapes of the arguments after any error.
+_KERAS_CAUSE = re.compile("\x1b\\[1m(.*?)\x1b\\[0m", re.DOTALL)
+
 
 class ModelError(ValueError):
     """A refusal that already names its cause and remedy, and so passes through `explained`."""
+
+
+class ArgumentsError(ModelError):
+    """The model's signature does not take the arguments that it was called with."""
+
+    def __init__(self, cause: str, remedy: str, name: str = "The input") -> None:
+        super().__init__(
+            f"The model's call does not fit its arguments: {cause}. {name} holds inputs only, no "
+            f"targets, and a tuple is passed as several arguments. {remedy}."
+        )
+        self.cause = cause
+        self.remedy = remedy
 
 
 def no_batch_norm() -> ModelError:
@@ -38,18 +60,32 @@ def missing_row_axis(name: str, rows: Inputs, symptom: str) -> ModelError:
 
 @contextmanager
 def explained(name: str, rows: Inputs) -> Iterator[None]:
-    """Says which input the model was traced on when it failed. Frameworks raise all kinds."""
+    """Blames a shape error of the model on `rows`. Any other error passes through, with a note."""
     try:
         yield
+    except ArgumentsError as error:
+        raise ArgumentsError(error.cause, error.remedy, name) from error.__cause__
     except ModelError:
         raise
     except Exception as error:
-        if isinstance(error, TypeError) and re.search(r"\(\) (missing|got|takes) ", str(error)):
-            raise ModelError(
-                f"The model's call does not fit its arguments: {error}. {name} holds inputs only, "
-                "no targets, and a tuple is passed as several arguments. Give any other argument "
-                "in both train_kwargs and eval_kwargs."
-            ) from error
-        raise missing_row_axis(
-            name, rows, f"it raised {type(error).__name__}: {error}\n"
-        ) from error
+        if _is_about_shapes(error):
+            symptom = f"it raised {type(error).__name__}: {error}\n"
+            raise missing_row_axis(name, rows, symptom) from error
+        error.add_note(
+            f"mcbn_jax was tracing the model on rows of {name}, of shape {shapes(rows)}, whose "
+            "first axis it takes for the rows."
+        )
+        raise
+
+
+def _is_about_shapes(error: Exception) -> bool:
+    if "Shape" in type(error).__name__:  # Flax's errors are neither TypeErrors nor ValueErrors.
+        return True
+    is_about_tracing = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+    if is_about_tracing or not isinstance(error, TypeError | ValueError | IndexError):
+        return False
+    in_keras = _KERAS_CAUSE.search(str(error))
+    message = in_keras[1] if in_keras else str(error)
+    if re.search("concrete|static|keyword argument", message, re.IGNORECASE):
+        return False  # Such a message may mention a shape or an axis in passing.
+    return bool(_SHAPE_WORDS.search(message) and re.search(r"\d|\(\)", message))

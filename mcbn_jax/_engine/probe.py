@@ -6,7 +6,7 @@ import jax
 
 from mcbn_jax._base.pytrees import length, shapes
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import explained, missing_row_axis
+from mcbn_jax._checks.errors import ModelError, explained, missing_row_axis
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax._engine.loops import zeros
 from mcbn_jax._engine.staging.flatten import Program, Varies, flatten
@@ -28,27 +28,54 @@ def probe(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
     """A checked trace of one pass."""
     # Any count but `len(x)`, so that one row of N features is not mistaken for N rows.
     rows = 3 if length(x) == 2 else 2
-    try:
-        wanted = as_stats(jax.eval_shape(net.batch_stats, params, _rows_like(x, rows)))
-    except Exception:
-        pass  # It may need a whole batch. If the query is at fault, the trace below will say so.
-    else:
-        check_layers(
-            {key: layer.mean.shape[1:] for key, layer in stats.items()},
-            {key: layer.mean.shape for key, layer in wanted.items()},
-        )
+    if not getattr(net.apply, "checks_its_stats", False):
+        _check_stats(net, params, stats, _rows_like(x, rows))
     program = trace_pass(net, params, stats, x, rows)
-    if not program.outputs or any(value.type.shape[:1] != (rows,) for value in program.outputs):
-        raise missing_row_axis("x", x, f"for {rows} rows it gave shape {shapes(program.shapes)}.")
-    if _convolves_over_rows(program, rows):
-        raise missing_row_axis("x", x, "it would convolve along the first axis.")
+    check_rows(program, rows, "x", x)
     return program
+
+
+def _check_stats(net: Network, params: Params, stats: Stats, batch: Inputs) -> None:
+    try:
+        wanted = as_stats(jax.eval_shape(net.batch_stats, params, batch))
+    except Exception:
+        return  # It may need a whole batch. If the query is at fault, tracing `apply` will say so.
+    check_layers(
+        {key: layer.mean.shape[1:] for key, layer in stats.items()},
+        {key: layer.mean.shape for key, layer in wanted.items()},
+    )
+
+
+def check_rows(program: Program, num_rows: int, name: str, x: Inputs) -> None:
+    """Refuses a pass, traced on `num_rows` rows, that does not treat its first axis as rows."""
+    leaves = jax.tree.leaves_with_path(program.shapes)
+    without_rows = [(keys, leaf) for keys, leaf in leaves if leaf.shape[:1] != (num_rows,)]
+    if len(without_rows) == len(leaves):
+        symptom = f"for {num_rows} rows it gave shape {shapes(program.shapes)}."
+        raise missing_row_axis(name, x, symptom)
+    if without_rows:
+        keys, leaf = without_rows[0]
+        kept = next(keys for keys, leaf in leaves if leaf.shape[:1] == (num_rows,))
+        raise ModelError(
+            f"The model's output{jax.tree_util.keystr(keys)} has shape {leaf.shape} for {num_rows} "
+            "rows, but every output needs a leading row axis. Keep only those that have one, as in "
+            "from_functions(net.batch_stats, lambda params, stats, x: "
+            f"net.apply(params, stats, x){jax.tree_util.keystr(kept)})."
+        )
+    if _convolves_over_rows(program, num_rows):
+        raise missing_row_axis(name, x, "it would convolve along the first axis.")
 
 
 def _convolves_over_rows(program: Program, num_rows: int) -> bool:
     """Flax's convolutions accept an image without a row axis, and would mix its lines as rows."""
     for step in program.steps:
-        if step.equation.is_convolution and Varies.BY_ROW in step.inputs[0].varies:
-            batch_size = step.inputs[0].type.shape[step.equation.batch_axis]
-            return batch_size % num_rows != 0
+        if not step.equation.is_convolution:
+            continue
+        image, kernel = step.inputs
+        if Varies.BY_ROW not in image.varies or Varies.BY_ROW in kernel.varies:
+            continue  # With a kernel for each row, the rows become groups of features.
+        if image.type.shape[step.equation.batch_axis] % num_rows == 0:
+            return False
+        has_a_group_for_each_row = step.equation.num_groups % num_rows == 0
+        return num_rows in image.type.shape or not has_a_group_for_each_row
     return False
