@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.identity import Function, Watched
 from mcbn_jax._base.types import Inputs, Outputs, Params
 
 
@@ -40,8 +41,8 @@ _ApplyFn: TypeAlias = Callable[[Params, Stats, Inputs], Outputs]
 class Network:
     """A model as MCBN sees it: a pair of pure functions, each for one draw.
 
-    It holds no arrays and compares by value, so it is an ordinary argument of a jitted function,
-    and one that is built again does not recompile. Callables given to it compare by identity.
+    It holds no arrays, so it is an ordinary argument of a jitted function. One that is built again
+    from the same model equals the first, and so compiles nothing, unless the model has changed.
 
     Attributes:
         batch_stats: `(params, batch) -> Stats`, the statistics of a training-mode pass.
@@ -51,11 +52,17 @@ class Network:
     batch_stats: _BatchStatsFn
     apply: _ApplyFn
 
+    def __post_init__(self) -> None:
+        for name, function in vars(self).items():
+            if not isinstance(function, Watched):
+                object.__setattr__(self, name, Function.of(function))
+
 
 def from_functions(batch_stats: _BatchStatsFn, apply: _ApplyFn) -> Network:
     """Makes a `Network` from a model written in plain JAX.
 
-    Define the functions once: a new closure is a new network, and compiles again.
+    Define the functions once: a new closure is a new network, and compiles again. After changing
+    anything that they read, such as a global, call this again.
 
     Args:
         batch_stats: `(params, batch) -> {name: LayerStats(mean, var)}`. Each layer must see

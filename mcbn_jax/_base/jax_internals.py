@@ -7,10 +7,12 @@ The rest are needed to tell whether a model can be handled exactly.
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
+import jax.ad_checkpoint
 import numpy as np
 from jaxtyping import Array
 
@@ -20,15 +22,24 @@ from mcbn_jax._base.types import AnyArray, PyTree, Shape, Shapes
 _BROKEN = (AttributeError, ImportError, KeyError, TypeError)
 # The primitives that just call a function, and the parameter that holds it.
 _PLAIN_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
-_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr"}
+_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_LOOPS_AND_BRANCHES = {"cond", "scan", "while"}
 _VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
 _MOVES = {"broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "stop_gradient", "transpose"}
 
 # The names of other primitives that the library looks for.
+ABOVE = ("gt", "ge")
+ADD = "add"
+BELOW = ("lt", "le")
 CONVERT = "convert_element_type"
 DIVIDE = "div"
+FLOOR = "floor"
+SELECT = "select_n"
 SIGMOID = "logistic"
 SUM = "reduce_sum"
+# The names of the jitted functions behind `jax.random.normal` and `jax.random.uniform`.
+NORMAL = "_normal"
+UNIFORM = "_uniform"
 
 
 @functools.cache
@@ -96,6 +107,22 @@ def _operand(atom: Any) -> Variable | Constant:
     return Constant(atom.aval, atom.val) if hasattr(atom, "val") else atom
 
 
+class Mark(NamedTuple):
+    """An array that `mark` has named in a traced function."""
+
+    name: str
+    shape: Shape
+
+
+def mark(array: Array, name: str) -> Array:
+    """`array` itself, with a step that `Body.marks` will find."""
+    return jax.ad_checkpoint.checkpoint_name(array, name)
+
+
+Interpreter: TypeAlias = Callable[["Body", Sequence[AnyArray]], list[AnyArray]]
+"""Evaluates a traced function on arrays, in a way of its own."""
+
+
 class Equation:
     """One primitive operation of a traced function."""
 
@@ -105,12 +132,25 @@ class Equation:
         self.inputs = [_operand(atom) for atom in eqn.invars]
         self.outputs: list[Variable] = list(eqn.outvars)
 
-    def run(self, inputs: Sequence[AnyArray]) -> list[Array]:
-        """Applies the operation to other arrays. Ask `can_run_equations` first."""
+    def run(self, inputs: Sequence[AnyArray], interpret: Interpreter | None = None) -> list[Array]:
+        """Applies the operation to other arrays. Ask `can_run_equations` first.
+
+        Args:
+            inputs: The arrays.
+            interpret: Evaluates the bodies of a loop or of branches, in JAX's place.
+        """
         primitive = self._eqn.primitive
+        params = self._eqn.params
+        if interpret and self.name in _LOOPS_AND_BRANCHES:
+            params = {name: _reinterpreted(value, interpret) for name, value in params.items()}
         with self._eqn.ctx.manager:
-            results = primitive.bind(*inputs, **primitive.get_bind_params(self._eqn.params))
+            results = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return list(results) if primitive.multiple_results else [results]
+
+    @property
+    def function_name(self) -> str | None:
+        """The name of the function behind a `jit`."""
+        return self._eqn.params["name"] if self.name == "jit" else None
 
     def called(self, *, custom_gradient: bool = False) -> "Body | None":
         """The function behind `jit` or `remat`, and on request behind a custom gradient."""
@@ -118,12 +158,30 @@ class Equation:
         found = self._eqn.params.get(calls.get(self.name))
         return None if found is None else Body(found)
 
-    def nested(self) -> Iterator["Equation"]:
-        """Every equation inside this one's calls, loops and branches, at any depth."""
+    def bodies(self) -> Iterator["Body"]:
+        """The functions that this equation holds: what it calls, loops over or branches to."""
         for parameter in self._eqn.params.values():
             for item in parameter if isinstance(parameter, tuple) else (parameter,):
                 if hasattr(item, "eqns"):
-                    yield from Body(item).all_equations()
+                    yield Body(item)
+
+    def nested(self) -> Iterator["Equation"]:
+        """Every equation inside `bodies`, at any depth."""
+        for body in self.bodies():
+            yield from body.all_equations()
+
+    def marks(self) -> list[Mark]:
+        if self.name == "name":
+            return [Mark(self._eqn.params["name"], self.outputs[0].aval.shape)]
+        repeats = self._eqn.params["length"] if self.name == "scan" else 1
+        return [found for body in self.bodies() for found in body.marks()] * repeats
+
+    def settings(self) -> str:
+        """The operation and its parameters as text, without its bodies or a custom gradient."""
+        if self.name in _CUSTOM_CALLS:
+            return self.name
+        plain = {name: value for name, value in self._eqn.params.items() if not _is_body(value)}
+        return f"{self.name}{plain!r}"
 
     @property
     def is_view(self) -> bool:
@@ -150,6 +208,20 @@ class Equation:
         return int(self._eqn.params["feature_group_count"])
 
 
+def _is_body(parameter: object) -> bool:
+    items = parameter if isinstance(parameter, tuple) else (parameter,)
+    return any(hasattr(item, "eqns") for item in items)
+
+
+def _reinterpreted(parameter: Any, interpret: Interpreter) -> Any:
+    if not _is_body(parameter):
+        return parameter
+    if isinstance(parameter, tuple):
+        return tuple(_reinterpreted(branch, interpret) for branch in parameter)
+    body = Body(parameter)
+    return jax.make_jaxpr(lambda *inputs: interpret(body, inputs))(*parameter.in_avals)
+
+
 class Body:
     """A traced function: a jaxpr, with or without its constants."""
 
@@ -168,6 +240,19 @@ class Body:
             yield equation
             yield from equation.nested()
 
+    def marks(self) -> list[Mark]:
+        """What `mark` has named, in order. A mark in a `scan` comes once for each step."""
+        return [found for equation in self.equations for found in equation.marks()]
+
+    def inputs_read(self) -> list[bool]:
+        """For each input, whether any operation reads it, even one whose result is dropped."""
+        read: set[int] = set()
+        for equation in self.equations:
+            inner = equation.called()
+            operands = itertools.compress(equation.inputs, inner.inputs_read()) if inner else None
+            read.update(map(id, operands or equation.inputs))
+        return [id(variable) in read for variable in self.inputs]
+
     def inputs_behind(self, outputs: Sequence[int]) -> list[bool]:
         """For each input, whether the outputs at those positions depend on it."""
         return list(self._pruned(outputs)[1])
@@ -183,6 +268,14 @@ class Body:
     def _pruned(self, outputs: Sequence[int]) -> tuple[Any, list[bool]]:
         wanted = [position in outputs for position in range(len(self.outputs))]
         return _internal("jax.interpreters.partial_eval.dce_jaxpr")(self._jaxpr, wanted)
+
+
+def host_bytes(array: AnyArray) -> bytes:
+    """The contents of a concrete array or of a random key, also inside a caller's `jit`."""
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        with _internal("jax.core.eval_context")():
+            array = jax.random.key_data(array)
+    return np.asarray(array).tobytes()
 
 
 class Traced(NamedTuple):
