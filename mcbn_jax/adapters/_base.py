@@ -1,52 +1,19 @@
-"""What an adapter must provide, and how adapters compare."""
+"""What an adapter must provide."""
 
 import abc
-import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-import numpy as np
-
-from mcbn_jax._base.types import Inputs, Outputs, Params
-from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._base.by_value import by_value
+from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree
+from mcbn_jax._checks.errors import ArgumentsError, ModelError
 from mcbn_jax.adapters._hooks import Tracing
 from mcbn_jax.adapters._slots import Slots
 
 Layers: TypeAlias = Sequence[str] | Callable[[str], bool] | None
 Kwargs: TypeAlias = Mapping[str, Any] | None
-
-
-class _ByIdentity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self.value is other.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-
-def _frozen(value: object, met: dict[int, int]) -> Hashable:
-    """A hashable stand-in that compares by value where it can, and by identity otherwise."""
-    if isinstance(value, Mapping):
-        return type(value), tuple((key, _frozen(item, met)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return type(value), tuple(_frozen(item, met) for item in value)
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, value.tobytes()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        if hasattr(value, "scope"):  # One linen module in two places is not two equal modules.
-            if id(value) in met:
-                return "shared", met[id(value)]
-            met[id(value)] = len(met)
-        fields = (field.name for field in dataclasses.fields(value) if field.name != "parent")
-        return type(value), tuple(_frozen(getattr(value, name, None), met) for name in fields)
-    try:
-        hash(value)
-    except TypeError:
-        return _ByIdentity(value)
-    return type(value), value
 
 
 class Ran(NamedTuple):
@@ -56,7 +23,39 @@ class Ran(NamedTuple):
     slots: dict[str, Slots]
 
 
-def _is_under(path: str, prefix: str) -> bool:
+class StateEntry(NamedTuple):
+    """A part of `params` that is no trained weight: the path of its layer, its name, and itself."""
+
+    path: str
+    name: str
+    value: PyTree
+
+
+class Remedies(NamedTuple):
+    """What to tell this framework's users. By default, that of the adapters that take keywords.
+
+    Attributes:
+        dropout: For an inference call that is still random.
+        training: For a training call in which no layer uses batch statistics.
+        arguments: For a model that needs more arguments than its inputs.
+    """
+
+    dropout: str = (
+        "Pass eval_kwargs that turn it off, or give the model a `train` or `deterministic` flag"
+    )
+    training: str = (
+        "If the model has its own flag for training, pass train_kwargs and eval_kwargs, such as "
+        "train_kwargs={'mode': 'train'}, eval_kwargs={'mode': 'eval'}"
+    )
+    arguments: str = "Give any other argument in both train_kwargs and eval_kwargs"
+
+
+def refusal(path: str, cause: str, remedy: str = "") -> ModelError:
+    remedy = f"{remedy}, or leave" if remedy else "Leave"
+    return ModelError(f"Layer {path!r} {cause}. {remedy} it out with `layers=`.")
+
+
+def is_under(path: str, prefix: str) -> bool:
     """Whole components only: `block_1` is no prefix of `block_10/norm`."""
     return f"{path}/".startswith(f"{prefix.rstrip('/')}/")
 
@@ -64,12 +63,19 @@ def _is_under(path: str, prefix: str) -> bool:
 class Adapter(abc.ABC):
     """Runs one framework's model with a hook on its normalization layers.
 
+    It never changes the user's model, not even for a moment: the hooks go on a copy.
+
     Args:
-        identity: All that decides what the model computes. Adapters compare by it.
+        built_from: What can be seen of the model without tracing it. Adapters that agree in this
+            are traced, to learn whether their networks are equal.
         layers: The user's choice of stochastic layers.
     """
 
-    def __init__(self, identity: object, layers: Layers) -> None:
+    remedies: ClassVar[Remedies] = Remedies()
+    left_out: tuple[str, ...] = ()
+    """Parts of training that the adapter turns off even in the training call, for `check`."""
+
+    def __init__(self, built_from: object, layers: Layers) -> None:
         if layers is not None and not callable(layers):
             layers = (layers,) if isinstance(layers, str) else tuple(layers)
             if not all(isinstance(prefix, str) for prefix in layers):
@@ -78,36 +84,56 @@ class Adapter(abc.ABC):
                     f"path, but got {layers}."
                 )
         self._layers = layers
-        self._identity = (type(self), _frozen((identity, layers), {}))
-        self._hash = hash(self._identity)
+        self.key = (type(self), by_value((built_from, layers)))
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Adapter) and self._identity == other._identity)
+    @abc.abstractmethod
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
+        """Traces the model.
 
-    def __hash__(self) -> int:
-        return self._hash
+        Every layer reports each call to `tracing.note`. One that has slots leaves its work to
+        `tracing.normalize`. Any other uses its running statistics, unless `tracing.stays_live`.
+        """
+
+    @abc.abstractmethod
+    def state(self, params: Params) -> Iterator[StateEntry]:
+        """The model's state, in which to look for normalization layers that no hook has seen.
+
+        The leaves of `params` are not arrays here.
+        """
 
     def selects(self, path: str) -> bool:
         if self._layers is None:
             return True
         if callable(self._layers):
             return bool(self._layers(path))
-        return any(_is_under(path, prefix) for prefix in self._layers)
+        return any(is_under(path, prefix) for prefix in self._layers)
 
     def check_selection(self, live: list[str]) -> None:
         """Refuses a `layers=` that selects nothing, or has a prefix that matches nothing."""
         prefixes = self._layers if isinstance(self._layers, tuple) else ()
-        unmatched = [p for p in prefixes if not any(_is_under(path, p) for path in live)]
+        unmatched = [p for p in prefixes if not any(is_under(path, p) for path in live)]
         if unmatched or not any(map(self.selects, live)):
             raise ModelError(
                 f"layers={unmatched or self._layers} matches no layer that uses batch statistics "
                 f"in training. Choose among {live}; a prefix matches whole path components."
             )
 
-    @abc.abstractmethod
-    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        """Traces the model.
+    def still_random(self) -> ModelError:
+        return ModelError(
+            "The model's inference call draws random numbers, as if dropout were still on. "
+            f"{self.remedies.dropout}."
+        )
 
-        Every layer reports each call to `tracing`. Outside discovery, a layer without slots is
-        frozen and must use its running statistics.
-        """
+    @contextmanager
+    def calling(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Iterator[None]:
+        """Explains a `TypeError` in the block if `function` does not take these arguments."""
+        try:
+            yield
+        except TypeError as error:
+            try:
+                inspect.signature(function).bind(*args, **kwargs)
+            except TypeError as mismatch:
+                raise ArgumentsError(str(mismatch), self.remedies.arguments) from error
+            raise

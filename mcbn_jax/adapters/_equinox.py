@@ -1,31 +1,44 @@
-"""Equinox: a wrapper in the place of each `eqx.nn.BatchNorm`, with slots in the `State`."""
+"""Equinox: a hook class above `eqx.nn.BatchNorm`, on copies, with slots in the `State`."""
 
-import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mcbn_jax._base.types import Inputs, Outputs, Params
+from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Layers, Ran
-from mcbn_jax.adapters._hooks import LayerCall, Tracing, arguments, bound_axes, stats_dtype
-from mcbn_jax.adapters._plan import refusal
+from mcbn_jax.adapters._base import Adapter, Layers, Ran, Remedies, StateEntry, refusal
+from mcbn_jax.adapters._flags import Reach
+from mcbn_jax.adapters._hooks import (
+    LayerCall,
+    Tracing,
+    altered,
+    arguments,
+    bound_axes,
+    stats_dtype,
+    with_hook,
+)
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
 _ROWS = "mcbn_rows"
+_Keys: TypeAlias = tuple[Hashable, ...]
 
 
 def _is_norm(node: object) -> bool:
     return isinstance(node, eqx.nn.BatchNorm)
 
 
-def _path(keys: Any) -> str:
+def _is_index(node: object) -> bool:
+    return isinstance(node, eqx.nn.StateIndex)
+
+
+def _path(keys: _Keys) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
@@ -34,12 +47,37 @@ def _norms(model: Any) -> dict[str, Any]:
     return {_path(keys): node for keys, node in nodes if _is_norm(node)}
 
 
-def _state_of(values: dict[Any, Any]) -> Any:
+def _values(params: Params) -> dict[Hashable, PyTree]:
+    """The entries of the state, by their markers."""
+    if not (isinstance(params, tuple) and isinstance(params[-1], eqx.nn.State)):
+        raise ModelError(
+            "params has no state (batch_stats). Pass what `from_equinox` returned: the pair "
+            "(eqx.filter(model, eqx.is_array), state)."
+        )
+    values, markers = params[1].tree_flatten()
+    return dict(zip(markers, values, strict=True))
+
+
+def _trains_on_averages(path: str) -> ModelError:
+    return refusal(
+        path,
+        "has mode='ema', which trains on running statistics, so MCBN does not apply",
+        "Train it with mode='batch'",
+    )
+
+
+def _state_of(values: dict[Hashable, PyTree]) -> eqx.nn.State:
     """`State.set` can neither add an entry nor change a dtype, so states are built whole."""
     return eqx.nn.State.tree_unflatten(tuple(values), tuple(values.values()))
 
 
 class Equinox(Adapter):
+    remedies = Remedies(
+        dropout="Use eqx.nn.Dropout, or give the layer an `inference` field that turns it off",
+        training="Have the model leave `inference` to the layers, or pass its own on to them",
+        arguments="Wrap the model in a module that is called as model(x, state)",
+    )
+
     def __init__(self, model: Any, state: Any, layers: Layers) -> None:
         if not isinstance(model, eqx.Module):
             raise TypeError(f"model must be an equinox.Module, but got {type(model).__name__}.")
@@ -54,15 +92,7 @@ class Equinox(Adapter):
         super().__init__(jax.tree.flatten(self.static), layers)
         for path, layer in self._live(model).items():
             if layer.mode == "ema" and self.selects(path):
-                raise refusal(
-                    path,
-                    "has mode='ema', which trains on running statistics, so MCBN does not apply",
-                    "Train it with mode='batch'",
-                )
-            if type(layer).__call__ is not eqx.nn.BatchNorm.__call__ and self.selects(path):
-                raise refusal(
-                    path, "overrides BatchNorm.__call__", "Hold a plain BatchNorm inside it"
-                )
+                raise _trains_on_averages(path)
 
     @staticmethod
     def _live(model: Any) -> dict[str, Any]:
@@ -70,47 +100,66 @@ class Equinox(Adapter):
         norms = _norms(model)
         return {path: layer for path, layer in norms.items() if not layer.inference} or norms
 
-    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        if not (isinstance(params, tuple) and isinstance(params[-1], eqx.nn.State)):
-            raise ModelError(
-                "params has no state (batch_stats). Pass what `from_equinox` returned: the pair "
-                "(eqx.filter(model, eqx.is_array), state)."
-            )
-        model = eqx.combine(params[0], self.static)
-        live = self._live(model)
-        values = dict(zip(*reversed(params[1].tree_flatten()), strict=True))
-        indices = {}
+    def state(self, params: Params) -> Iterator[StateEntry]:
+        values = _values(params)
+        indices = jax.tree.leaves_with_path(self.static, is_leaf=_is_index)
+        for keys, index in indices:
+            if _is_index(index) and index.marker in values:
+                yield StateEntry(_path(keys[:-1]), _path(keys[-1:]), values[index.marker])
 
-        def wrap(keys: Any, layer: Any) -> Any:
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
+        values = _values(params)
+        indices = {path: eqx.nn.delete_init_state(eqx.nn.StateIndex(None)) for path in slots}
+        values |= {index.marker: slots[path] for path, index in indices.items()}
+
+        def hook(keys: _Keys, layer: Any) -> Any:
             if not _is_norm(layer):
                 return layer
-            path, index = _path(keys), None
-            if path in slots:
-                index = indices[path] = eqx.nn.delete_init_state(eqx.nn.StateIndex(None))
-                values[index.marker] = slots[path]
-            stored = values[(layer.batch_state_index or layer.ema_state_index).marker]
-            return _Wrapper(layer, index, tracing, path, path in live, stored[0].shape)
+            path = _path(keys)
+            mean, _ = values[(layer.batch_state_index or layer.ema_state_index).marker]
+            tag = _Tag(tracing, path, mean.shape, bound_axes(layer.axis_name))
+            hooked = with_hook(layer.__class__, _Hook)
+            return altered(layer, hooked, mcbn_tag=tag, mcbn_slots=indices.get(path))
 
-        model = eqx.nn.inference_mode(model, not tracing.training)
-        model = jax.tree.map_with_path(wrap, model, is_leaf=_is_norm)
-        kwargs: dict[str, Any] = _flags.call_flags(model.__call__, tracing.training)
+        model = eqx.combine(params[0], self.static)
+        if tracing.reach >= Reach.MODEL:
+            model = eqx.nn.inference_mode(model, not tracing.training)
+        model = jax.tree.map_with_path(hook, model, is_leaf=_is_norm)
+        kwargs = _flags.flags_for(model.__call__, None, tracing.training, tracing.reach).arguments
         if "key" in _flags.parameters(model.__call__):
             kwargs["key"] = tracing.key
 
         def one_row(row: Inputs) -> tuple[Outputs, dict[str, Slots]]:
-            outputs, state = model(*arguments(row), _state_of(values), **kwargs)
+            args = (*arguments(row), _state_of(values))
+            with self.calling(model.__call__, args, kwargs):
+                outputs, state = model(*args, **kwargs)
             return outputs, {path: state.get(index) for path, index in indices.items()}
 
-        return Ran(*jax.vmap(one_row, out_axes=(0, None), axis_name=_ROWS)(x))
+        try:
+            return Ran(*jax.vmap(one_row, out_axes=(0, None), axis_name=_ROWS)(x))
+        except NameError as error:
+            if "unbound axis name" not in str(error):
+                raise
+            raise ModelError(
+                "A layer that is no eqx.nn.BatchNorm reduces over a named axis, as hand-written "
+                "batch normalization does, and cannot be hooked. Use eqx.nn.BatchNorm, or wrap the "
+                "model with `from_functions`."
+            ) from error
 
 
-class _Wrapper(eqx.nn.StatefulLayer):
-    layer: Any
-    index: Any
-    tracing: Tracing = eqx.field(static=True)
-    path: str = eqx.field(static=True)
-    live: bool = eqx.field(static=True)
-    shape: tuple[int, ...] = eqx.field(static=True)
+@dataclass(frozen=True)
+class _Tag:
+    """What a hook knows. `outer_axes` are the layer's axes that a map around the model binds."""
+
+    tracing: Tracing
+    path: str
+    shape: Shape
+    outer_axes: tuple[Hashable, ...]
+
+
+class _Hook(eqx.nn.BatchNorm):
+    mcbn_tag: _Tag = eqx.field(static=True, kw_only=True)
+    mcbn_slots: eqx.nn.StateIndex | None = eqx.field(kw_only=True)
 
     def __call__(
         self,
@@ -120,27 +169,40 @@ class _Wrapper(eqx.nn.StatefulLayer):
         key: Array | None = None,
         inference: bool | None = None,
     ) -> tuple[Array, eqx.nn.State]:
-        live = self.live if inference is None else not inference
-        self.tracing.note(
-            self.path, LayerCall(live, False, self.shape, stats_dtype(x.dtype), False)
-        )
-        if self.index is None:
-            return self.layer(x, state, inference=True)
-        slots = state.get(self.index)
-        layer = copy.copy(self.layer)
-        object.__setattr__(layer, "momentum", 0.0)
-        object.__setattr__(layer, "axis_name", (_ROWS, *bound_axes(layer.axis_name)))
+        tracing, path = self.mcbn_tag.tracing, self.mcbn_tag.path
+        frozen = self.inference if inference is None else inference
+        report = LayerCall(not frozen, False, self.mcbn_tag.shape, stats_dtype(x.dtype), False)
+        x = tracing.note(path, report, x)
+        if tracing.stays_live(path, report):
+            return eqx.nn.BatchNorm.__call__(self._over_rows(), x, state, inference=False)
+        if self.mcbn_slots is None:
+            return eqx.nn.BatchNorm.__call__(self, x, state, inference=True)
+        slots = state.get(self.mcbn_slots)
+        layer: Any = altered(self._over_rows(), momentum=0.0)
 
         def run(stats: Iterable[Array], inference: bool) -> tuple[Array, LayerStats]:
             # A counter of 0 turns off debiasing. Equinox's statistics have the input's dtype.
             stats = tuple(part.astype(jnp.result_type(x, float)) for part in stats)
             own = {layer.batch_counter.marker: jnp.array(0), layer.batch_state_index.marker: stats}
-            y, after = layer(x, _state_of(own), inference=inference)
+            y, after = eqx.nn.BatchNorm.__call__(layer, x, _state_of(own), inference=inference)
             return y, LayerStats(*after.get(layer.batch_state_index))
 
-        y, slots = self.tracing.normalize(
+        y, slots = tracing.normalize(
             slots,
             capture=lambda: run([jnp.zeros(slots.calls.shape)] * 2, False),
             replay=lambda stats: run(stats, True)[0],
         )
-        return y, state.set(self.index, slots)
+        return y, state.set(self.mcbn_slots, slots)
+
+    def _over_rows(self) -> Self:
+        """The layer, with our name for the rows' axis in place of the user's."""
+        if self.mode == "ema":
+            raise _trains_on_averages(self.mcbn_tag.path)
+        names = self.axis_name if isinstance(self.axis_name, tuple | list) else (self.axis_name,)
+        bound = bound_axes(self.axis_name)
+        if len(bound) == len(names) and not self.mcbn_tag.outer_axes:
+            raise refusal(
+                self.mcbn_tag.path,
+                "averages only over maps inside the model, so it normalizes each row by itself",
+            )
+        return altered(self, axis_name=(_ROWS, *bound))

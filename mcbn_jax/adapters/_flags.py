@@ -1,7 +1,9 @@
 """The usual names by which a model is told to train or to infer."""
 
+import enum
 import inspect
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 # Each flag's value in training.
 FLAGS = {
@@ -12,6 +14,26 @@ FLAGS = {
     "deterministic": False,
     "inference": False,
 }
+# Beside another flag, this one is how a model freezes a part of itself.
+_FREEZES = "use_running_average"
+
+
+class Reach(enum.IntEnum):
+    """How many flags are set. Training takes the least that makes a layer use batch statistics.
+
+    A flag that is left alone may be the one that freezes a backbone. Inference sets them all.
+    """
+
+    CALL = enum.auto()  # The call's arguments, or if it has none, the model's own attributes.
+    MODEL = enum.auto()  # Both, and the modes of the normalization layers.
+    INNER = enum.auto()  # The attributes of inner modules too.
+
+
+class Flags(NamedTuple):
+    """The values to pass to a call, and those to set on its module."""
+
+    arguments: dict[str, Any]
+    attributes: dict[str, Any]
 
 
 def parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
@@ -21,15 +43,28 @@ def parameters(function: Callable[..., object]) -> Mapping[str, inspect.Paramete
         return {}
 
 
-def call_flags(function: Callable[..., object], training: bool) -> dict[str, bool]:
-    """The flags among a function's arguments, set for training or for inference."""
-    names = parameters(function)
-    return {name: value == training for name, value in FLAGS.items() if name in names}
-
-
 def attribute_flags(module: object, training: bool) -> dict[str, bool]:
     """The flags that a module holds as attributes, set for training or for inference."""
-    held = vars(module)
+    held = getattr(module, "__dict__", {})
     return {
         name: value == training for name, value in FLAGS.items() if isinstance(held.get(name), bool)
     }
+
+
+def flags_for(
+    function: Callable[..., object], module: object, training: bool, reach: Reach
+) -> Flags:
+    """The flags among a function's arguments and its module's attributes, within `reach`."""
+    signature = parameters(function)
+    arguments = {name: value == training for name, value in FLAGS.items() if name in signature}
+    attributes = attribute_flags(module, training)
+    if not training or reach > Reach.CALL:
+        return Flags(arguments, attributes)
+    if arguments:
+        attributes = {name: value for name, value in attributes.items() if name in arguments}
+    if len(arguments | attributes) > 1:
+        default = signature[_FREEZES].default if _FREEZES in signature else False
+        if default is True or (default is None and _FREEZES in attributes):
+            del arguments[_FREEZES]
+        attributes.pop(_FREEZES, None)
+    return Flags(arguments, attributes)

@@ -1,17 +1,17 @@
 """Haiku: an interceptor on `hk.BatchNorm.__call__`, with slots in the state."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import haiku as hk
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran, StateEntry
 from mcbn_jax.adapters._hooks import (
     LayerCall,
     Tracing,
@@ -30,6 +30,15 @@ _NEEDS_PAIR = "Pass the pair (params, state), as `init` of hk.transform_with_sta
 def _path(module_name: str) -> str:
     """Haiku puts `~` in the name of a module that was made in its parent's constructor."""
     return module_name.replace("/~/", "/")
+
+
+def _pair(params: Params) -> tuple[PyTree, PyTree]:
+    """The weights and the state."""
+    is_pair = isinstance(params, tuple | list) and len(params) == 2
+    weights, state = params if is_pair else (params, {})
+    if not isinstance(weights, Mapping) or not isinstance(state, Mapping):
+        raise ModelError(f"params is a {type(params).__name__}. {_NEEDS_PAIR}.")
+    return weights, state
 
 
 class Haiku(Adapter):
@@ -51,17 +60,22 @@ class Haiku(Adapter):
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
         super().__init__((self.function, self.takes_key, self.kwargs), layers)
 
+    def state(self, params: Params) -> Iterator[StateEntry]:
+        for module_name, held in _pair(params)[1].items():
+            owner, _, last = _path(module_name).rpartition("/")
+            if last in ("mean_ema", "var_ema"):  # A moving average is a module of its own.
+                yield StateEntry(owner, last, held)
+            else:
+                yield from (StateEntry(_path(module_name), *item) for item in held.items())
+
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        is_pair = isinstance(params, tuple | list) and len(params) == 2
-        weights, stored = params if is_pair else (params, {})
-        if not isinstance(weights, Mapping) or not isinstance(stored, Mapping):
-            raise ModelError(f"params is a {type(params).__name__}. {_NEEDS_PAIR}.")
+        weights, stored = _pair(params)
         names = [name.removesuffix(_MEAN) for name in stored if name.endswith(_MEAN)]
         state = dict(stored)
         for name in names:
             state[name] = {
                 **stored.get(name, {}),
-                tracing.name: slots.get(_path(name), jnp.zeros(())),
+                tracing.name: slots.get(_path(name), ()),
             }
 
         def interceptor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -73,11 +87,13 @@ class Haiku(Adapter):
                     f"params has no state (batch_stats) for layer {_path(layer.module_name)!r}. "
                     f"{_NEEDS_PAIR} with is_training=True. Under hk.lift, use hk.transparent_lift."
                 )
-            return _batch_norm(tracing, call, layer, *args, **kwargs)
+            stored_shape = stored[layer.module_name + _MEAN]["average"].shape
+            return _batch_norm(tracing, call, layer, stored_shape, *args, **kwargs)
 
-        kwargs = _flags.call_flags(self.function, tracing.training) | self.kwargs[tracing.training]
+        flags = _flags.flags_for(self.function, None, tracing.training, tracing.reach)
+        kwargs = flags.arguments | self.kwargs[tracing.training]
         apply = functools.partial(self.apply, weights, state, *[tracing.key] * self.takes_key)
-        with hk.intercept_methods(interceptor):
+        with hk.intercept_methods(interceptor), self.calling(self.function, arguments(x), kwargs):
             outputs, state = apply(*arguments(x), **kwargs)
         return Ran(outputs, {_path(n): state[n][tracing.name] for n in names if _path(n) in slots})
 
@@ -96,6 +112,7 @@ def _batch_norm(
     tracing: Tracing,
     call: Callable[..., Any],
     layer: Any,
+    stored_shape: Shape,
     inputs: Array,
     is_training: bool,
     test_local_stats: bool = False,
@@ -105,15 +122,20 @@ def _batch_norm(
     path, ndim = _path(layer.module_name), inputs.ndim
     reduced = set(range(ndim)) - {layer.channel_index % ndim} if layer.axis is None else layer.axis
     reduced = sorted(axis % ndim for axis in reduced)
-    shape = tuple(size for axis, size in enumerate(inputs.shape) if axis not in reduced)
+    stacked = stored_shape[:-ndim]  # By a `scan` or a `vmap` over lifted layers.
+    shape = stacked + tuple(size for axis, size in enumerate(inputs.shape) if axis not in reduced)
     live = bool(is_training or test_local_stats)
-    tracing.note(path, LayerCall(live, False, shape, stats_dtype(inputs.dtype), one_pass=True))
+    report = LayerCall(live, False, shape, stats_dtype(inputs.dtype), one_pass=True)
+    inputs = tracing.note(path, report, inputs)
+    axes = bound_axes(layer.cross_replica_axis) or None
+    if tracing.stays_live(path, report):
+        with temporarily(layer, cross_replica_axis=axes):
+            return call(inputs, is_training, test_local_stats, scale, offset)
     slots = hk.get_state(tracing.name)
     if not isinstance(slots, Slots):
         return call(inputs, False, False, scale, offset)
 
     def run(training: bool, mean: _Average, var: _Average) -> Array:
-        axes = bound_axes(layer.cross_replica_axis) or None
         with temporarily(layer, mean_ema=mean, var_ema=var, cross_replica_axis=axes):
             return call(inputs, training, False, scale, offset)
 

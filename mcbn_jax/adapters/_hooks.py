@@ -5,41 +5,67 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike
 
-from mcbn_jax._base.types import Inputs
+from mcbn_jax._base import jax_internals
+from mcbn_jax._base.types import Inputs, Shape
 from mcbn_jax._engine.devices import spread_axes
+from mcbn_jax.adapters._flags import Reach
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
 _serial = itertools.count()
+_Layer = TypeVar("_Layer")
 
 
 class LayerCall(NamedTuple):
-    """How the model called a layer."""
+    """How the model called a layer.
+
+    Attributes:
+        live: Whether it asked for batch statistics. If not, the layer is frozen.
+        masked: Whether it passed a mask.
+        shape: Of the stored statistics, with any stacked axes.
+        dtype: In which the statistics are computed.
+        one_pass: Whether the variance is `E[x²] - E[x]²`, which can cancel.
+    """
 
     live: bool
     masked: bool
-    shape: tuple[int, ...]  # Of the stored statistics, with any stacked axes.
+    shape: Shape
     dtype: DTypeLike
-    one_pass: bool  # Whether the variance is E[x²] - E[x]², which can cancel.
+    one_pass: bool
+
+
+def mark_name(path: str, masked: bool) -> str:
+    """What a layer's input is named in a traced program."""
+    return f"mcbn {'masked' if masked else 'plain'} {path}"
 
 
 @dataclass(eq=False)
 class Tracing:
     """One trace of the model. Hooks report to it, and it says what they are to do.
 
-    `discover` is the training call, only watched. `capture` and `replay` are the inference call,
-    in which stochastic layers write their slots or read them.
+    Attributes:
+        mode: `train` is the model's own training call, which the hooks only watch. `capture` and
+            `replay` are its inference call, in which stochastic layers write their slots or read
+            them.
+        key: For whatever is random.
+        reach: How many of the model's flags to set.
+        selects: Whether `layers=` includes a path. Those that it leaves out are frozen.
+        marks: Whether to name each layer's input in the program, to be counted there.
+        seen: Each layer's reports. A call under `scan` is reported only once.
     """
 
-    mode: Literal["discover", "capture", "replay"]
+    mode: Literal["train", "capture", "replay"]
     key: Array
+    reach: Reach = Reach.INNER
+    selects: Callable[[str], bool] = lambda path: True
+    marks: bool = False
     seen: dict[str, list[LayerCall]] = field(default_factory=dict)
     # Hooks are not part of any `jit` cache key. With this name in the model's state, no cached
     # trace can skip a hook, and no hooked trace can serve the user's next training step.
@@ -47,10 +73,16 @@ class Tracing:
 
     @property
     def training(self) -> bool:
-        return self.mode == "discover"
+        return self.mode == "train"
 
-    def note(self, path: str, call: LayerCall) -> None:
+    def note(self, path: str, call: LayerCall, x: Array) -> Array:
+        """Takes a layer's report, and returns the input to go on with."""
         self.seen.setdefault(path, []).append(call)
+        return jax_internals.mark(x, mark_name(path, call.masked)) if self.marks else x
+
+    def stays_live(self, path: str, call: LayerCall) -> bool:
+        """Whether a layer without slots is to use batch statistics."""
+        return self.training and call.live and self.selects(path)
 
     def normalize(
         self,
@@ -71,7 +103,7 @@ def stats_dtype(*dtypes: DTypeLike | None) -> np.dtype:
 
 @contextmanager
 def temporarily(target: object, **attributes: object) -> Iterator[None]:
-    """Sets attributes past any guard or tracking of the framework, and puts them back."""
+    """Sets attributes past any guard of the framework, and puts them back. It is for our copies."""
     before = {name: getattr(target, name) for name in attributes}
     try:
         for name, value in attributes.items():
@@ -80,6 +112,13 @@ def temporarily(target: object, **attributes: object) -> Iterator[None]:
     finally:
         for name, value in before.items():
             object.__setattr__(target, name, value)
+
+
+def altered(layer: _Layer, cls: type | None = None, **attributes: object) -> _Layer:
+    """A shallow copy with other attributes, or of a subclass, past any guard of the framework."""
+    new: _Layer = object.__new__(cls or type(layer))
+    vars(new).update(vars(layer), **attributes)
+    return new
 
 
 @functools.cache

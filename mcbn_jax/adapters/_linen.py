@@ -1,8 +1,9 @@
 """Flax linen: an interceptor on `nn.BatchNorm.__call__`, with slots in `batch_stats`."""
 
+import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +14,7 @@ from jaxtyping import Array
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran, StateEntry, refusal
 from mcbn_jax.adapters._hooks import (
     LayerCall,
     Tracing,
@@ -22,7 +23,6 @@ from mcbn_jax.adapters._hooks import (
     stats_dtype,
     temporarily,
 )
-from mcbn_jax.adapters._plan import refusal, still_random
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
@@ -51,41 +51,49 @@ class Linen(Adapter):
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
         super().__init__((self.module, self.method, self.kwargs), layers)
 
-    def _configured(self, training: bool) -> tuple[nn.Module, dict[str, Any]]:
+    def _configured(self, tracing: Tracing) -> tuple[nn.Module, dict[str, Any]]:
         """The module and the keywords of one call. A flag goes where the module expects it."""
-        module, method = self.module, self.method
-        function = getattr(type(module), method) if isinstance(method, str) else method
-        signature = _flags.parameters(function)
-        kwargs = _flags.call_flags(function, training)
-        attributes: dict[str, Any] = _flags.attribute_flags(module, training)
+        module = self.module
+        signature = _flags.parameters(self._function)
+        kwargs, attributes = _flags.flags_for(
+            self._function, module, tracing.training, tracing.reach
+        )
         for name, value in _flags.FLAGS.items():
             if name in attributes and name in kwargs and signature[name].default is None:
                 del kwargs[name]  # `nn.merge_param` refuses a flag that is given twice.
             elif name not in kwargs and vars(module).get(name, 0) is None:
-                attributes[name] = value == training
-        for name, value in self.kwargs[training].items():
+                attributes[name] = value == tracing.training
+        for name, value in self.kwargs[tracing.training].items():
             is_field = name in module.__dataclass_fields__ and name not in signature
             (attributes if is_field else kwargs)[name] = value
         return module.clone(**attributes), kwargs
 
+    @property
+    def _function(self) -> Callable[..., Outputs]:
+        method = self.method
+        return getattr(type(self.module), method) if isinstance(method, str) else method
+
+    def state(self, params: Params) -> Iterator[StateEntry]:
+        collections = {name: held for name, held in _variables(params).items() if name != "params"}
+        for (_, *keys), value in traverse_util.flatten_dict(collections).items():
+            if keys:
+                yield StateEntry("/".join(map(str, keys[:-1])), str(keys[-1]), value)
+
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        if not isinstance(params, Mapping):
-            raise ModelError(_needs_variables(f"is a {type(params).__name__}"))
-        variables = dict(params) if {"params", _STATS} & set(params) else {"params": params}
+        variables = _variables(params)
         stored = traverse_util.flatten_dict(dict(variables.get(_STATS, {})))
-        means = {"/".join(keys[:-1]): keys for keys in stored if "mean" in keys[-1]}
+        means = {_path(keys): keys for keys in stored if "mean" in keys[-1]}
         shapes = {path: nn.meta.unbox(stored[keys]).shape for path, keys in means.items()}
         # Each layer has a name of its own, or `nn.jit` would trace only the first of like blocks.
-        places = {
-            p: (*keys[:-1], f"{tracing.name}_{i}") for i, (p, keys) in enumerate(means.items())
-        }
-        added = {place: slots.get(p, jnp.zeros(shapes[p])) for p, place in places.items()}
+        names = {path: f"{tracing.name}_{i}" for i, path in enumerate(means)}
+        places = {path: (*keys[:-1], names[path]) for path, keys in means.items()}
+        added: PyTree = {place: slots.get(path, {}) for path, place in places.items()}
         variables[_STATS] = traverse_util.unflatten_dict(stored | added)
 
-        interceptor = _Interceptor(tracing, shapes, {p: place[-1] for p, place in places.items()})
+        interceptor = _Interceptor(tracing, shapes, names)
         with nn.intercept_methods(interceptor):
             outputs, updated = self._apply(variables, x, tracing)
-        variances = {"/".join(keys[:-1]) for keys in stored if "var" in keys[-1]}
+        variances = {_path(keys) for keys in stored if "var" in keys[-1]}
         for path in sorted((interceptor.visited & variances & set(means)) - set(tracing.seen)):
             if self.selects(path):
                 raise refusal(
@@ -97,26 +105,32 @@ class Linen(Adapter):
         return Ran(outputs, {path: state[places[path]] for path in slots})
 
     def _apply(self, variables: Params, x: Inputs, tracing: Tracing) -> tuple[Outputs, PyTree]:
-        module, kwargs = self._configured(tracing.training)
+        module, kwargs = self._configured(tracing)
         mutable: Any = nn.DenyList("params") if tracing.training else [_STATS]
         rngs = {"params": tracing.key, "dropout": tracing.key} if tracing.training else {}
-        while True:
+        apply = functools.partial(module.apply, method=self.method, mutable=mutable)
+        while True:  # Each error names one more stream of random keys that the model wants.
             try:
-                return module.apply(
-                    variables,
-                    *arguments(x),
-                    method=self.method,
-                    mutable=mutable,
-                    rngs=rngs,
-                    **kwargs,
-                )
+                with self.calling(self._function, (module, *arguments(x)), kwargs):
+                    return apply(variables, *arguments(x), rngs=rngs, **kwargs)
             except errors.InvalidRngError as error:
                 stream = re.search(r'PRNG for "(.+?)"', str(error))
                 if not tracing.training:
-                    raise still_random() from error
+                    raise self.still_random() from error
                 if not stream or stream[1] in rngs:
                     raise
                 rngs[stream[1]] = tracing.key
+
+
+def _variables(params: Params) -> dict[str, PyTree]:
+    if not isinstance(params, Mapping):
+        raise ModelError(_needs_variables(f"is a {type(params).__name__}"))
+    return dict(params) if {"params", _STATS} & set(params) else {"params": params}
+
+
+def _path(keys: tuple[str, ...]) -> str:
+    """Of the module that holds a variable."""
+    return "/".join(map(str, keys[:-1]))
 
 
 def _needs_variables(cause: str) -> str:
@@ -139,7 +153,10 @@ class _Interceptor:
             return self._batch_norm(call, module, *args, **kwargs)
         if context.method_name != "setup":
             self.visited.add("/".join(module.scope.path))
-        flags = {} if self.tracing.training else _flags.attribute_flags(module, training=False)
+        # A module that the user has bound, and that the model calls, is theirs and not our copy.
+        is_ours = module.scope.mutable is not False
+        turns_off = is_ours and not self.tracing.training
+        flags = _flags.attribute_flags(module, training=False) if turns_off else {}
         with temporarily(module, **flags):
             return call(*args, **kwargs)
 
@@ -152,17 +169,20 @@ class _Interceptor:
         *,
         mask: Array | None = None,
     ) -> Any:
-        tracing, scope, path = self.tracing, layer.scope, "/".join(layer.scope.path)
+        tracing, scope = self.tracing, layer.scope
+        path = "/".join(scope.path)
         if path not in self.shapes:
             raise ModelError(_needs_variables(f"has no batch_stats for layer {path!r}"))
+        if not scope.has_variable(_STATS, self.names[path]):
+            raise ModelError(
+                f"Layer {path!r} gets its variables from a `bind` or an `apply` inside the model, "
+                "and not from params. Make it a submodule, or wrap the model with `from_functions`."
+            )
         frozen = layer.use_running_average if use_running_average is None else use_running_average
         dtype = stats_dtype(x.dtype if layer.dtype is None else layer.dtype)
-        tracing.note(
-            path,
-            LayerCall(
-                not frozen, mask is not None, self.shapes[path], dtype, layer.use_fast_variance
-            ),
-        )
+        shape = self.shapes[path]
+        report = LayerCall(not frozen, mask is not None, shape, dtype, layer.use_fast_variance)
+        x = tracing.note(path, report, x)
 
         def run(running: bool, **attributes: object) -> Array:
             axes = bound_axes(layer.axis_name) or None
@@ -171,7 +191,7 @@ class _Interceptor:
 
         slots = scope.get_variable(_STATS, self.names[path])
         if not isinstance(slots, Slots):
-            return run(bool(frozen) or not tracing.training)
+            return run(not tracing.stays_live(path, report))
 
         def swap(stats: Iterable[Array]) -> LayerStats:
             held = LayerStats(*(scope.get_variable(_STATS, name) for name in LayerStats._fields))

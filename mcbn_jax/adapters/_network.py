@@ -1,38 +1,117 @@
 """Turns an adapter into a `Network`: capture, and replay."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from mcbn_jax._base.identity import Identity, Signature, Watched
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.stats import as_stats, check_layers
-from mcbn_jax.adapters._base import Adapter
+from mcbn_jax.adapters._base import Adapter, refusal
 from mcbn_jax.adapters._hooks import Tracing
-from mcbn_jax.adapters._plan import Plan, plan_for
+from mcbn_jax.adapters._plan import Plan, make_plan, still_holds
 from mcbn_jax.adapters._slots import Slots, key_for
 from mcbn_jax.network import LayerStats, Network, Stats
+
+# With no batch at hand, a plan is made for this many rows: the fewest that have a variance.
+_FEWEST_ROWS = 2
+
+
+class Model(Identity[Adapter]):
+    """An adapter, and the plans that have been made for it."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._plans: dict[Signature, Plan] = {}
+        # From a signature without its number of rows, to the first with one that was planned for.
+        self._first: dict[Signature, Signature] = {}
+
+    def plan(self, params: Params, batch: Inputs, num_rows: int | None = None) -> Plan:
+        """The plan for a batch of this very size, since how a model splits one may depend on it."""
+        signature = Signature.of(params, batch, num_rows=num_rows)
+        if signature not in self._plans:
+            self._plans[signature] = make_plan(self.source, signature)
+            self._first.setdefault(Signature.of(params, batch, num_rows=0), signature)
+        return self._plans[signature]
+
+    def any_plan(self, params: Params, x: Inputs) -> Plan:
+        """A plan for any number of rows like those of `x`."""
+        first = self._first.get(Signature.of(params, x, num_rows=0))
+        return self._plans[first] if first else self.plan(params, x, _FEWEST_ROWS)
+
+    @staticmethod
+    def _key(source: Adapter) -> Hashable:
+        return source.key
+
+    def _gives_the_same_programs(self, source: Adapter) -> bool:
+        signatures = list(self._first.values())
+        return all(still_holds(self._plans[each], source, each) for each in signatures)
+
+
+@dataclass(frozen=True)
+class Capture(Watched):
+    """`Network.batch_stats`: the inference call, with the stochastic layers in batch mode."""
+
+    model: Model
+
+    def __call__(self, params: Params, batch: Inputs) -> Stats:
+        batch = _on_device(batch, "batch")
+        plan = self.model.plan(params, batch)
+        slots = {
+            path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])
+            for path, call in plan.stochastic.items()
+        }
+        tracing = Tracing("capture", jax.random.key(0))
+        slots = self.model.source.run(params, batch, tracing, slots).slots
+        return {
+            key_for(path, i): LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
+            for path, count in plan.num_calls.items()
+            for i in range(count)
+        }
+
+    def __repr__(self) -> str:
+        return f"<{type(self.model.source).__name__} capture>"
+
+
+@dataclass(frozen=True)
+class Replay(Watched):
+    """`Network.apply`: the inference call, with given statistics in place of the running ones."""
+
+    model: Model
+    checks_its_stats: ClassVar[bool] = True  # So the engine need not trace `batch_stats` for that.
+
+    def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
+        x = _on_device(x, "x")
+        stats = as_stats(stats)
+        plan = self.model.any_plan(params, x)
+        _check_stats(stats, plan)
+        slots = {
+            path: Slots.holding(
+                [stats[key_for(path, i)] for i in range(plan.num_calls[path])], call.dtype
+            )
+            for path, call in plan.stochastic.items()
+        }
+        tracing = Tracing("replay", jax.random.key(0))
+        outputs = self.model.source.run(params, x, tracing, slots).outputs
+        if sum(map(len, tracing.seen.values())) != plan.num_reports:
+            _check_calls(plan, self.model.plan(params, x))
+        return outputs
+
+    def __repr__(self) -> str:
+        return f"<{type(self.model.source).__name__} replay>"
+
+
+def network_of(adapter: Adapter) -> Network:
+    model = Model.of(adapter)
+    return Network(Capture(model), Replay(model))
 
 
 def _on_device(rows: Inputs, name: str) -> Inputs:
     return jax.tree.map(jnp.asarray, as_rows(rows, name)[0])
-
-
-def capture(adapter: Adapter, params: Params, batch: Inputs) -> tuple[Outputs, Stats]:
-    """The framework's own batch-mode outputs with dropout off, and the statistics they used."""
-    batch = _on_device(batch, "batch")
-    plan = plan_for(adapter, params, batch)
-    slots = {
-        path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])
-        for path, call in plan.stochastic.items()
-    }
-    outputs, slots = adapter.run(params, batch, Tracing("capture", jax.random.key(0)), slots)
-    return outputs, {
-        key_for(path, i): LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
-        for path, count in plan.num_calls.items()
-        for i in range(count)
-    }
 
 
 def _check_stats(stats: Stats, plan: Plan) -> None:
@@ -44,41 +123,11 @@ def _check_stats(stats: Stats, plan: Plan) -> None:
     check_layers({key: layer.mean.shape for key, layer in stats.items()}, wanted)
 
 
-@dataclass(frozen=True)
-class Capture:
-    """`Network.batch_stats`. A class, since a closure or a bound method compares by identity."""
-
-    adapter: Adapter
-
-    def __call__(self, params: Params, batch: Inputs) -> Stats:
-        return capture(self.adapter, params, batch)[1]
-
-    def __repr__(self) -> str:
-        return f"<{type(self.adapter).__name__} capture>"
-
-
-@dataclass(frozen=True)
-class Replay:
-    """`Network.apply`."""
-
-    adapter: Adapter
-
-    def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
-        x = _on_device(x, "x")
-        plan = plan_for(self.adapter, params, x)
-        stats = as_stats(stats)
-        _check_stats(stats, plan)
-        slots = {
-            path: Slots.holding(
-                [stats[key_for(path, i)] for i in range(plan.num_calls[path])], call.dtype
+def _check_calls(plan: Plan, for_these_rows: Plan) -> None:
+    for path in plan.num_calls | for_these_rows.num_calls:
+        if plan.num_calls.get(path) != for_these_rows.num_calls.get(path):
+            raise refusal(
+                path,
+                "is called a number of times that depends on the number of rows",
+                "Call it on all rows at once",
             )
-            for path, call in plan.stochastic.items()
-        }
-        return self.adapter.run(params, x, Tracing("replay", jax.random.key(0)), slots).outputs
-
-    def __repr__(self) -> str:
-        return f"<{type(self.adapter).__name__} replay>"
-
-
-def network_of(adapter: Adapter) -> Network:
-    return Network(Capture(adapter), Replay(adapter))

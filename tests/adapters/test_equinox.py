@@ -49,3 +49,48 @@ def test_refusals():
     net, params = mcbn.from_equinox(model, state)
     with pytest.raises(ValueError, match="params has no state"):
         mcbn.check(net, params[0], IMAGES)
+
+
+class Doubling(eqx.nn.BatchNorm):
+    def __call__(self, x, state, **options):
+        return super().__call__(2 * x, state, **options)
+
+
+class ByType(eqx.Module):
+    layers: list
+
+    def __init__(self, kind):
+        self.layers = [eqx.nn.Conv2d(2, 3, 3, key=KEY), kind(3, "batch", mode="batch"), jax.nn.relu]
+
+    def __call__(self, x, state):
+        for layer in self.layers:
+            if isinstance(layer, eqx.nn.BatchNorm):
+                x, state = layer(x + layer.weight.sum(), state)
+            else:
+                x = layer(x)
+        return x, state
+
+
+@pytest.mark.parametrize("kind", [eqx.nn.BatchNorm, Doubling])
+def test_a_hooked_layer_keeps_its_type_and_attributes(kind):
+    model, state = eqx.nn.make_with_state(ByType)(kind)
+    expected = training(model, state, IMAGES)[0]
+    report = mcbn.check(*mcbn.from_equinox(model, state), IMAGES, expected=expected)
+    assert report.stochastic == ("layers/1",)
+
+
+def test_a_layer_that_averages_within_a_row_is_refused():
+    class Model(eqx.Module):
+        norm: eqx.nn.BatchNorm
+
+        def __init__(self, axes):
+            self.norm = eqx.nn.BatchNorm(6, axes, mode="batch")
+
+        def __call__(self, x, state):
+            return jax.vmap(self.norm, (0, None), (0, None), axis_name="time")(x, state)
+
+    with pytest.raises(ValueError, match="normalizes each row by itself"):
+        mcbn.check(*mcbn.from_equinox(*eqx.nn.make_with_state(Model)("time")), IMAGES)
+    model, state = eqx.nn.make_with_state(Model)(("batch", "time"))
+    expected = training(model, state, IMAGES)[0]
+    assert mcbn.check(*mcbn.from_equinox(model, state), IMAGES, expected=expected).frozen == ()

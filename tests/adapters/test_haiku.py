@@ -70,3 +70,28 @@ def test_refusals():
     plain = hk.transform_with_state(lambda x: hk.Linear(2)(x))
     with pytest.raises(ValueError, match="no batch normalization"):
         mcbn.check(mcbn.from_haiku(plain), plain.init(KEY, X), X)
+
+
+def test_a_changed_closure_is_seen():
+    config = {"scale": 1.0}
+
+    def forward(x, is_training):
+        return config["scale"] * hk.BatchNorm(True, True, 0.9)(x, is_training)
+
+    for config["scale"] in (1.0, 2.0):
+        exact(forward)
+
+
+def test_stacked_layers_under_a_transparent_lift():
+    def block(h, is_training):
+        return jnp.tanh(hk.BatchNorm(True, True, 0.9, name="bn")(hk.Linear(4)(h), is_training))
+
+    def forward(x, is_training):
+        inner = hk.without_apply_rng(hk.transform_with_state(block))
+        init, updater = hk.transparent_lift_with_state(jax.vmap(lambda k: inner.init(k, x, True)))
+        stacked = init(jax.random.split(KEY, 3))
+        x, state = jax.lax.scan(lambda h, layer: inner.apply(*layer, h, is_training), x, stacked)
+        updater.update(state)
+        return x
+
+    assert exact(forward)["bn"].mean.shape == (3, 4)

@@ -1,3 +1,7 @@
+import gc
+import weakref
+
+import flax
 import jax
 import keras
 import numpy as np
@@ -119,3 +123,138 @@ def test_refusals(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     with pytest.raises(ValueError, match=r"torch backend.*KERAS_BACKEND=jax"):
         mcbn.from_keras(model)
+
+
+def training_mode(net, params, x=X):
+    return mcbn.sample_outputs(net, params, mcbn.collect_stats(net, params, [x]), x)[0]
+
+
+def test_a_normalization_layer_follows_adapt_and_the_params():
+    scaler = layers.Normalization()
+    model = sequential(scaler, layers.Activation("tanh"), layers.BatchNormalization())
+    scaler.adapt(X)
+    first, old_params = mcbn.from_keras(model)
+    before = np.array(model(X, training=True))
+    close(training_mode(first, old_params), before)
+    scaler.adapt(3 * X + 2)
+    second, params = mcbn.from_keras(model)
+    for net in (second, first):
+        close(training_mode(net, params), model(X, training=True))
+    close(training_mode(first, old_params, X[::-1]), before[::-1])
+
+
+def test_a_changed_attribute_gives_a_new_network_and_training_does_not():
+    class Scale(keras.Layer):
+        _factor = 1.0
+
+        def call(self, x):
+            return self._factor * x
+
+    model = sequential(layers.BatchNormalization(), Scale())
+    first = mcbn.from_keras(model)
+    training_mode(*first)
+    model.compile("sgd", "mse")
+    model.fit(X, X, verbose=0)
+    assert mcbn.from_keras(model)[0] == first[0]
+    model.layers[-1]._factor = 2.0
+    close(training_mode(*mcbn.from_keras(model)), model(X, training=True))
+
+
+def test_the_user_s_layers_are_the_same_while_they_are_traced():
+    observed = []
+
+    def snapshot():
+        return [(type(layer), {k: id(v) for k, v in vars(layer).items()}) for layer in watched]
+
+    class Watching(layers.BatchNormalization):
+        def _moments(self, inputs, mask):
+            observed.append(snapshot())
+            return super()._moments(inputs, mask)
+
+    model = sequential(Watching(), layers.Dense(1))
+    watched = [model, *model.layers]
+    observed.clear()
+    before = snapshot()
+    mcbn.check(*mcbn.from_keras(model), X)
+    assert len(observed) > 2 and all(each == before for each in observed)
+
+
+def test_layers_behind_closures_bound_methods_and_lists_are_hooked():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norms = {name: layers.BatchNormalization(name=name) for name in "ab"}
+            self.steps = [lambda x: self.norms["a"](x) ** 2, self.second]
+
+        def second(self, x):
+            return self.norms["b"](x)
+
+        def call(self, x):
+            return self.steps[1](self.steps[0](x))
+
+    model = Model()
+    expected = model(X, training=True)
+    assert mcbn.check(*mcbn.from_keras(model), X, expected=expected).stochastic == ("a", "b")
+
+
+def test_a_dropped_model_is_freed():
+    model = sequential(layers.BatchNormalization(), layers.Dense(1))
+    training_mode(*mcbn.from_keras(model))
+    alive = weakref.ref(model)
+    del model
+    keras.backend.clear_session()
+    jax.clear_caches()
+    gc.collect()
+    assert alive() is None
+
+
+def test_augmentation_is_off_and_reported():
+    tail = [layers.BatchNormalization(), layers.GlobalAveragePooling2D()]
+    model = sequential(layers.RandomCrop(4, 4, name="crop"), *tail, shape=(6, 6, 2))
+    images = normal(5, 6, 6, 2)
+    expected = tail[1](tail[0](model.layers[0](images, training=False), training=True))
+    close(training_mode(*mcbn.from_keras(model), images), expected)
+    report = mcbn.check(*mcbn.from_keras(model), images)
+    assert report.not_compared == ("the augmentation 'crop', which is off",)
+
+
+def test_lists_that_a_checkpoint_has_turned_into_dicts():
+    model = sequential(layers.BatchNormalization(), *(layers.Dense(4) for _ in range(6)))
+    net, params = mcbn.from_keras(model)
+    restored = flax.serialization.to_state_dict(params)
+    close(training_mode(net, restored), model(X, training=True))
+
+
+def test_a_stateful_layer_is_refused_with_a_remedy_that_works():
+    def build(stateful):
+        stack = [layers.LSTM(2, stateful=stateful, name="lstm"), layers.BatchNormalization()]
+        return keras.Sequential([keras.Input((3, 4), batch_size=5), *stack])
+
+    with pytest.raises(ValueError, match=r"'lstm' is stateful.*stateful=False"):
+        mcbn.from_keras(build(True))
+    model = build(False)
+    model.set_weights(build(True).get_weights())
+    assert mcbn.check(*mcbn.from_keras(model), normal(5, 3, 4)).round_trip_error < 1e-4
+
+
+def test_remedies_name_no_keyword_that_from_keras_lacks():
+    def build(always_on=False, trainable=True):
+        x = keras.Input((4,))
+        dropout = layers.Dropout(0.5)
+
+        class Block(keras.Layer):
+            def __init__(self):
+                super().__init__()
+                self.dropout = dropout
+
+            def call(self, x, training=False):
+                return self.dropout(x, training=always_on or training)
+
+        model = keras.Model(x, layers.BatchNormalization(trainable=trainable)(Block()(x)))
+        return mcbn.check(*mcbn.from_keras(model), X)
+
+    for fault, remedy in [({"always_on": True}, "own `training`"), ({"trainable": False}, "=True")]:
+        with pytest.raises(ValueError, match=remedy) as refusal:
+            build(**fault)
+        assert "kwargs" not in str(refusal.value)
+    assert build().round_trip_error < 1e-5

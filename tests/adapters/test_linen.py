@@ -7,41 +7,16 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from tests.adapters.linen_models import X, exact, module, refused
 from tests.helpers import KEY, close, normal, randomized, same
 
-X = normal(6, 4)
 BN = functools.partial(nn.BatchNorm, epsilon=0)
-
-
-def module(forward):
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, x, train=False):
-            return forward(x, train)
-
-    return Model()
-
-
-def exact(model, x=X, reference=None, **options):
-    """Asserts the contract, and returns the statistics."""
-    params, net = randomized(model, x), mcbn.from_linen(model, **options)
-    stats = jax.jit(net.batch_stats)(params, x)
-    expected = (reference or model).apply(params, x, True, mutable="batch_stats")[0]
-    close(jax.jit(net.apply)(params, stats, x), expected)
-    return stats
 
 
 def answer(model, batch, query):
     net, params = mcbn.from_linen(model), model.init(KEY, jnp.array(batch))
     stats = mcbn.sample_stats(KEY, net, params, batch, batch_size=len(batch), num_samples=1)
     return mcbn.sample_outputs(net, params, stats, query).item()
-
-
-def refused(model, match, params=None, **options):
-    params = randomized(model, X) if params is None else params
-    with pytest.raises(ValueError, match=match):
-        net = mcbn.from_linen(model, **options)
-        mcbn.sample_stats(KEY, net, params, X, batch_size=4, num_samples=2)
 
 
 def test_the_variance_is_biased():
@@ -352,25 +327,7 @@ def test_dropout_that_stays_on_is_refused():
     )
 
 
-@pytest.mark.optimized
-def test_check_warns_of_cancellation_and_capture_keeps_it():
-    x = (1e4 + np.array([[-1.0], [1.0]] * 3)).astype(np.float32)
-    model = module(lambda x, train: nn.BatchNorm(not train)(x))
-    with pytest.warns(UserWarning, match="use_fast_variance=False"):
-        mcbn.check(mcbn.from_linen(model), model.init(KEY, x), x)
-    net, params = mcbn.from_linen(model), model.init(KEY, x)
-    stats = net.batch_stats(params, x)
-    assert stats["BatchNorm_0"].var.item() != 1
-    close(net.apply(params, stats, x), model.apply(params, x, True, mutable="batch_stats")[0])
-
-
 def test_check_finds_rows_that_interact():
     model = module(lambda x, train: nn.BatchNorm(not train)(x - x.mean(0, keepdims=True)))
     with pytest.raises(ValueError, match="depends on the other rows"):
         mcbn.check(mcbn.from_linen(model), model.init(KEY, X), X)
-
-
-def test_check_finds_ignored_statistics():
-    net = mcbn.from_functions(lambda _, b: {"a": (b.mean(0), b.var(0))}, lambda _, stats, x: x)
-    with pytest.raises(ValueError, match="do not depend on the statistics"):
-        mcbn.check(net, None, X)

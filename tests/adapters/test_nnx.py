@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,3 +187,46 @@ def test_refusals():
     model.mean, model.var = nnx.BatchStat(jnp.zeros(4)), nnx.BatchStat(jnp.ones(4))
     with pytest.raises(ValueError, match=r"is not an nnx\.BatchNorm"):
         mcbn.from_nnx(model)
+
+
+@pytest.mark.parametrize("form", ["variables", "pure", "values"])
+def test_a_state_whose_indices_have_become_strings(form):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(*(nnx.Linear(4, 4, rngs=rngs) for _ in range(11)), norm())
+    net, params = mcbn.from_nnx(model)
+    leaf = {
+        "variables": lambda v: v,
+        "pure": lambda v: v[...],
+        "values": lambda v: {"value": v[...]},
+    }
+    flat = {tuple(map(str, keys)): leaf[form](v) for keys, v in nnx.to_flat_state(params)}
+    restored = nnx.traversals.unflatten_mapping(flat)
+    stats = mcbn.collect_stats(net, restored, [X])
+    close(mcbn.sample_outputs(net, restored, stats, X)[0], model(X), 1e-3)
+    restored["layers"]["12"] = restored["layers"].pop("3")
+    with pytest.raises(ValueError, match="it lacks layers/3/bias"):
+        mcbn.collect_stats(net, restored, [X])
+
+
+def test_a_backbone_stays_frozen_where_the_call_drives_the_head():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.backbone, self.head = (norm(use_running_average=True) for _ in range(2))
+
+        def __call__(self, x, train=False):
+            return self.head(jnp.tanh(self.backbone(x)), not train)
+
+    assert list(exact(Model(), train=True)) == ["head"]
+
+
+def test_a_changed_config_is_seen():
+    config = types.SimpleNamespace(activation=nnx.relu)
+    model = Wrapped(norm(), lambda layer, x: config.activation(layer(x)))
+    for config.activation in (nnx.relu, jnp.tanh):
+        exact(model)
+
+
+def test_dropout_without_a_mode_raises_flax_s_own_error():
+    model = nnx.Sequential(nnx.Dropout(0.5, deterministic=None, rngs=nnx.Rngs(0)), norm())
+    with pytest.raises(ValueError, match=r"^No `deterministic` argument"):
+        mcbn.collect_stats(*mcbn.from_nnx(model), [X])

@@ -1,5 +1,6 @@
 """Flax NNX: a hook class above `nnx.BatchNorm`, on a copy of the model made inside the trace."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ from jaxtyping import Array
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran
+from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran, StateEntry, refusal
+from mcbn_jax.adapters._flags import Reach
 from mcbn_jax.adapters._hooks import (
     LayerCall,
     Tracing,
@@ -21,11 +23,17 @@ from mcbn_jax.adapters._hooks import (
     temporarily,
     with_hook,
 )
-from mcbn_jax.adapters._plan import refusal
+from mcbn_jax.adapters._nnx.layout import Layout
+from mcbn_jax.adapters._plan.unhooked import names_a_mean_and_a_variance
 from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
 _SLOTS = tuple(f"mcbn_{name}" for name in Slots._fields)
+_ONLY_BRIDGED = (
+    "The model has no batch normalization in NNX itself, and a layer inside nnx.bridge.ToNNX "
+    "cannot be hooked. Pass the linen module to `from_linen`, or wrap the model with "
+    "`from_functions`."
+)
 
 
 def snapshot(state: Params) -> Params:
@@ -40,59 +48,43 @@ def _modules(model: nnx.Module) -> dict[str, nnx.Module]:
 
 class NNX(Adapter):
     def __init__(
-        self, model: Any, train_kwargs: Kwargs, eval_kwargs: Kwargs, layers: Layers
+        self, model: nnx.Module, train_kwargs: Kwargs, eval_kwargs: Kwargs, layers: Layers
     ) -> None:
         if not isinstance(model, nnx.Module):
             raise TypeError(
                 f"model must be an instance of flax.nnx.Module, but got {type(model).__name__}. "
                 "For a linen module use `from_linen`."
             )
-        self.graphdef = nnx.graphdef(model)
+        self.graphdef, state = nnx.split(model)
+        self.layout = Layout(state)
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
         super().__init__((self.graphdef, self.kwargs), layers)
         modules = _modules(model)
         for path, module in modules.items():
             names = [name for name, v in vars(module).items() if isinstance(v, nnx.BatchStat)]
-            is_norm = all(any(word in name for name in names) for word in ("mean", "var"))
-            if is_norm and not isinstance(module, nnx.BatchNorm) and self.selects(path):
+            is_hooked = isinstance(module, nnx.BatchNorm)
+            if names_a_mean_and_a_variance(names) and not is_hooked and self.selects(path):
                 raise refusal(
                     path,
                     "keeps a mean and a variance as BatchStat but is not an nnx.BatchNorm",
                     "Wrap the model with `from_functions`",
                 )
         if not any(isinstance(module, nnx.BatchNorm) for module in modules.values()):
-            raise no_batch_norm()
+            is_bridged = any(isinstance(module, nnx.bridge.ToNNX) for module in modules.values())
+            raise ModelError(_ONLY_BRIDGED) if is_bridged else no_batch_norm()
+
+    def state(self, params: Params) -> Iterator[StateEntry]:
+        for (*keys, name), value in nnx.to_flat_state(self.layout.arrange(params)):
+            if not isinstance(value, nnx.Param | nnx.RngState):
+                yield StateEntry("/".join(map(str, keys)), str(name), value)
 
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        result = self._run(params, x, tracing, slots, everywhere=not tracing.training)
-        if tracing.training and not any(c.live for calls in tracing.seen.values() for c in calls):
-            tracing.seen.clear()  # Inner modules may hold flags of their own.
-            self._run(params, x, tracing, slots, everywhere=True)
-        return result
-
-    def _run(
-        self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots], everywhere: bool
-    ) -> Ran:
-        try:
-            model = nnx.merge(self.graphdef, snapshot(params))
-        except (ValueError, TypeError, KeyError) as error:
-            raise ModelError(
-                "params is not the whole state of this model, with its batch_stats (BatchStat "
-                "variables). Pass what `from_nnx` returned, or nnx.state(model)."
-            ) from error
+        model = nnx.merge(self.graphdef, self.layout.arrange(params))
         modules = _modules(model)
         norms: dict[str, Any] = {
-            path: m for path, m in modules.items() if isinstance(m, nnx.BatchNorm)
+            path: module for path, module in modules.items() if isinstance(module, nnx.BatchNorm)
         }
-        # `.eval()` erases which layers were frozen: where none is live, all are.
-        if all(layer.use_running_average for layer in norms.values()):
-            for layer in norms.values():
-                layer.use_running_average = False
-        for module in modules.values() if everywhere else [model]:
-            vars(module).update(_flags.attribute_flags(module, tracing.training))
-        if not tracing.training:
-            model.eval()
-
+        kwargs = _set_mode(model, list(modules.values()), tracing) | self.kwargs[tracing.training]
         for path, layer in norms.items():
             object.__setattr__(layer, "__class__", with_hook(layer.__class__, _Hook))
             layer.mcbn_tag = _Tag(tracing, path, layer.mean.shape)
@@ -100,12 +92,29 @@ class NNX(Adapter):
                 for name, value in zip(_SLOTS, slots[path], strict=True):
                     setattr(layer, name, type(layer.mean)(value))
 
-        kwargs = _flags.call_flags(model.__call__, tracing.training) | self.kwargs[tracing.training]
         rngs = _flags.parameters(model.__call__).get("rngs")
         if rngs and "rngs" not in kwargs and (tracing.training or rngs.default is rngs.empty):
             kwargs["rngs"] = nnx.Rngs(tracing.key)
-        outputs = model(*arguments(x), **kwargs)
+        with self.calling(model.__call__, arguments(x), kwargs):
+            outputs = model(*arguments(x), **kwargs)
         return Ran(outputs, {path: _slots_of(norms[path]) for path in slots})
+
+
+def _set_mode(model: Any, modules: list[nnx.Module], tracing: Tracing) -> dict[str, Any]:
+    """Sets the flags that our copy of the model holds, and returns those for its call."""
+    flags = _flags.flags_for(model.__call__, model, tracing.training, tracing.reach)
+    vars(model).update(flags.attributes)
+    if tracing.reach >= Reach.MODEL:
+        norms = [module for module in modules if isinstance(module, nnx.BatchNorm)]
+        if all(layer.use_running_average for layer in norms):  # As `.eval()` leaves them.
+            for layer in norms:
+                layer.use_running_average = False
+    if tracing.reach >= Reach.INNER:
+        for module in modules:
+            vars(module).update(_flags.attribute_flags(module, tracing.training))
+    if not tracing.training:
+        model.eval()
+    return flags.arguments
 
 
 def _slots_of(layer: nnx.BatchNorm) -> Slots:
@@ -135,21 +144,19 @@ class _Hook(nnx.BatchNorm):
     def __call__(
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Any:
-        tracing, call = self.mcbn_tag.tracing, super().__call__
+        tracing, path, shape = self.mcbn_tag.tracing, self.mcbn_tag.path, self.mcbn_tag.shape
+        call = super().__call__
         frozen = self.use_running_average if use_running_average is None else use_running_average
         dtype = stats_dtype(x.dtype if self.dtype is None else self.dtype)
-        tracing.note(
-            self.mcbn_tag.path,
-            LayerCall(
-                not frozen, mask is not None, self.mcbn_tag.shape, dtype, self.use_fast_variance
-            ),
-        )
+        report = LayerCall(not frozen, mask is not None, shape, dtype, self.use_fast_variance)
+        x = tracing.note(path, report, x)
+        axes = bound_axes(self.axis_name) or None
         if not hasattr(self, _SLOTS[0]):
-            return call(x, True, mask=mask)
+            with temporarily(self, axis_name=axes):
+                return call(x, not tracing.stays_live(path, report), mask=mask)
 
         def capture() -> tuple[Array, LayerStats]:
             mean, var = (nnx.BatchStat(jnp.zeros(self.mean.shape, dtype)) for _ in range(2))
-            axes = bound_axes(self.axis_name) or None
             with temporarily(self, mean=mean, var=var, momentum=0.0, axis_name=axes):
                 y = call(x, False, mask=mask)
                 # NNX stops the gradient of what it stores, and the prior needs it.
