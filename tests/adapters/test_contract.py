@@ -1,6 +1,8 @@
 """What every adapter must do."""
 
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from tests.adapters.half_precision import HALF_PRECISION
 from tests.adapters.subjects import FRAMEWORKS, X
 from tests.helpers import KEY, close, draw, normal, same
 
@@ -141,3 +144,29 @@ def test_a_query_needs_its_row_axis(subject):
     net, params = subject.wrap()
     with pytest.raises(ValueError, match=r"row axis.*x\[None\]"):
         mcbn.sample_outputs(net, params, sampled(net, params), X[0])
+
+
+def test_a_dropped_network_is_freed(framework):
+    net, params = framework.wrap(layers=lambda path: True)
+    mcbn.sample_outputs(net, params, sampled(net, params), X)
+    alive = weakref.ref(net.apply.model)
+    del net
+    jax.clear_caches()
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", HALF_PRECISION)
+def test_half_precision_is_training_mode_too(name, dtype):
+    subject = HALF_PRECISION[name](dtype)
+    net, params = subject.wrap()
+    x = jnp.asarray(5 * X + 3, dtype)
+    stats = mcbn.sample_stats(KEY, net, params, x, batch_size=8, num_samples=2)
+    assert {leaf.dtype for leaf in jax.tree.leaves(stats)} == {np.dtype("float32")}
+    expected = subject.training(x)
+    outputs = mcbn.sample_outputs(net, params, stats, x)
+    assert outputs.dtype == expected.dtype == dtype
+    close(outputs[0], expected, 4 * float(jnp.finfo(dtype).eps))
+    assert mcbn.check(net, params, x).round_trip_error < 4 * jnp.finfo(dtype).eps
+    assert mcbn.predict(net, params, stats, x, mcbn.Gaussian(1.0)).mean.dtype == np.float32
