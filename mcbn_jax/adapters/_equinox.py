@@ -122,7 +122,8 @@ class Equinox(Adapter):
             return altered(layer, hooked, mcbn_tag=tag, mcbn_slots=indices.get(path))
 
         model = eqx.combine(params[0], self.static)
-        if tracing.reach >= Reach.MODEL:
+        is_in_inference_mode = all(layer.inference for layer in _norms(model).values())
+        if is_in_inference_mode or tracing.reach >= Reach.MODEL:
             model = eqx.nn.inference_mode(model, not tracing.training)
         model = jax.tree.map_with_path(hook, model, is_leaf=_is_norm)
         kwargs = _flags.flags_for(model.__call__, None, tracing.training, tracing.reach).arguments

@@ -14,7 +14,7 @@ FLAGS = {
     "deterministic": False,
     "inference": False,
 }
-# Beside another flag, this one is how a model freezes a part of itself.
+# Beside another flag, an attribute of this name is how a model freezes a part of itself.
 _FREEZES = "use_running_average"
 
 
@@ -25,7 +25,7 @@ class Reach(enum.IntEnum):
     """
 
     CALL = enum.auto()  # The call's arguments, or if it has none, the model's own attributes.
-    MODEL = enum.auto()  # Both, and the modes of the normalization layers.
+    MODEL = enum.auto()  # Both.
     INNER = enum.auto()  # The attributes of inner modules too.
 
 
@@ -63,8 +63,7 @@ def flags_for(
     if arguments:
         attributes = {name: value for name, value in attributes.items() if name in arguments}
     if len(arguments | attributes) > 1:
-        default = signature[_FREEZES].default if _FREEZES in signature else False
-        if default is True or (default is None and _FREEZES in attributes):
-            del arguments[_FREEZES]
+        if _FREEZES in attributes and _FREEZES in arguments and signature[_FREEZES].default is None:
+            del arguments[_FREEZES]  # It only overrides the attribute.
         attributes.pop(_FREEZES, None)
     return Flags(arguments, attributes)

@@ -208,15 +208,19 @@ def test_a_state_whose_indices_have_become_strings(form):
         mcbn.collect_stats(net, restored, [X])
 
 
-def test_a_backbone_stays_frozen_where_the_call_drives_the_head():
+def test_eval_mode_beside_a_flag_in_the_call():
     class Model(nnx.Module):
         def __init__(self):
-            self.backbone, self.head = (norm(use_running_average=True) for _ in range(2))
+            self.by_mode, self.by_flag = norm(), norm()
 
         def __call__(self, x, train=False):
-            return self.head(jnp.tanh(self.backbone(x)), not train)
+            return self.by_flag(jnp.tanh(self.by_mode(x)), not train)
 
-    assert list(exact(Model(), train=True)) == ["head"]
+    model = Model()
+    expected = model(X, train=True)
+    model.eval()
+    report = mcbn.check(*mcbn.from_nnx(model), X, expected=expected)
+    assert report.stochastic == ("by_flag", "by_mode")
 
 
 def test_a_changed_config_is_seen():

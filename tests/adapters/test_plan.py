@@ -6,7 +6,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from tests.adapters.linen_models import X, exact, module, refused
-from tests.helpers import KEY, close, draw, normal, randomized
+from tests.helpers import KEY, close, draw, randomized
 
 
 def in_chunks(layer, x, size):
@@ -82,12 +82,6 @@ class FrozenByAField(nn.Module):
         return two_parts(x, self.use_running_average, train)
 
 
-class FrozenByADefault(nn.Module):
-    @nn.compact
-    def __call__(self, x, train=False, use_running_average=True):
-        return two_parts(x, use_running_average, train)
-
-
 class FrozenByTraining(nn.Module):
     training: bool = False
 
@@ -96,19 +90,19 @@ class FrozenByTraining(nn.Module):
         return two_parts(x, not self.training, train)
 
 
-@pytest.mark.parametrize("model", [FrozenByAField(), FrozenByADefault(), FrozenByTraining()])
+@pytest.mark.parametrize("model", [FrozenByAField(), FrozenByTraining()])
 def test_a_second_flag_freezes_the_backbone(model):
     assert list(exact(model)) == ["head"]
     assert mcbn.check(mcbn.from_linen(model), randomized(model, X), X).frozen == ("backbone",)
 
 
-def test_two_flags_that_share_the_work_are_both_set():
+def test_every_flag_among_the_arguments_is_set_unless_a_keyword_says_otherwise():
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x, use_running_average=True, deterministic=True):
-            return nn.BatchNorm(use_running_average, name="bn")(
-                nn.Dropout(0.5, (), deterministic)(x)
-            )
+            return two_parts(x, use_running_average, not deterministic)
 
-    report = mcbn.check(mcbn.from_linen(Model()), Model().init(KEY, X), normal(8, 4))
-    assert report.stochastic == ("bn",) and report.round_trip_error < 1e-5
+    params = Model().init(KEY, X)
+    assert mcbn.check(mcbn.from_linen(Model()), params, X).stochastic == ("backbone", "head")
+    net = mcbn.from_linen(Model(), train_kwargs={"use_running_average": True})
+    assert mcbn.check(net, params, X).frozen == ("backbone",)

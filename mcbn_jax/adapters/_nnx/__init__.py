@@ -102,13 +102,12 @@ class NNX(Adapter):
 
 def _set_mode(model: Any, modules: list[nnx.Module], tracing: Tracing) -> dict[str, Any]:
     """Sets the flags that our copy of the model holds, and returns those for its call."""
+    norms = [module for module in modules if isinstance(module, nnx.BatchNorm)]
+    if all(layer.use_running_average for layer in norms):  # As `.eval()` leaves them.
+        for layer in norms:
+            layer.use_running_average = False
     flags = _flags.flags_for(model.__call__, model, tracing.training, tracing.reach)
     vars(model).update(flags.attributes)
-    if tracing.reach >= Reach.MODEL:
-        norms = [module for module in modules if isinstance(module, nnx.BatchNorm)]
-        if all(layer.use_running_average for layer in norms):  # As `.eval()` leaves them.
-            for layer in norms:
-                layer.use_running_average = False
     if tracing.reach >= Reach.INNER:
         for module in modules:
             vars(module).update(_flags.attribute_flags(module, tracing.training))
