@@ -267,7 +267,10 @@ class Body:
 
     def _pruned(self, outputs: Sequence[int]) -> tuple[Any, list[bool]]:
         wanted = [position in outputs for position in range(len(self.outputs))]
-        return _internal("jax.interpreters.partial_eval.dce_jaxpr")(self._jaxpr, wanted)
+        # A debug print computes nothing, but JAX would keep it, and all that it reads.
+        equations = [eqn for eqn in self._jaxpr.eqns if not eqn.primitive.name.startswith("debug_")]
+        prune = _internal("jax.interpreters.partial_eval.dce_jaxpr")
+        return prune(self._jaxpr.replace(eqns=equations), wanted)
 
 
 def host_bytes(array: AnyArray) -> bytes:

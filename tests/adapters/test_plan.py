@@ -1,6 +1,7 @@
 """Without `check`, a model whose two calls use a layer differently is refused."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -106,3 +107,22 @@ def test_every_flag_among_the_arguments_is_set_unless_a_keyword_says_otherwise()
     assert mcbn.check(mcbn.from_linen(Model()), params, X).stochastic == ("backbone", "head")
     net = mcbn.from_linen(Model(), train_kwargs={"use_running_average": True})
     assert mcbn.check(net, params, X).frozen == ("backbone",)
+
+
+def test_a_frozen_layer_may_also_serve_a_training_loss():
+    def forward(x, train):
+        teacher = nn.BatchNorm(True, name="teacher")
+        if train:
+            teacher.sow("losses", "consistency", teacher(2 * x).sum())
+        return nn.BatchNorm(not train, name="head")(jnp.tanh(teacher(x)))
+
+    assert list(exact(module(forward))) == ["head"]
+
+
+def test_a_debug_callback_is_no_branch():
+    def forward(x, train):
+        h = nn.BatchNorm(not train, name="bn")(x)
+        jax.debug.callback(lambda _: None, h)
+        return h
+
+    assert list(exact(module(forward))) == ["bn"]

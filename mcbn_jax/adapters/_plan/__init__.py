@@ -1,5 +1,6 @@
 """Finds, by tracing alone, which layers are stochastic and how often each is called."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import jax
@@ -108,8 +109,9 @@ def _count_calls(inference: TracedCall, paths: list[str]) -> dict[str, int]:
         culprit = next(i for i in counters if any(body.inputs_behind([i])))
         raise refusal(
             paths[culprit],
-            "is under a `cond` or `while_loop`, so its calls depend on the data",
-            "Call it unconditionally",
+            "is under a `cond` or `while_loop`, so its calls depend on the data, or the model has "
+            "a callback inside a `jit` or a loop",
+            "Call it unconditionally, without the callback",
         )
     num_calls = {}
     for path, counts in zip(paths, body.evaluate(counters), strict=True):
@@ -131,7 +133,11 @@ def _compare_calls(adapter: Adapter, training: TracedCall, inference: TracedCall
         if not adapter.selects(path):
             continue
         wanted = trained_on.get(path, [])
-        if [call.shape for call in wanted] != [call.shape for call in given]:
+        wanted_shapes = [call.shape for call in wanted]
+        given_shapes = [call.shape for call in given]
+        # A frozen layer keeps no trace of a call, so training may call it for other ends too.
+        is_harmless = path not in live and Counter(given_shapes) <= Counter(wanted_shapes)
+        if wanted_shapes != given_shapes and not is_harmless:
             raise refusal(
                 path,
                 f"is called {_describe(wanted)} in training, but {_describe(given)} in inference, "
