@@ -1,4 +1,5 @@
 import gc
+import types
 import weakref
 
 import flax
@@ -215,7 +216,7 @@ def test_augmentation_is_off_and_reported():
     expected = tail[1](tail[0](model.layers[0](images, training=False), training=True))
     close(training_mode(*mcbn.from_keras(model), images), expected)
     report = mcbn.check(*mcbn.from_keras(model), images)
-    assert report.not_compared == ("the augmentation 'crop', which is off",)
+    assert report.not_compared == ("what 'crop' does in training alone",)
 
 
 def test_lists_that_a_checkpoint_has_turned_into_dicts():
@@ -258,3 +259,38 @@ def test_remedies_name_no_keyword_that_from_keras_lacks():
             build(**fault)
         assert "kwargs" not in str(refusal.value)
     assert build().round_trip_error < 1e-5
+
+
+@pytest.mark.parametrize("route", ["default", "namespace", "key", "closure of the class"])
+def test_a_layer_that_the_model_reaches_indirectly(route):
+    norm = layers.BatchNormalization(name="bn")
+
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = norm
+            self.by_default = lambda x, layer=norm: layer(x)
+            self.parts = types.SimpleNamespace(norm=norm)
+            self.gains = {norm: 2.0}
+
+        def call(self, x):
+            return {
+                "default": lambda: self.by_default(x),
+                "namespace": lambda: self.parts.norm(x),
+                "key": lambda: self.gains[self.norm] * self.norm(x),
+                "closure of the class": lambda: norm(x),
+            }[route]()
+
+    model = Model()
+    expected = model(X, training=True)
+    assert mcbn.check(*mcbn.from_keras(model), X, expected=expected).stochastic == ("bn",)
+
+
+def test_steps_of_training_that_do_not_average_out_are_reported():
+    spectral = layers.SpectralNormalization(layers.Dense(3), name="spectral")
+    model = sequential(
+        spectral, layers.BatchNormalization(), layers.AlphaDropout(0.3, name="alpha")
+    )
+    report = mcbn.check(*mcbn.from_keras(model), X)
+    assert report.round_trip_error < 1e-5
+    assert [part.split("'")[1] for part in report.not_compared] == ["spectral", "alpha"]

@@ -26,8 +26,9 @@ from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats as LayerStats
 
 _SEED = "seed_generator_state"
-# How the names of Keras's layers for data augmentation begin.
-_AUGMENTATIONS = ("Rand", "AugMix", "CutMix", "MixUp")
+# How the names of some of Keras's layers begin: those for data augmentation, and two more whose
+# step in training does not average out. They are off even in the training call.
+_ALWAYS_OFF = ("Rand", "AugMix", "CutMix", "MixUp", "AlphaDropout", "SpectralNormalization")
 _SETTINGS = (bool, int, float, str, types.FunctionType, np.ndarray, jax.Array)
 
 
@@ -60,9 +61,9 @@ class Keras(Adapter):
         settings = [_settings(layer) for _, layer in _all_layers(model)]
         super().__init__((weakref.ref(model), list(map(id, self.variables)), settings), layers)
         self.left_out = tuple(
-            f"the augmentation {path!r}, which is off"
+            f"what {path!r} does in training alone"
             for path, layer in self.layers
-            if _augments(layer)
+            if _is_always_off(layer)
         )
         for path, layer in self.layers:
             self._check(path, layer)
@@ -145,9 +146,9 @@ def _is_norm(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.BatchNormalization)
 
 
-def _augments(layer: keras.Layer) -> bool:
+def _is_always_off(layer: keras.Layer) -> bool:
     stock = (cls for cls in type(layer).__mro__ if cls.__module__.startswith("keras."))
-    return any(cls.__name__.startswith(_AUGMENTATIONS) for cls in stock)
+    return any(cls.__name__.startswith(_ALWAYS_OFF) for cls in stock)
 
 
 def _settings(layer: keras.Layer) -> dict[str, object]:
@@ -167,7 +168,7 @@ def _prepare(path: str, layer: keras.Layer) -> None:
     if _is_norm(layer):
         object.__setattr__(layer, "__class__", with_hook(layer.__class__, Hook))
         vars(layer)["mcbn_path"] = path
-    elif _augments(layer):  # It is off like dropout, and not all of them can be traced.
+    elif _is_always_off(layer):
         vars(layer)["call"] = lambda data, **_: call(data, training=False)
     elif _has_current_moments(layer):
         vars(layer)["call"] = functools.partial(_normalize_by_params, layer)

@@ -4,10 +4,11 @@ Keras has no way to intercept a layer's call, so hooks must sit on the layers th
 `clone_model` builds new weights, and cannot copy the inside of a subclassed model.
 """
 
+import contextlib
 import functools
 import types
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -21,7 +22,7 @@ _MOST_COPIED_BYTES = 2**24
 
 
 def copy_layers(model: keras.Layer) -> keras.Layer:
-    """Copies the layers and whatever holds one: containers, bound methods and closures."""
+    """Copies the layers and whatever holds one: containers, plain objects and functions."""
     return _Copier().copy(model)
 
 
@@ -41,16 +42,19 @@ class _Copier:
         return self._copies[id(value)]
 
     def _object(self, value: object) -> object:
-        new = self._copies[id(value)] = object.__new__(type(value))
+        new = self._copies[id(value)] = _blank(value)
         for name, held in list(vars(value).items()):
             vars(new)[name] = [] if name in _CONNECTIONS else self.copy(held)
+        call = getattr(type(value), "call", None)
+        if "call" not in vars(new) and _reaches_a_layer(call):
+            vars(new)["call"] = types.MethodType(self.copy(call), new)
         return new
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value.copy() if value.nbytes <= _MOST_COPIED_BYTES else value
         if isinstance(value, dict):
-            items = {key: self.copy(held) for key, held in list(value.items())}
+            items = {self._key(key): self.copy(held) for key, held in list(value.items())}
             return items if _is_plain(value) or _differ(items.values(), value.values()) else value
         if isinstance(value, list | tuple | set):
             return self._sequence(value)
@@ -59,9 +63,12 @@ class _Copier:
         if type(value) is functools.partial:
             args, keywords = self.copy(value.args), self.copy(value.keywords)
             return functools.partial(self.copy(value.func), *args, **keywords)
-        if isinstance(value, types.FunctionType) and value.__closure__:
-            return self._closure(value)
+        if isinstance(value, types.FunctionType) and _may_hold_a_layer(value):
+            return self._function(value)
         return value
+
+    def _key(self, key: Hashable) -> Hashable:
+        return self.copy(key) if isinstance(key, keras.Layer) else key
 
     def _sequence(self, value: list[Any] | tuple[Any, ...] | set[Any]) -> Iterable[Any]:
         items = [self.copy(held) for held in list(value)]
@@ -71,12 +78,15 @@ class _Copier:
             return getattr(value, "_make", tuple)(items)
         return set(items) if isinstance(value, set) else items
 
-    def _closure(self, function: types.FunctionType) -> types.FunctionType:
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
         cells = tuple(self._cell(cell) for cell in function.__closure__ or ())
+        names = function.__globals__
+        if layers := _global_layers(function):
+            names = names | self.copy(layers)
         new = types.FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, cells
+            function.__code__, names, None, self.copy(function.__defaults__), cells
         )
-        new.__kwdefaults__ = function.__kwdefaults__
+        new.__kwdefaults__ = self.copy(function.__kwdefaults__)
         vars(new).update(vars(function))
         return new
 
@@ -88,7 +98,51 @@ class _Copier:
 
 
 def _is_holder(value: object) -> bool:
-    return type(value).__name__ in _HOLDERS and type(value).__module__.startswith("keras.")
+    """Whether it is a part of Keras's graph, or a user's plain object with a layer in it."""
+    kind = type(value)
+    if kind.__module__.startswith("keras."):
+        return kind.__name__ in _HOLDERS
+    is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+    return is_plain and _any_layer(getattr(value, "__dict__", {}).values())
+
+
+def _blank(value: object) -> object:
+    kind = type(value)
+    return kind() if kind is types.SimpleNamespace else object.__new__(kind)
+
+
+def _any_layer(values: Iterable[object]) -> bool:
+    """Among the values, or directly in those that are containers."""
+    for value in values:
+        held = value.values() if isinstance(value, dict) else value
+        items = held if isinstance(value, dict | list | tuple) else [value]
+        if any(isinstance(item, keras.Layer) for item in cast(Iterable[object], items)):
+            return True
+    return False
+
+
+def _global_layers(function: types.FunctionType) -> dict[str, object]:
+    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {name: value for name, value in used.items() if _any_layer([value])}
+
+
+def _may_hold_a_layer(function: types.FunctionType) -> bool:
+    """Any other keeps its identity, by which Keras tells one activation from another."""
+    defaults = [function.__defaults__, function.__kwdefaults__]
+    is_the_user_s = not (function.__module__ or "").startswith(("keras.", "jax."))
+    return is_the_user_s and bool(
+        function.__closure__ or _any_layer(defaults) or _global_layers(function)
+    )
+
+
+def _reaches_a_layer(method: object) -> bool:
+    """Whether a class's method uses a layer other than through `self`."""
+    if not isinstance(method, types.FunctionType):
+        return False
+    with contextlib.suppress(ValueError):  # A name that was never assigned.
+        if _any_layer(cell.cell_contents for cell in method.__closure__ or ()):
+            return True
+    return bool(_global_layers(method))
 
 
 def _is_plain(container: object) -> bool:
