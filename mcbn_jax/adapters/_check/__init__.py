@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import is_concrete, shapes, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params
@@ -103,7 +104,14 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         _check_finite(batch, stats, outputs)
 
         epsilon = coarsest_epsilon(program)
-        check_independence(functools.partial(apply, params, stats), batch, epsilon)
+        reversed_stats = batch_stats(params, take_rows(batch, slice(None, None, -1)))
+        rounded_otherwise = apply(params, jax.tree.map(_next_float, reversed_stats), batch)
+        allowed = jax.tree.map(
+            lambda output, other: tolerance(output, epsilon, gap(output, other)),
+            outputs,
+            rounded_otherwise,
+        )
+        check_independence(functools.partial(apply, params, stats), batch, jax.tree.leaves(allowed))
         _check_dependence(outputs, apply(params, jax.tree.map(lambda s: 2 * s + 1, stats), batch))
         if expected is not None:
             reference = _given_reference(expected, outputs)
@@ -112,12 +120,15 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
                 reference = training_reference(model, params, batch)
         else:
             reference = Reference({}, (_NO_TRAINING_CALL,))
-        reversed_stats = batch_stats(params, take_rows(batch, slice(None, None, -1)))
-        reordered = apply(params, reversed_stats, batch)
 
-    error, unmatched = _compare(by_path(outputs), by_path(reordered), reference, epsilon)
+    error, unmatched = _compare(by_path(outputs), by_path(allowed), reference)
     frozen = model.plan(params, batch).frozen if model else ()
     return Report(tuple(stats), frozen, error, reference.not_compared + unmatched)
+
+
+def _next_float(array: Array) -> np.ndarray:
+    host = np.asarray(array)
+    return np.nextafter(host, host.dtype.type(np.inf))
 
 
 def _check_finite(batch: Inputs, stats: Stats, outputs: Outputs) -> None:
@@ -151,10 +162,7 @@ def _given_reference(expected: Outputs, outputs: Outputs) -> Reference:
 
 
 def _compare(
-    outputs: dict[str, AnyArray],
-    reordered: dict[str, AnyArray],
-    reference: Reference,
-    epsilon: float,
+    outputs: dict[str, AnyArray], allowed: dict[str, AnyArray], reference: Reference
 ) -> tuple[float | None, tuple[str, ...]]:
     """The largest relative gap, and a note for each output that the reference has no match for."""
     errors = []
@@ -170,7 +178,7 @@ def _compare(
                 unmatched.append(f"output{path}, which the training call has no match for")
             continue
         errors.append(min(gaps) / largest(output))
-        if min(gaps) > tolerance(output, epsilon, gap(output, reordered[path])):
+        if min(gaps) > allowed[path]:
             raise _not_exact(errors[-1], reference)
     return max(errors, default=None), tuple(unmatched)
 

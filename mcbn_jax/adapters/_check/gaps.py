@@ -11,8 +11,8 @@ _SHARE_OF_SPREAD = 1e-3
 # ...and this many units in the last place of the largest output, in full and in half precision...
 _ULPS = 100
 _HALF_PRECISION_ULPS = 16
-# ...and this many times the change from merely summing the batch in another order.
-_TIMES_THE_REORDERING = 10
+# ...and this many times the change from merely rounding the statistics in another way.
+_TIMES_THE_SENSITIVITY = 10
 # But one above this share of the largest output always is.
 _MOST = 1e-2
 _HALF_PRECISION_MOST = 0.1
@@ -43,18 +43,18 @@ def largest(array: AnyArray) -> float:
     return float(np.abs(finite_part(array)).max(initial=np.finfo(np.float64).tiny))
 
 
-def tolerance(output: AnyArray, epsilon: float, reordering: float = 0.0) -> float:
+def tolerance(output: AnyArray, epsilon: float, sensitivity: float) -> float:
     """The largest gap from `output` that rounding can explain.
 
     Args:
         output: One array, with a leading row axis.
         epsilon: That of the coarsest float type in the model.
-        reordering: How much `output` changes when the batch's rows are put in another order.
+        sensitivity: How much `output` changes when the statistics are rounded in another way.
     """
     is_half = epsilon > np.finfo(np.float32).eps
     spread = finite_part(output).std(0).max(initial=0)
     rounding = (_HALF_PRECISION_ULPS if is_half else _ULPS) * epsilon * largest(output)
-    explained = max(_SHARE_OF_SPREAD * spread, rounding, _TIMES_THE_REORDERING * reordering)
+    explained = max(_SHARE_OF_SPREAD * spread, rounding, _TIMES_THE_SENSITIVITY * sensitivity)
     return float(min(explained, (_HALF_PRECISION_MOST if is_half else _MOST) * largest(output)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs
-from mcbn_jax.adapters._check.gaps import differences, finite_part, gap, tolerance
+from mcbn_jax.adapters._check.gaps import differences, finite_part, gap
 
 # With other neighbours, a row in the same place of the same program gives the same bits on a CPU.
 # So only this share of an output's spread over the rows, and these last places, are allowed for.
@@ -15,8 +15,10 @@ _SHARE_OF_SPREAD = 1e-4
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
-def check_independence(apply: Callable[[Inputs], Outputs], batch: Inputs, epsilon: float) -> None:
-    """Tests every row of the batch. `epsilon` is that of the model's coarsest float type."""
+def check_independence(
+    apply: Callable[[Inputs], Outputs], batch: Inputs, allowed: list[float]
+) -> None:
+    """Tests every row of the batch. `allowed` is what rounding explains of each output."""
     outputs = jax.tree.leaves(apply(batch))
     rows = np.arange(length(batch))
 
@@ -31,8 +33,8 @@ def check_independence(apply: Callable[[Inputs], Outputs], batch: Inputs, epsilo
 
     fewer_or_more = np.array([0, 1]) if len(rows) > 2 else np.array([0, 1, 0])
     for cause, chosen in {"place": np.roll(rows, 1), "number of neighbours": fewer_or_more}.items():
-        for before, after in zip(outputs, outputs_of(chosen), strict=True):
-            if gap(np.asarray(before)[chosen], after) > tolerance(before, epsilon):
+        for before, after, most in zip(outputs, outputs_of(chosen), allowed, strict=True):
+            if gap(np.asarray(before)[chosen], after) > most:
                 raise _dependent(f"its {cause} in the batch")
 
 
