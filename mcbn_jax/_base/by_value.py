@@ -1,6 +1,7 @@
 """Hashable stand-ins for the objects that a model is built from."""
 
 import dataclasses
+import types
 from collections.abc import Hashable, Mapping
 
 import numpy as np
@@ -28,6 +29,8 @@ def _frozen(value: object, met: dict[int, int]) -> Hashable:
         return type(value), tuple((key, _frozen(item, met)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return type(value), tuple(_frozen(item, met) for item in value)
+    if isinstance(value, types.SimpleNamespace):
+        return "namespace", _frozen(vars(value), met)
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -50,9 +50,21 @@ def in_functions(config):
     return mcbn.from_functions(batch_stats, apply), None
 
 
+class Config:
+    def __init__(self, activation):
+        self.activation = activation
+
+
+def test_equal_namespaces_give_equal_networks():
+    first, second, other = (
+        in_linen(types.SimpleNamespace(activation=f))[0] for f in (nn.relu, nn.relu, jnp.tanh)
+    )
+    assert first == second != other
+
+
 @pytest.mark.parametrize("build", [in_linen, in_functions])
 def test_a_changed_config_is_a_new_network_and_an_unchanged_one_is_not(build, compiles):
-    config = types.SimpleNamespace(activation=nn.relu)
+    config = Config(nn.relu)
     before = build(config)
     close(outputs(*before), np.maximum(NORMALIZED, 0))
     config.activation = jnp.tanh
@@ -75,10 +87,7 @@ def test_an_array_that_is_changed_in_place():
 
 
 def test_a_dropped_model_is_freed():
-    class Config:
-        activation = staticmethod(jnp.tanh)
-
-    config = Config()
+    config = Config(jnp.tanh)
     outputs(*in_linen(config))
     alive = weakref.ref(config)
     del config
