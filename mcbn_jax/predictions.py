@@ -50,7 +50,7 @@ class RegressionPrediction:
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log density of each target, output by output."""
-        y, _ = as_values(y, self.mean.shape)
+        y, _ = as_values(y, self.mean.shape, maskable=False)
         return densities.normal_log_density(y - self.mean, self.var)
 
     def __repr__(self) -> str:
@@ -106,7 +106,8 @@ class ClassificationPrediction:
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log probability of each label."""
         by_class = self._by_class
-        return pick(by_class, as_labels(y, by_class.shape[:-1], by_class.shape[-1])[0])
+        labels, _ = as_labels(y, by_class.shape[:-1], by_class.shape[-1], maskable=False)
+        return pick(by_class, labels)
 
     def __repr__(self) -> str:
         return table(self, ("labels", "probs", "entropy", "mutual_information"))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcbn_jax._base.pytrees import is_concrete, take_rows, unsharded
 from mcbn_jax._base.types import Inputs, Params, Samples
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.inputs import as_unread_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine.compile import jit_passes
@@ -60,7 +60,7 @@ def thin(
     check_network(net)
     options = as_options(mesh, memory_budget)
     stats, pool = as_draws(stats)
-    x, num_rows = as_rows(x, "x")
+    x, num_rows = as_unread_rows(x, "x")
     num_samples = as_count(num_samples, "num_samples")
     if num_samples > pool:
         raise ValueError(

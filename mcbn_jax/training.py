@@ -155,8 +155,8 @@ def _targets(outputs: Shapes, y: ArrayLike, loss: str) -> Array:
         )
     shape = jax.tree.leaves(outputs)[0].shape
     if loss == "cross_entropy":
-        return as_labels(y, shape[:-1], shape[-1]).values
-    return as_values(y, shape).values
+        return as_labels(y, shape[:-1], shape[-1], maskable=False).values
+    return as_values(y, shape, maskable=False).values
 
 
 @functools.partial(jax.jit, static_argnums=0)

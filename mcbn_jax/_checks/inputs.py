@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import is_concrete, shapes
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
+from mcbn_jax._checks.narrowing import host_floats, narrowed
 
 
 def as_array(value: Any, name: str) -> AnyArray:
@@ -40,7 +42,11 @@ def as_array(value: Any, name: str) -> AnyArray:
 
 def as_float(value: ArrayLike, name: str) -> Array:
     """A JAX array of at least float32."""
-    array = jnp.asarray(as_array(value, name))
+    array = as_array(value, name)
+    has_64_bits = array.dtype.kind in "iuf" and array.dtype.itemsize >= 8
+    if has_64_bits:
+        array = host_floats(array, name) if isinstance(array, np.ndarray) else array.astype(float)
+    array = jnp.asarray(array)
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
@@ -53,9 +59,24 @@ def _is_list_of_numbers(value: object) -> bool:
 
 
 def as_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
-    """A pytree of arrays that share a leading row axis, and the number of rows."""
+    """A pytree of arrays that share a leading row axis, and the number of rows.
+
+    Host arrays of 64 bits come back in the types that JAX would give them.
+    """
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
-    leaves = [as_array(leaf, name) for leaf in leaves]
+    return _rows(structure, [narrowed(as_array(leaf, name), name) for leaf in leaves], name)
+
+
+def as_unread_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
+    """Like `as_rows`, but it reads no value, so a memory map stays on disk.
+
+    The rows that are then taken from it must go through `narrowed_rows`.
+    """
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
+    return _rows(structure, [as_array(leaf, name) for leaf in leaves], name)
+
+
+def _rows(structure: PyTreeDef, leaves: list[AnyArray], name: str) -> tuple[Inputs, int]:
     rows = jax.tree.unflatten(structure, leaves)
     lengths = {leaf.shape[:1] for leaf in leaves}
     if not lengths or () in lengths:
@@ -66,6 +87,7 @@ def as_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
     if len(lengths) > 1:
         raise ValueError(
             f"The arrays in {name} have unequal lengths: {shapes(rows)}. Each needs the same "
-            "number of rows on its leading axis; broadcast what all rows share."
+            "number of rows on its leading axis; broadcast what all rows share. For a packed "
+            'graph (nodes, senders, receivers), see "Graphs" in docs/adapters.md.'
         )
     return rows, lengths.pop()[0]

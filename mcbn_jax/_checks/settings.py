@@ -10,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.inputs import as_array
+from mcbn_jax._checks.narrowing import USE_64_BITS, RangeError
 
 
 def as_count(value: int, name: str, minimum: int = 1, why: str = "") -> int:
@@ -41,7 +42,7 @@ def as_positive(
     """A float array of one fixed dtype, so that a new value never recompiles."""
     array, dtype = as_array(value, name), jax.dtypes.canonicalize_dtype(float)
     if is_concrete(array):
-        host = np.asarray(array, dtype)
+        host = _held_by(dtype, np.asarray(array), name, zero)
         if not np.all((host >= 0 if zero else host > 0) & (infinite | np.isfinite(host))):
             wanted = ("zero or " if zero else "") + "positive" + ("" if infinite else " and finite")
             raise ValueError(f"{name} must be {wanted}, but got {value!s}.")
@@ -49,6 +50,22 @@ def as_positive(
         return array if is_settled else host
     array = jnp.asarray(array, dtype)
     return jnp.where(array >= 0 if zero else array > 0, array, jnp.nan)
+
+
+def _held_by(dtype: np.dtype, given: np.ndarray, name: str, zero: bool) -> np.ndarray:
+    """The values in `dtype`, unless one would turn infinite, or zero where that is not allowed."""
+    with np.errstate(over="ignore", under="ignore"):
+        held = np.asarray(given, dtype)
+    precision = np.finfo(dtype)
+    is_lost = np.isposinf(held) & np.isfinite(given)
+    if not zero:
+        is_lost |= (given > 0) & (held < precision.tiny)
+    if is_lost.any():
+        raise RangeError(
+            f"{name} is {given[is_lost][0]:.3g}, but {dtype} holds sizes from {precision.tiny:.0e} "
+            f"to {precision.max:.0e} only. Work in units nearer to 1, or {USE_64_BITS}."
+        )
+    return held
 
 
 def check_level(level: ArrayLike) -> None:

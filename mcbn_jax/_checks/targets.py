@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
-from mcbn_jax._checks.inputs import as_array
+from mcbn_jax._checks.inputs import as_array, as_float
+from mcbn_jax._checks.narrowing import is_wide
 
 
 class Masked(NamedTuple):
@@ -24,8 +25,8 @@ def _aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
     if shape not in (array.shape, (*array.shape, 1)) and array.shape != (*shape, 1):
         raise ValueError(
             f"{name} has shape {array.shape}, but the prediction calls for {shape}. "
-            "Pass one for each row and output. If the prediction lacks the rows, give samples "
-            f"a leading axis of draws.{hint}"
+            "Pass one for each row and output. If the prediction comes from stored samples and "
+            f"lacks the rows, give them a leading axis of draws.{hint}"
         )
     return array.reshape(shape)
 
@@ -64,26 +65,47 @@ def _refuse(invalid: AnyArray, values: np.ndarray, message: str) -> None:
         raise ValueError(f"{message} Found {values[index]} at index {index}.")
 
 
+def _or_mask(maskable: bool) -> str:
+    return ", or mask them with `where=`" if maskable else ""
+
+
 def as_values(
-    y: ArrayLike, shape: Shape, where: ArrayLike | None = None, name: str = "y"
+    y: ArrayLike,
+    shape: Shape,
+    where: ArrayLike | None = None,
+    name: str = "y",
+    *,
+    maskable: bool = True,
 ) -> Masked:
-    """Finite real targets of `shape`, zero where they are left out, and the mask."""
+    """Finite real targets of `shape`, zero where they are left out, and the mask.
+
+    `maskable` says whether the user's call takes `where`, so that a refusal may suggest it.
+    """
     array = _aligned(y, shape, name)
     if is_concrete(array, where):
         host = np.asarray(array)
+        kept = as_mask(where, shape)
         _refuse(
-            ~np.isfinite(host) & as_mask(where, shape),
+            ~np.isfinite(host) & kept,
             host,
-            f"{name} must be finite. Drop the NaN and infinite ones, or mask them with `where=`.",
+            f"{name} must be finite. Drop the NaN and infinite ones{_or_mask(maskable)}.",
         )
+        if is_wide(array) and not kept.all():
+            array = np.where(kept, host, host[kept][0])  # What is left out may be of any size.
+    elif is_wide(array):
+        array = jnp.asarray(array.astype(float))  # The mask is traced, so nothing can be refused.
     mask = _mask(where, shape)
-    values = jnp.asarray(array)
-    values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
-    return Masked(jnp.where(mask, values, 0), mask)
+    return Masked(jnp.where(mask, as_float(array, name), 0), mask)
 
 
 def as_labels(
-    y: ArrayLike, shape: Shape, num_classes: int, where: ArrayLike | None = None, name: str = "y"
+    y: ArrayLike,
+    shape: Shape,
+    num_classes: int,
+    where: ArrayLike | None = None,
+    name: str = "y",
+    *,
+    maskable: bool = True,
 ) -> Masked:
     """Labels of `shape`, zero where they are left out, and the mask.
 
@@ -92,7 +114,8 @@ def as_labels(
     array = _aligned(y, shape, name, " For one-hot labels pass y.argmax(-1).")
 
     def invalid(labels: AnyArray) -> AnyArray:
-        labels = labels.astype(np.float32)
+        with np.errstate(over="ignore"):
+            labels = labels.astype(np.float32)
         return ~((labels >= 0) & (labels < num_classes) & (labels == labels.round()))
 
     if is_concrete(array, where):
@@ -101,8 +124,10 @@ def as_labels(
             invalid(host) & as_mask(where, shape),
             host,
             f"{name} has labels out of range: they must be whole numbers from 0 to "
-            f"{num_classes - 1}. Renumber them, or mask a void label with `where=`.",
+            f"{num_classes - 1}. Renumber or drop the others{_or_mask(maskable)}.",
         )
+    if is_wide(array):  # A large label must not wrap around into the range.
+        array = np.where(invalid(array), num_classes, array)
     mask = _mask(where, shape)
     labels = jnp.asarray(array)
     labels = jnp.where(invalid(labels), num_classes, labels.astype(jnp.int32))

@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import length, num_bytes, unsharded
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.inputs import as_rows, as_unread_rows
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine import devices
 from mcbn_jax._engine.final_activation import final_activation
@@ -26,7 +26,7 @@ from mcbn_jax._engine.options import Options
 from mcbn_jax._engine.probe import probe, trace_pass
 from mcbn_jax._engine.staging.partition import partition, undivided
 from mcbn_jax._engine.staging.run import Stages, staged, unstaged
-from mcbn_jax._engine.tiling import Cost, Tile, choose_tile
+from mcbn_jax._engine.tiling import MIB, Cost, Tile, choose_tile
 from mcbn_jax._math.moments import SummaryT, Valid
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network, Stats
@@ -40,6 +40,7 @@ _SUMMARIES_HELD = 2
 _OUTPUTS_HELD_BY_STACK = 2
 # A likelihood holds the outputs, and up to three arrays that it derives from them.
 _OUTPUTS_HELD_BY_A_LIKELIHOOD = 4
+_QUICKLY_READ = 64 * MIB
 
 _Result = TypeVar("_Result")
 
@@ -56,6 +57,13 @@ def as_query(params: Params, stats: Stats, x: Inputs, mesh: Mesh | None) -> Quer
     """A user's arguments, read and put where `jit` will accept them."""
     rows, _ = as_rows(x, "x")
     return devices.placed(Query(params, stats, rows), mesh)
+
+
+def rehearse(run: Callable[[Query], PyTree], params: Params, stats: Stats, x: Inputs) -> None:
+    """Traces `run` on a large `x`, so that a refusal of its size comes before `x` is read."""
+    rows, _ = as_unread_rows(x, "x")
+    if num_bytes(rows) > _QUICKLY_READ:
+        jax.eval_shape(run, Query(params, stats, rows))
 
 
 class Extras(NamedTuple):

@@ -1,5 +1,7 @@
 """The outputs of every draw."""
 
+import functools
+
 from jax.sharding import Mesh
 
 from mcbn_jax._base.pytrees import num_bytes
@@ -9,7 +11,7 @@ from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.passes import Passes, Query, as_query
+from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
 from mcbn_jax.network import Network, Stats
 
 
@@ -38,7 +40,9 @@ def sample_outputs(
     check_network(net)
     options = as_options(mesh, memory_budget, tile)
     limit = as_count(max_result_bytes, "max_result_bytes")
-    return _sample_outputs(net, options, limit, as_query(params, stats, x, mesh))
+    run = functools.partial(_sample_outputs, net, options, limit)
+    rehearse(run, params, stats, x)
+    return run(as_query(params, stats, x, mesh))
 
 
 @jit_passes(static_argnums=(0, 1, 2))

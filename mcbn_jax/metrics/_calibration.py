@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
+from mcbn_jax._checks.narrowing import is_wide
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean, pick
 from mcbn_jax.metrics._elements import check_kind, classification, hits, regression
@@ -18,13 +19,13 @@ from mcbn_jax.predictions import ClassificationPrediction, Prediction, Regressio
 _Interval: TypeAlias = tuple[ArrayLike, ArrayLike]
 
 
-def _as_interval(interval: object) -> tuple[Array, Array]:
+def _as_interval(interval: object) -> tuple[AnyArray, AnyArray]:
     if not isinstance(interval, tuple) or len(interval) != 2:
         raise TypeError(
             f"Expected an interval (low, high), but got {type(interval).__name__}. Pass "
             "prediction.interval(level), or the result of `conformal.interval`."
         )
-    low, high = (as_float(end, "interval") for end in interval)
+    low, high = (as_array(end, "interval") for end in interval)
     if low.shape != high.shape:
         raise ValueError(f"The interval's ends differ in shape: {low.shape} and {high.shape}.")
     return low, high
@@ -43,7 +44,7 @@ def coverage(
         sets = jnp.asarray(as_array(region, "region"), float)
         labels, mask = as_labels(y, sets.shape[:-1], sets.shape[-1], where)
         return masked_mean(pick(sets, labels), mask)
-    low, high = _as_interval(region)
+    low, high = (as_float(end, "interval") for end in _as_interval(region))
     y, mask = as_values(y, low.shape, where)
     unknown = jnp.isnan(low) | jnp.isnan(high) | jnp.isnan(y)
     return masked_mean(jnp.where(unknown, jnp.nan, (low <= y) & (y <= high)), mask)
@@ -52,7 +53,11 @@ def coverage(
 def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Scalar:
     """The mean width of an interval `(low, high)`."""
     low, high = _as_interval(interval)
-    return masked_mean(high - low, as_mask(where, low.shape))
+    if is_wide(low) or is_wide(high):  # Subtracting first keeps the digits in which they differ.
+        widths = as_float(high.astype(float) - low.astype(float), "interval")
+    else:
+        widths = as_float(high, "interval") - as_float(low, "interval")
+    return masked_mean(widths, as_mask(where, widths.shape))
 
 
 class Reliability(NamedTuple):

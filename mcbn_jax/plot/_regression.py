@@ -89,7 +89,8 @@ def sorted_errors(
     over `window` rows, by default a tenth of them. The other arguments are those of `bands`.
     """
     one = _one_output(prediction, output)
-    errors = np.abs(_column(as_values(y, prediction.mean.shape)[0], output) - one.mean)
+    targets, _ = as_values(y, prediction.mean.shape, maskable=False)
+    errors = np.abs(_column(targets, output) - one.mean)
     ax, order = axes(ax), np.argsort(one.std, kind="stable")
     errors, rank = errors[order], np.arange(len(errors))
     for i, level in enumerate(sorted(levels, reverse=True)):

@@ -51,6 +51,7 @@ def segmentation(
         raise ValueError("ax must be three axes, such as plt.subplots(1, 3)[1].")
     image = np.asarray(images[row])
     if image.dtype != np.uint8:
+        image = image.astype(float)  # The difference of two small integers may wrap around.
         image = (image - image.min()) / (np.ptp(image) or 1)
     ax[0].imshow(image, cmap="gray")
     if palette is None:

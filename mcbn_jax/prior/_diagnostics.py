@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
-from mcbn_jax._checks.inputs import as_float, as_rows
+from mcbn_jax._checks.inputs import as_float, as_unread_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import check_mesh, placed
 from mcbn_jax._math.densities import safe_sqrt
@@ -103,7 +103,7 @@ def gradient_agreement(
         layer are left out: the prior does not reach them.
     """
     check_mesh(mesh)
-    data, num_data = as_rows(data, "data")
+    data, num_data = as_unread_rows(data, "data")
     l2 = scalar(l2, "l2")
     prior = from_l2(l2, num_data=num_data, tau=tau)
     entries, structure = jax.tree.flatten_with_path(params)

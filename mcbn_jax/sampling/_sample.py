@@ -10,7 +10,8 @@ from jaxtyping import Int, PRNGKeyArray
 from mcbn_jax._base.pytrees import is_concrete, joined, length, num_bytes, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._checks.narrowing import narrowed_rows
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
@@ -69,7 +70,7 @@ def sample_stats(
     key = as_key(key)
     check_network(net)
     options = as_options(mesh, memory_budget)
-    data, num_rows = as_rows(data, "data")
+    data, num_rows = as_unread_rows(data, "data")
     check_model(net, params, data, "data", batch_size)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS)
@@ -88,6 +89,7 @@ def sample_stats(
         drawn = _gathered_on_host(net, options, params, data, np.asarray(rows))
     else:
         _refuse_large_maps(data)
+        data = narrowed_rows(data, "data")
         drawn = stats_of_batches(net, options, params, placed(rows, mesh), placed(data, mesh))
 
     if is_concrete(drawn.finite_rows, rows):
@@ -109,7 +111,7 @@ def _gathered_on_host(
     parts: list[Drawn] = []
     for start in range(0, num_draws, size):
         chunk = rows.take(range(start, start + size), axis=0, mode="clip")
-        batches = take_rows(data, chunk)
+        batches = narrowed_rows(take_rows(data, chunk), "data")
         jax.block_until_ready(parts[-1:])  # Or queued chunks would pile up in memory.
         parts.append(stats_of_batches(net, options, params, placed(batches, options.mesh)))
     return joined(parts, num_draws)

@@ -14,7 +14,9 @@ import numpy as np
 
 from mcbn_jax import likelihoods
 from mcbn_jax._base.types import Params, PyTree
+from mcbn_jax._checks.narrowing import RangeError, narrowed_rows
 from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._checks.warn import warn
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import check_likelihood
 from mcbn_jax.network import LayerStats, Stats
@@ -129,6 +131,8 @@ def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | 
         likelihood = None if kind is None else _likelihood(kind, arrays)
     except KeyError as error:
         raise BadFileError(f"it is corrupt: {error} is missing or unknown. {RESAVE}") from error
+    except RangeError as error:
+        raise BadFileError(f"it needs more precision: {error}") from error
     except (TypeError, ValueError) as error:
         raise BadFileError(f"it is corrupt: {error} {RESAVE}") from error
     if params is not None and saved is None:
@@ -144,5 +148,14 @@ def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | 
     if any(
         leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(stats)
     ):
+        _warn_of_overflow(stats)
         return stats, likelihood  # Without 64-bit mode a device array would drop digits.
     return jax.device_put(stats), likelihood
+
+
+def _warn_of_overflow(stats: Stats) -> None:
+    """The file opens, since its float64 arrays are intact. It is a prediction that would fail."""
+    try:
+        narrowed_rows(stats, "stats")
+    except RangeError as error:
+        warn(str(error))
