@@ -6,9 +6,29 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import ArrayLike, Scalar
-from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
+from mcbn_jax._checks.inputs import as_array, as_float
+from mcbn_jax._checks.narrowing import is_wide
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean
+
+_BITS_OF_THE_SMALLEST_FLOAT = 2**23
+
+
+def _as_scores(scores: ArrayLike, name: str) -> Float[Array, "..."]:
+    """Floats in the order of `scores`, with no tie that rounding made."""
+    array = as_array(scores, name)
+    if is_wide(array):
+        _, ranks = np.unique(array, return_inverse=True)
+        return jnp.where(np.isnan(array), jnp.nan, _float_at(ranks.reshape(array.shape)))
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        return _float_at(jnp.searchsorted(jnp.sort(array.reshape(-1)), array))
+    return as_float(array, name)
+
+
+def _float_at(ranks: AnyArray) -> Float[Array, "..."]:
+    """Counts through the positive float32 numbers. A plain conversion would tie above 2**24."""
+    bits = jnp.asarray(ranks, jnp.int32) + _BITS_OF_THE_SMALLEST_FLOAT
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _ranked(scores: Array, others: Array, mask: Array) -> tuple[Array, Array, Array]:
@@ -24,7 +44,7 @@ def _unless_nan(result: Array, scores: Array, mask: Array) -> Array:
 def _risks(
     uncertainty: ArrayLike, losses: ArrayLike, where: ArrayLike | None
 ) -> tuple[Array, Array]:
-    uncertainty = as_float(uncertainty, "uncertainty")
+    uncertainty = _as_scores(uncertainty, "uncertainty")
     losses, mask = as_values(losses, uncertainty.shape, where, "losses")
     keys, losses, count = _ranked(uncertainty, losses, mask)
     totals = jnp.concatenate([jnp.zeros(1), jnp.cumsum(losses)])
@@ -54,7 +74,7 @@ def risk_coverage(
     if not is_concrete(where):
         raise TypeError("where sets the curve's length, so it cannot be traced. `aurc` takes one.")
     risk, _ = _risks(uncertainty, losses, where)
-    count = int(as_mask(where, jnp.shape(as_float(uncertainty, "uncertainty"))).sum())
+    count = int(as_mask(where, as_array(uncertainty, "uncertainty").shape).sum())
     return jnp.arange(1, count + 1) / count, risk[:count]
 
 
@@ -76,7 +96,7 @@ def auroc(scores: ArrayLike, positive: ArrayLike, *, where: ArrayLike | None = N
         >>> mcbn.metrics.auroc([0.1, 0.4, 0.3, 0.8], [False, False, True, True]).item()
         0.75
     """
-    scores = as_float(scores, "scores")
+    scores = _as_scores(scores, "scores")
     labels, mask = as_labels(positive, scores.shape, 2, where, "positive")
     negatives, _, count = _ranked(scores, labels, mask & (labels == 0))
     positives = mask & (labels == 1)

@@ -18,3 +18,26 @@ def test_ranking():
     )
     with pytest.raises(ValueError, match="both kinds"):
         metrics.auroc([1.0, 2.0], [True, True])
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        1 + 1e-9 * np.arange(4),
+        1e-60 * np.arange(4),
+        1e60 * np.arange(4),
+        2**60 + np.arange(4),
+        np.uint64(2**63) + np.arange(4, dtype=np.uint64),
+        2**30 + np.arange(4, dtype=np.int32),
+    ],
+)
+def test_scores_that_float32_would_tie_keep_their_order(scores):
+    close(metrics.auroc(scores, [0, 0, 1, 1]), 1.0)
+    close(metrics.auroc(scores[[0, 1, 1, 3]].tolist(), [0, 0, 1, 1]), 0.875)
+    close(metrics.risk_coverage(scores[::-1], [1, 1, 0, 0])[1], [0, 0, 1 / 3, 1 / 2])
+
+
+def test_a_nan_among_float64_scores_shows_unless_masked():
+    scores, positive = [0.0, np.nan, 1.0], [0, 0, 1]
+    assert np.isnan(metrics.auroc(scores, positive))
+    close(metrics.auroc(scores, positive, where=[1, 0, 1]), 1.0)
