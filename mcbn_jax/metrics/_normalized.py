@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 
+from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import ArrayLike, Scalar
 from mcbn_jax._checks.targets import masked_mean
 from mcbn_jax._fitting import variances
@@ -75,11 +76,12 @@ def normalized_crps(
 ) -> Scalar:
     """`100 * (crps - baseline's) / (optimal - baseline's)`, on the means. Higher is better.
 
-    `baseline` comes from `constant_baseline`.
+    `baseline` comes from `constant_baseline`. One with another mean may beat the optimum, which
+    is refused, or under `jit` gives NaN.
     """
     check_kind(baseline, RegressionPrediction, "baseline")
     lower, upper = crps(baseline, y, where=where), optimal_crps(prediction, y, where=where)
-    return 100 * (crps(prediction, y, where=where) - lower) / (upper - lower)
+    return _percentage(gain=lower - crps(prediction, y, where=where), room=lower - upper)
 
 
 def normalized_log_likelihood(
@@ -93,4 +95,15 @@ def normalized_log_likelihood(
     check_kind(baseline, RegressionPrediction, "baseline")
     lower = log_likelihood(baseline, y, where=where)
     upper = optimal_log_likelihood(prediction, y, where=where)
-    return 100 * (log_likelihood(prediction, y, where=where) - lower) / (upper - lower)
+    return _percentage(gain=log_likelihood(prediction, y, where=where) - lower, room=upper - lower)
+
+
+def _percentage(gain: Scalar, room: Scalar) -> Scalar:
+    """The gain over the baseline, as a share of the optimum's. Without room its sign would flip."""
+    if is_concrete(room) and room <= 0:
+        raise ValueError(
+            "baseline scores at least as well as the best variances for prediction's mean, so "
+            "there is no scale from one to the other. Make baseline from prediction with "
+            "`constant_baseline`, or compare two models by `crps` or `nll`."
+        )
+    return 100 * gain / jnp.where(room > 0, room, jnp.nan)

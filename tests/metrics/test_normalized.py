@@ -1,9 +1,11 @@
+import jax
 import numpy as np
+import pytest
 from scipy import optimize, stats
 
 import mcbn_jax as mcbn
 from mcbn_jax import metrics
-from tests.helpers import close, draw
+from tests.helpers import close, draw, normal
 from tests.metrics.samples import MEAN, NOISE, STD, F, Y, crps
 
 
@@ -30,3 +32,15 @@ def test_the_baseline_the_optima_and_the_normalized_scores():
     expected = 100 * (score - lower) / (upper - lower)
     close(metrics.normalized_log_likelihood(prediction, baseline, Y), expected, 1e-3)
     assert np.isfinite(metrics.optimal_log_likelihood(prediction, prediction.mean))
+
+
+@pytest.mark.parametrize("score", [metrics.normalized_crps, metrics.normalized_log_likelihood])
+def test_a_worse_model_never_scores_above_its_baseline(score):
+    def gaussian(mean, std):
+        return mcbn.summarize(np.full((1, 2000), mean), mcbn.Gaussian(std**-2))
+
+    y, baseline = normal(2000), gaussian(0.0, 1.0)
+    assert score(gaussian(0.3, 1.1), baseline, y) < 0
+    with pytest.raises(ValueError, match="no scale from one to the other"):
+        score(gaussian(1.5, 1.8), baseline, y)
+    assert np.isnan(jax.jit(score)(gaussian(1.5, 1.8), baseline, y))
