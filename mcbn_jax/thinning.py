@@ -17,6 +17,7 @@ from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Passes, Query, as_query
+from mcbn_jax._math.densities import binary_unit
 from mcbn_jax._math.moments import Moments
 from mcbn_jax.network import Network, Stats
 
@@ -103,6 +104,7 @@ def _thin(
 def _features(outputs: Float[Array, "T E"]) -> Float[Array, "T F"]:
     """A subset's mean feature is its error in each mean and each standard deviation, in stds."""
     outputs = jnp.where(jnp.isfinite(outputs).all(0, keepdims=True), outputs, 0)  # Masked logits.
+    outputs /= binary_unit(jnp.abs(outputs).max(0, keepdims=True))
     moments = Moments.of(outputs, None)
     varies = (moments.var > 0)[None]
     z = (outputs - moments.mean[None]) / jnp.sqrt(jnp.where(varies, moments.var[None], 1))

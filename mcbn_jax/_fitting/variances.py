@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base.pytrees import take_rows, unsharded
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
 from mcbn_jax._checks.targets import as_values, masked_mean
+from mcbn_jax._checks.units import check_unit, is_out_of_range
 from mcbn_jax._fitting import Bounds
 from mcbn_jax._fitting.newton import Point, minimize
 from mcbn_jax._math import densities
@@ -33,7 +34,7 @@ _NO_SPREAD = (
     "the draws' spread does not follow these errors, so the fit drops it, and with it any "
     "widening away from the data; a scale of 1 would keep that"
 )
-_TOO_LITTLE_SPREAD = "the draws vary far less than the errors; try a smaller batch_size"
+_TOO_LITTLE_SPREAD = "the draws vary far less than the errors; draw them with a smaller batch size"
 
 
 class Fit(NamedTuple):
@@ -81,17 +82,24 @@ class Residuals(NamedTuple):
 
 
 def residuals(
-    samples: Samples, y: ArrayLike, likelihood: Regression, objective: str, where: ArrayLike | None
+    samples: Samples,
+    y: ArrayLike,
+    likelihood: Regression,
+    objective: str,
+    where: ArrayLike | None,
+    name: str = "y",
 ) -> Residuals:
-    """The `Residuals` of every output, stacked."""
+    """The `Residuals` of every output, stacked. `name` is what the user's call names `y`."""
     if objective not in OBJECTIVES:
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
     samples = as_samples(samples, likelihood)
     shape = jax.tree.leaves(samples)[0].shape[1:]
-    targets, mask = as_values(y, shape, where)
+    targets, mask = as_values(y, shape, where, name)
     if not targets.size:
-        raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
-    return _residuals(samples, targets, mask, likelihood)
+        raise ValueError(f"{name} has no rows, so there is nothing to fit. Pass validation data.")
+    data: Residuals = _residuals(samples, targets, mask, likelihood)
+    check_unit(data.unit, f"The errors in {name}", "Rescale the targets and the outputs alike")
+    return data._replace(unit=jnp.where(is_out_of_range(data.unit), jnp.nan, data.unit))
 
 
 @jax.jit
@@ -150,8 +158,11 @@ def _fit_one(data: Residuals, objective: str, fit_scale: bool) -> Fit:
     log_noise, log_scale = point
     noise_at_end, scale_at_end = jnp.abs(point) >= reach
     best_loss = data.in_target_units(loss(point, data), objective)
+    # At the ends of its range the noise, or its inverse τ, may be past what a float holds.
+    least = 2 * jnp.finfo(data.unit.dtype).tiny
+    noise = jnp.clip(jnp.exp(log_noise) * data.unit**2, least, 1 / least)
     return Fit(
-        noise_scale=jnp.exp(log_noise) * data.unit**2 / typical_noise,
+        noise_scale=noise / typical_noise,
         variance_scale=jnp.where(jnp.isnan(best_loss), jnp.nan, jnp.exp(log_scale)),
         loss=best_loss,
         bounds={

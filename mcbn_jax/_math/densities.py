@@ -14,7 +14,8 @@ def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def normal_log_density(error: Float[Array, "..."], var: Float[Array, "..."]) -> Float[Array, "..."]:
     safe = jnp.where(var == 0, 1, var)
-    density = -0.5 * (error**2 / safe + jnp.log(2 * math.pi * safe))
+    z = error / jnp.sqrt(safe)  # The square of the error itself may be out of range.
+    density = -0.5 * (z**2 + jnp.log(safe) + math.log(2 * math.pi))
     point_mass = jnp.where(error == 0, jnp.inf, -jnp.inf * jax.lax.stop_gradient(jnp.abs(error)))
     return jnp.where(var == 0, point_mass, density)
 
@@ -35,3 +36,14 @@ def mixture_log_density(error: Float[Array, "T ..."], var: Array) -> Float[Array
 def entropy(log_probs: Float[Array, "... C"]) -> Float[Array, "..."]:
     finite = jnp.where(jnp.isneginf(log_probs), 0, log_probs)
     return 0.0 - (jnp.exp(log_probs) * finite).sum(-1)
+
+
+def binary_unit(size: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The largest power of 2 up to `size`, or 1 where that is 0 or not finite.
+
+    Dividing by it changes no digit, and brings values to where their squares stay in range.
+    """
+    size = jax.lax.stop_gradient(size)
+    size = jnp.where(jnp.isfinite(size) & (size > 0), size, 1)
+    fraction, _ = jnp.frexp(size)  # From 1/2 up to 1.
+    return size / (2 * fraction)

@@ -56,6 +56,29 @@ class Total(NamedTuple):
         return type(self)(jax.tree.map(jnp.add, self.value, other.value))
 
 
+class Norm(NamedTuple):
+    """The root of a sum of squares, kept as `unit * sqrt(scaled)` so that they stay in range."""
+
+    unit: Array
+    scaled: Array
+
+    @classmethod
+    def of(cls, values: Float[Array, "T ..."], valid: Valid) -> Self:
+        largest = jax.lax.stop_gradient(jnp.abs(values).max(0))
+        precision = jnp.finfo(values.dtype)
+        unit = jnp.clip(largest, precision.tiny, 1 / precision.tiny)
+        return cls(unit, _sum((values / unit[None]) ** 2, valid))
+
+    def merge(self, other: Self) -> Self:
+        unit = jnp.maximum(self.unit, other.unit)
+        scaled = self.scaled * (self.unit / unit) ** 2 + other.scaled * (other.unit / unit) ** 2
+        return type(self)(unit, scaled)
+
+    @property
+    def value(self) -> Array:
+        return self.unit * jnp.sqrt(self.scaled)
+
+
 class Moments(NamedTuple):
     """Centred moments, merged as in Chan, Golub and LeVeque (1979).
 

@@ -1,7 +1,8 @@
 """How much a prediction would change under another set of random draws."""
 
-import jax
-import jax.numpy as jnp
+import math
+from typing import NamedTuple, Self
+
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -11,7 +12,7 @@ from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
-from mcbn_jax._math.moments import Total, Valid
+from mcbn_jax._math.moments import Norm, Valid
 from mcbn_jax.kernel._predict import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network, Stats
@@ -19,6 +20,17 @@ from mcbn_jax.predictions import Prediction
 
 # `Likelihood._influence` holds about this many arrays the size of the outputs.
 _COPIES = 6
+
+
+class _Influences(NamedTuple):
+    """The size of the draws' effects on each attribute of the prediction."""
+
+    norms: dict[str, Norm]
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(
+            {name: norm.merge(other.norms[name]) for name, norm in self.norms.items()}
+        )
 
 
 def standard_error(
@@ -59,11 +71,12 @@ def _errors(
     passes = Passes(net, query, options)
     count = as_count(passes.num_draws, "The number of draws in stats", 2, "Draw more.")
 
-    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Total:
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> _Influences:
         influence = extras.shared._influence(samples, prediction=extras.per_row)
-        return Total.of(jax.tree.map(jnp.square, influence), valid)
+        return _Influences({name: Norm.of(values, valid) for name, values in influence.items()})
 
-    def finish(squares: Total, _: Extras) -> dict[str, Array]:
-        return jax.tree.map(lambda total: jnp.sqrt(total / count / (count - 1)), squares.value)
+    def finish(summary: _Influences, _: Extras) -> dict[str, Array]:
+        divisor = math.sqrt(count * (count - 1))
+        return {name: norm.value / divisor for name, norm in summary.norms.items()}
 
     return passes.fold(reduce, finish, Extras(shared=likelihood, per_row=prediction), _COPIES)

@@ -8,7 +8,6 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import ArrayLike, Scalar
 from mcbn_jax._checks.targets import masked_mean
 from mcbn_jax._fitting import variances
-from mcbn_jax._math import densities
 from mcbn_jax.likelihoods import Gaussian
 from mcbn_jax.metrics._elements import check_kind, regression
 from mcbn_jax.metrics._scores import crps, log_likelihood
@@ -40,7 +39,9 @@ def constant_baseline(
             f"prediction has shape {mean.shape} and val_prediction {val_prediction.mean.shape}. "
             "Both must have the same outputs, from one model."
         )
-    data = variances.residuals(val_prediction.mean[None], y_val, Gaussian(1.0), objective, where)
+    data = variances.residuals(
+        val_prediction.mean[None], y_val, Gaussian(1.0), objective, where, "y_val"
+    )
     noise = variances.fit(data, objective, False).noise_scale
     return RegressionPrediction(mean, jnp.zeros_like(mean), jnp.broadcast_to(noise, mean.shape))
 
@@ -63,8 +64,9 @@ def optimal_log_likelihood(
     error, _, mask = regression(prediction, y, where)
     precision = jnp.finfo(error.dtype)
     rounding = precision.eps * masked_mean(jnp.abs(prediction.mean), mask)
-    var = jnp.maximum(jnp.where(error == 0, rounding, error) ** 2, precision.tiny)
-    return masked_mean(densities.normal_log_density(jnp.sqrt(var), var), mask)
+    least = jnp.where(rounding == 0, math.sqrt(precision.tiny), rounding)
+    size = jnp.where(error == 0, least, jnp.abs(error))
+    return -masked_mean(jnp.log(size), mask) - math.log(2 * math.pi * math.e) / 2
 
 
 def normalized_crps(

@@ -16,7 +16,8 @@ def rmse(
 ) -> Scalar:
     """The root mean squared error of the predictive mean."""
     error, _, mask = regression(prediction, y, where)
-    return jnp.sqrt(masked_mean(error**2, mask))
+    unit = densities.binary_unit(jnp.abs(error).max(initial=0))
+    return unit * jnp.sqrt(masked_mean((error / unit) ** 2, mask))
 
 
 def crps(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -13,6 +14,7 @@ from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._checks.inputs import as_float, as_unread_rows
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.units import check_unit
 from mcbn_jax._engine.devices import check_mesh, placed
 from mcbn_jax._math.densities import safe_sqrt
 from mcbn_jax.network import Network, Stats
@@ -58,6 +60,7 @@ def batch_law(activations: ArrayLike, *, batch_size: int) -> BatchLaw:
             f"{h.shape}. The law does not hold for a convolution, whose pixels are dependent."
         )
     centred = h - h.mean(0, keepdims=True)
+    check_unit(jnp.abs(centred).max(initial=0), "The deviations of activations", "Rescale them")
     var = (centred**2).mean(0)
     kurtosis = ((centred**2 / jnp.where(var == 0, 1, var)[None]) ** 2).mean(0)
     mean_variance = var / size * ((len(h) - size) / (len(h) - 1))
@@ -139,10 +142,10 @@ def gradient_agreement(
         gradients = jax.grad(lambda weights: penalty(draw(weights)))(placed(weights, mesh))
     result = {}
     for i, found in jax.device_get(gradients).items():
-        gradient = jnp.asarray(found, float)
-        decay = 2 * l2 * jnp.asarray(weights[i], float)
-        norm = jnp.linalg.norm(gradient.ravel())
-        decay_norm = jnp.linalg.norm(decay.ravel())
+        gradient = np.asarray(found, np.float64)  # The squares of a small one underflow in float32.
+        decay = 2 * float(l2) * np.asarray(weights[i], np.float64)
+        norm = np.linalg.norm(gradient.ravel())
+        decay_norm = np.linalg.norm(decay.ravel())
         if norm:
             cosine = (gradient * decay).sum() / (norm * decay_norm)
             result[paths[i]] = Agreement(float(cosine), float(norm / decay_norm))
