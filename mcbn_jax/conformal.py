@@ -7,6 +7,7 @@ exchangeable with the queries and were used for nothing else: no training, no τ
 import math
 from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -14,11 +15,17 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import ArrayLike, Scalar
 from mcbn_jax._checks.settings import as_positive, check_level, per_output
-from mcbn_jax._checks.targets import pick
-from mcbn_jax.metrics._elements import check_kind, classification, regression
+from mcbn_jax._checks.targets import Masked, as_values, pick
+from mcbn_jax._math.densities import binary_unit
+from mcbn_jax.metrics._elements import RegressionElements, check_kind, classification
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 __all__ = ["fit", "interval", "label_sets"]
+
+_ROUNDINGS = 8  # The error that a few operations can add up to, in units of a float's `eps`.
+# A score of the form `-log p` is above this at any precision. A threshold between 1 and this
+# admits every label, and so does a larger one in code that tests `1 - probs <= threshold` itself.
+_LEAST_LOG_SCORE = 13
 
 
 def fit(
@@ -26,7 +33,9 @@ def fit(
 ) -> Float[Array, "..."]:
     """The `ceil((n + 1) * level)`-th smallest of n calibration scores, or infinity if n is too few.
 
-    The score is `|y - mean| / std` for regression, and `1 - probs[y]` for classification.
+    The score is `|y - mean| / std` for regression, and `1 - probs[y]` for classification. Where
+    a probability is too small for that to rank it, below about 1e-6 in float32, the score is
+    `-log probs[y]`, which is above 13. `label_sets` reads both kinds of threshold.
 
     Args:
         prediction: The prediction on the calibration rows.
@@ -47,8 +56,7 @@ def fit(
         log_probs, labels, mask = classification(prediction, y, where)
         scores, width = _label_scores(pick(log_probs, labels)), 1
     else:
-        elements = regression(prediction, y, where)
-        scores, mask = elements.distance, elements.mask
+        scores, mask = _interval_scores(check_kind(prediction, RegressionPrediction), y, where)
         width = scores.shape[-1] if scores.ndim > 1 else 1
     scores, mask = jnp.where(mask, scores, jnp.inf).reshape(-1, width), mask.reshape(-1, width)
     unknown = jnp.isnan(scores).any(0)
@@ -56,7 +64,7 @@ def fit(
         raise ValueError("prediction holds NaN. Drop those rows, or mask them with `where=`.")
     ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
     rank = _rank(mask.sum(0), len(scores), level)
-    threshold = jnp.where(unknown, jnp.nan, ordered[rank - 1, jnp.arange(width)])
+    threshold = jnp.where(unknown, jnp.nan, ordered[jnp.maximum(rank, 1) - 1, jnp.arange(width)])
     return threshold[0] if width == 1 else threshold
 
 
@@ -71,8 +79,31 @@ def _rank(counts: Array, most: int, level: float | Scalar) -> Array:
     return jnp.asarray(ranks)[counts]
 
 
-def _label_scores(log_probs: Array) -> Array:
+def _complement(log_probs: Array) -> Array:
     return jnp.maximum(-jnp.expm1(log_probs), 0)
+
+
+def _label_scores(log_probs: Array) -> Array:
+    """`1 - p`, and `-log p` where that comes within a few roundings of 1. Both rise as p falls."""
+    saturation = math.log(_ROUNDINGS * jnp.finfo(log_probs.dtype).eps)
+    return jnp.where(log_probs < saturation, -log_probs, _complement(log_probs))
+
+
+def _interval_scores(
+    prediction: RegressionPrediction, y: ArrayLike, where: ArrayLike | None
+) -> Masked:
+    """`|y - mean| / std`, rounded up so that the interval at this threshold does hold y.
+
+    Rounding to the nearest could leave y just outside, and with it every target that ties with y.
+    """
+    targets, mask = as_values(y, prediction.mean.shape, where)
+    elements = RegressionElements.of(prediction, Masked(targets, mask))
+    # The barrier keeps the compiler from cancelling `mean + (y - mean)`, whose rounding matters.
+    error = jax.lax.optimization_barrier(jax.lax.stop_gradient(elements.error))
+    std = jnp.sqrt(jax.lax.stop_gradient(elements.var))
+    is_exact = (std == binary_unit(std)) & (prediction.mean + error == targets)
+    slack = _ROUNDINGS * jnp.finfo(error.dtype).eps
+    return Masked(elements.distance * jnp.where(is_exact, 1, 1 + slack), mask)
 
 
 def interval(
@@ -91,10 +122,13 @@ def label_sets(
 ) -> Bool[Array, "N ... C"]:
     """The labels with `1 - probs <= threshold`. A set may be empty.
 
+    A threshold above 13, which `fit` gives where `1 - probs` saturates, bounds `-log probs`.
     `Bernoulli` gains a last axis for the labels 0 and 1. A NaN probability rules nothing out.
     """
     check_kind(prediction, ClassificationPrediction)
     threshold = as_positive(threshold, "threshold", zero=True, infinite=True)
     if threshold.ndim:
         raise ValueError(f"threshold must be a scalar, but has shape {threshold.shape}.")
-    return ~(_label_scores(prediction._by_class) > threshold)
+    log_probs = prediction._by_class
+    scores = jnp.where(threshold > _LEAST_LOG_SCORE, -log_probs, _complement(log_probs))
+    return ~(scores > threshold)

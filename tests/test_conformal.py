@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 import mcbn_jax as mcbn
 from mcbn_jax import conformal, metrics
@@ -52,6 +53,52 @@ def test_label_sets_hold_the_ranked_share_of_their_calibration_set(likelihood):
     assert sets.dtype == bool and sets.shape[:-1] == y.shape
     close(metrics.coverage(sets, y), rank / y.size)
     assert conformal.label_sets(prediction, np.inf).all()
+
+
+def saturated():
+    return mcbn.summarize(np.tile([0.0, -20, -40, -60], (1, 20, 1)), mcbn.Categorical())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_labels_too_improbable_for_one_minus_p_keep_their_rank(wrap, tmp_path):
+    threshold = wrap(conformal.fit)(saturated(), np.arange(20) % 2, level=0.9)
+    np.save(tmp_path / "threshold.npy", threshold)
+    for stored in (threshold, float(threshold), np.load(tmp_path / "threshold.npy")):
+        same(wrap(conformal.label_sets)(saturated(), stored), [[1, 1, 0, 0]] * 20)
+    assert (1 - saturated().probs <= threshold).all()  # The plain rule errs on the safe side.
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.3, 1 - 2**-24, 1.0, 2.0])
+def test_a_threshold_on_one_minus_p_keeps_its_meaning(threshold):
+    logits = np.array([[[0.0, -1, -15, -20, -200]]])
+    prediction = mcbn.summarize(logits, mcbn.Categorical())
+    expected = np.float32(1 - special.softmax(logits[0], -1)) <= np.float32(threshold)
+    same(conformal.label_sets(prediction, threshold), expected)
+
+
+@pytest.mark.parametrize("level", [0.2, 0.5, 0.7, 0.9])
+def test_confident_mistakes_get_the_sets_of_exact_arithmetic(level):
+    logits, y = 20 * normal(99, 6), np.arange(99) % 6
+    scores = -special.log_softmax(logits.astype(float), -1)
+    exact = np.sort(scores[np.arange(99), y])[round(100 * level) - 1]
+    prediction = mcbn.summarize(logits[None], mcbn.Categorical())
+    sets = conformal.label_sets(prediction, conformal.fit(prediction, y, level=level))
+    same(sets, scores <= exact)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_targets_that_tie_with_the_threshold_are_covered(wrap):
+    """Each output is a case of its own: a constant prediction of targets that are 0 or 1."""
+    rng = np.random.default_rng(0)
+    means = np.append(0.25250089, rng.uniform(-2, 3, 2000))
+    taus = np.concatenate([[12.1111889], rng.uniform(0.1, 30, 1000), np.full(1000, 4.0)])
+    prediction = mcbn.summarize(np.tile(means, (1, 100, 1)), mcbn.Gaussian(taus))
+    y = np.tile(np.arange(100.0)[:, None] % 2, 2001)
+    threshold = wrap(lambda y: conformal.fit(prediction, y, level=0.9))(y)
+    close(threshold, np.maximum(np.abs(means), np.abs(1 - means)) * np.sqrt(taus), 1e-5)
+    for interval in (conformal.interval, jax.jit(conformal.interval)):
+        same(metrics.coverage(interval(prediction, threshold), y), 1.0)
 
 
 def test_refusals():

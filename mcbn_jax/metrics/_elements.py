@@ -1,12 +1,12 @@
 """A prediction and its targets as aligned elements. What is masked is replaced, even for `grad`."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.types import ArrayLike
-from mcbn_jax._checks.targets import as_labels, as_values
+from mcbn_jax._checks.targets import Masked, as_labels, as_values
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 _Kind = TypeVar("_Kind", bound=Prediction)
@@ -18,6 +18,12 @@ class RegressionElements(NamedTuple):
     error: Float[Array, "..."]
     var: Float[Array, "..."]
     mask: Bool[Array, "..."]
+
+    @classmethod
+    def of(cls, prediction: RegressionPrediction, targets: Masked) -> Self:
+        values, mask = targets
+        error = jnp.where(mask, values - prediction.mean, 0)
+        return cls(error, jnp.where(mask, prediction.var, 1), mask)
 
     @property
     def distance(self) -> Float[Array, "..."]:
@@ -44,9 +50,7 @@ def check_kind(prediction: object, kind: type[_Kind], name: str = "prediction") 
 
 def regression(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -> RegressionElements:
     prediction = check_kind(prediction, RegressionPrediction)
-    targets, mask = as_values(y, prediction.mean.shape, where)
-    error = jnp.where(mask, targets - prediction.mean, 0)
-    return RegressionElements(error, jnp.where(mask, prediction.var, 1), mask)
+    return RegressionElements.of(prediction, as_values(y, prediction.mean.shape, where))
 
 
 def classification(
