@@ -2,12 +2,13 @@
 
 When the draws are not stored, each sweep costs T passes. So the first scores a coarse grid of
 temperatures at once, the second a fine one around the best, and a polynomial does the rest.
-Both grids are in the log of the temperature.
+Both grids are in the log of the temperature. If they end at a bound, an eager fit sweeps a far
+wider grid, and repeats the two around its best point.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.polynomial import chebyshev
 
+from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import Samples, Scalar
 from mcbn_jax._checks.targets import pick
 from mcbn_jax._fitting import Bounds
@@ -30,6 +32,10 @@ _NODES = chebyshev.chebpts2(_POINTS)
 _SPACING = 1 / 128
 _PLACES = np.linspace(-1, 1, round(2 / _SPACING) + 1)
 _ROUNDING = 1e-6  # Losses closer than this count as equal.
+_WIDE_GRID = _RANGE * (np.arange(_POINTS) - _POINTS // 2)  # From 1e-10 to 1e10.
+_CLEAR_GAIN = 0.01  # Logits of pure noise can lower the loss by a smaller share than this.
+
+_Losses: TypeAlias = Callable[[Float[Array, " K"]], Float[Array, " K"]]
 
 
 class Fit(NamedTuple):
@@ -69,13 +75,37 @@ def row_losses(totals: LogTotal, num_draws: int, mask: Array) -> Float[Array, "N
     return losses.sum(tuple(range(1, mask.ndim)))
 
 
-def search(losses_at: Callable[[Float[Array, " K"]], Float[Array, " K"]]) -> Fit:
+def search(losses_at: _Losses) -> Fit:
     """Minimizes a loss that is given for a whole grid of temperatures at a time."""
-    coarse = losses_at(jnp.exp(_STEP * np.arange(_POINTS) - _RANGE))
+    fit = _search_around(0.0, losses_at)
+    if is_concrete(fit) and _is_at_bound(fit):
+        return _search_further(losses_at) or fit
+    return fit
+
+
+def _is_at_bound(fit: Fit) -> bool:
+    return any(fit.bounds.values())
+
+
+def _search_further(losses_at: _Losses) -> Fit | None:
+    """The minimum for logits on another scale altogether, if there is a clear one."""
+    wide = np.asarray(losses_at(jnp.exp(_WIDE_GRID)))
+    at_the_ends = min(wide[0], wide[-1])
+    if not wide.min() < at_the_ends - _ROUNDING:
+        return None
+    fit = _search_around(float(_WIDE_GRID[wide.argmin()]), losses_at)
+    is_clear = fit.loss < (1 - _CLEAR_GAIN) * at_the_ends
+    return fit if is_clear and not _is_at_bound(fit) else None
+
+
+def _search_around(origin: float, losses_at: _Losses) -> Fit:
+    """The two sweeps, within `_RANGE` of the log temperature `origin`."""
+    coarse = losses_at(jnp.exp(origin + _STEP * np.arange(_POINTS) - _RANGE))
     best_inner_point = jnp.clip(coarse.argmin(), 1, _POINTS - 2)
     centre = _STEP * best_inner_point - _RANGE
-    fine = losses_at(jnp.exp(centre + _STEP * _NODES))
-    return _conclude(coarse, centre, fine)
+    fine = losses_at(jnp.exp(origin + centre + _STEP * _NODES))
+    fit: Fit = _conclude(coarse, centre, fine)
+    return fit._replace(temperature=fit.temperature * math.exp(origin))
 
 
 @jax.jit

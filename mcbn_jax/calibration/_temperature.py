@@ -66,7 +66,8 @@ def fit_temperature(
     """Fits the temperature through the average of probabilities.
 
     It minimizes the mean of `-log E_t[softmax(samples_t / temperature)[y]]` between 0.01 and 100.
-    Reaching a bound raises a warning, or under `jit` shows in `info.at_bound`.
+    An eager call that reaches a bound looks on, from 1e-10 to 1e10, and warns if it finds no clear
+    minimum there either. Under `jit` the bound shows in `info.at_bound`.
 
     Args:
         samples: Logits of shape [T, N, ...], from `sample_outputs` on rows not trained on.
@@ -144,7 +145,8 @@ def fit_temperature_streaming(
 ) -> Classification | tuple[Classification, FitInfo]:
     """`fit_temperature` without storing the outputs, for dense prediction.
 
-    It runs the T passes twice, in the memory of `predict`, whose arguments it shares.
+    It runs the T passes twice, in the memory of `predict`, whose arguments it shares. Looking past
+    a bound takes up to three more runs.
     """
     _check_classifier(likelihood)
     check_network(net)

@@ -45,6 +45,23 @@ def test_bernoulli_against_scipy():
     close(fit.temperature, best(lambda t: special.expit((2 * y - 1) * LOGITS / t))[0])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scale", [300, 1e7, 1e-3, 1e-8])
+def test_logits_on_another_scale_get_a_temperature_on_that_scale(scale):
+    y = NOISY.argmax(-1)
+    expected = best(lambda t: special.softmax(LOGITS.astype(float) / t, -1)[:, np.arange(200), y])
+    fit, info = fit_temperature(scale * LOGITS, y, full_output=True)
+    close((fit.temperature / scale, info.loss), expected, 1e-3)
+    assert not info.at_bound
+    assert jax.jit(lambda y: fit_temperature(scale * LOGITS, y, full_output=True))(y)[1].at_bound
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_large_logits_of_pure_noise_still_say_nothing(seed):
+    with pytest.warns(UserWarning, match="say nothing"):
+        fit_temperature(300 * normal(1, 200, 4, seed=10 + seed), NOISY.argmax(-1))
+
+
 def test_bounds():
     with pytest.warns(UserWarning, match="sharper is always better"):
         close(fit_temperature(CLEAN[None], CLEAN.argmax(-1)).temperature, 0.01)
