@@ -17,11 +17,11 @@ def check_result_size(size: int, limit: int, request: str, remedy: str) -> None:
         )
 
 
-def check_cov_size(num_rows: int, row: Shape, limit: int) -> None:
+def check_cov_size(num_rows: int, row: Shape, limit: int, remedy: str) -> None:
     num_elements = num_rows * math.prod(row + row[-1:])
     check_result_size(
         num_elements * jax.dtypes.canonicalize_dtype(float).itemsize,
         limit,
         f"full_cov for {num_rows:,} rows of shape {row}",
-        "Leave out full_cov, or stream the rows with `predict_batches`",
+        f"Leave out full_cov, or {remedy}",
     )

@@ -42,7 +42,8 @@ def report(
         if not np.isfinite(loss).all():
             raise ValueError(
                 "The score is not finite, so nothing can be fitted. Look for NaN or infinite "
-                "outputs in samples, or labels of probability 0, and mask them with `where=`."
+                "outputs in samples or from the model, or labels of probability 0, and mask them "
+                "with `where=`."
             )
         reasons = [reason for reason, reached in bounds.items() if np.any(reached)]
         if reasons:

@@ -1,7 +1,8 @@
 """The temperature of a classifier, from stored logits or from the network."""
 
 import functools
-from typing import Literal, overload
+from collections.abc import Callable
+from typing import Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from typing_extensions import TypeVar
 
-from mcbn_jax._base.pytrees import unsharded
-from mcbn_jax._base.types import ArrayLike, Inputs, Params, Samples, Shapes
+from mcbn_jax._base.pytrees import is_concrete, unsharded
+from mcbn_jax._base.types import ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.targets import Masked, as_labels
 from mcbn_jax._engine.compile import jit_passes
@@ -18,14 +19,22 @@ from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
 from mcbn_jax._fitting import FitInfo, report, temperature, with_values
-from mcbn_jax._math.moments import LogTotal, Valid
+from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Categorical
 from mcbn_jax.likelihoods._classification import Classification
+from mcbn_jax.likelihoods._evidence import Evidence, Packed, Witnessed
 from mcbn_jax.likelihoods._protocol import as_samples
 from mcbn_jax.network import Network, Stats
 
 _Kind = TypeVar("_Kind", bound=Classification, default=Categorical)
 _CATEGORICAL = Categorical()
+
+
+class _Sweep(NamedTuple):
+    """The loss at each temperature of a grid, and the evidence of the outputs behind it."""
+
+    losses: Float[Array, " K"]
+    evidence: Packed
 
 
 @overload
@@ -83,7 +92,7 @@ def fit_temperature(
     _check_classifier(likelihood)
     samples = as_samples(samples, likelihood)
     labels = _labels(samples, y, likelihood, where)
-    best = temperature.search(functools.partial(_stored_losses, samples, likelihood, labels))
+    best = _search(functools.partial(_stored_losses, samples, likelihood, labels), likelihood)
     fitted = with_values(likelihood, temperature=best.temperature)
     return report(fitted, best.loss, best.bounds, full_output)
 
@@ -154,8 +163,8 @@ def fit_temperature_streaming(
     query = as_query(params, stats, x, mesh)
     samples = jax.eval_shape(lambda query: Passes(net, query, options).stack(), query)
     labels = placed(_labels(samples, y, likelihood, where), mesh)
-    losses_at = functools.partial(_streamed_losses, net, options, query, likelihood, labels)
-    best = temperature.search(losses_at)
+    sweep = functools.partial(_streamed_losses, net, options, query, likelihood, labels)
+    best = _search(sweep, likelihood)
     fitted = with_values(likelihood, temperature=best.temperature)
     return report(fitted, best.loss, best.bounds, full_output)
 
@@ -179,13 +188,35 @@ def _labels(
     return jax.tree.map(jnp.atleast_1d, labels)
 
 
+def _search(
+    sweep: Callable[[Float[Array, " K"]], _Sweep], likelihood: Classification
+) -> temperature.Fit:
+    """The best temperature. The outputs are checked after the first sweep."""
+    is_checked = False
+
+    def losses_at(grid: Float[Array, " K"]) -> Float[Array, " K"]:
+        nonlocal is_checked
+        losses, evidence = sweep(grid)
+        if not is_checked and is_concrete(evidence):
+            seen = Evidence.read(evidence)
+            likelihood._check_kind(seen)
+            if likelihood._is_saturated(seen):
+                likelihood._warn_of_saturation()
+        is_checked = True
+        return losses
+
+    return temperature.search(losses_at)
+
+
 @jax.jit
 def _stored_losses(
     samples: Array, likelihood: Classification, labels: Masked, grid: Float[Array, " K"]
-) -> Float[Array, " K"]:
+) -> _Sweep:
     samples, labels = unsharded((samples, labels))
     totals = temperature.label_totals(samples, None, likelihood, labels.values, grid)
-    return temperature.row_losses(totals, len(samples), labels.mask).sum(0) / labels.mask.sum()
+    losses = temperature.row_losses(totals, len(samples), labels.mask)
+    evidence = likelihood._evidence(samples, labels.mask)
+    return _Sweep(losses.sum(0) / labels.mask.sum(), evidence.packed())
 
 
 @jit_passes(static_argnums=(0, 1))
@@ -196,16 +227,18 @@ def _streamed_losses(
     likelihood: Classification,
     labels: Masked,
     grid: Float[Array, " K"],
-) -> Float[Array, " K"]:
+) -> _Sweep:
     passes = Passes(net, query, options)
     passes.check(likelihood)
 
-    def reduce(samples: Samples, valid: Valid, extras: Extras) -> LogTotal:
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:
         labels, grid = extras.per_row, extras.shared
-        return temperature.label_totals(samples, valid, likelihood, labels.values, grid)
+        totals = temperature.label_totals(samples, valid, likelihood, labels.values, grid)
+        return Witnessed(totals, likelihood._evidence(samples, labels.mask))
 
-    def finish(totals: LogTotal, extras: Extras) -> Float[Array, "N K"]:
-        return temperature.row_losses(totals, passes.num_draws, extras.per_row.mask)
+    def finish(seen: Witnessed, extras: Extras) -> tuple[Float[Array, "N K"], PyTree]:
+        losses = temperature.row_losses(seen.summary, passes.num_draws, extras.per_row.mask)
+        return losses, seen.evidence
 
-    losses = passes.fold(reduce, finish, Extras(shared=grid, per_row=unsharded(labels)))
-    return losses.sum(0) / labels.mask.sum()
+    losses, evidence = passes.fold(reduce, finish, Extras(shared=grid, per_row=unsharded(labels)))
+    return _Sweep(losses.sum(0) / labels.mask.sum(), evidence.packed())

@@ -10,9 +10,10 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
-from mcbn_jax._math.moments import Summary, Valid
+from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
+from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._evidence import Evidence, Packed, Witnessed, pack
 from mcbn_jax.likelihoods._protocol import PredictionT, check_likelihood
 from mcbn_jax.network import Network, Stats
 
@@ -64,30 +65,40 @@ def predict(
     options = as_options(mesh, memory_budget, tile)
     check_likelihood(likelihood)
     cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
+    if full_cov:
+        rehearse(lambda query: launch(net, options, cov_limit, query, likelihood), params, stats, x)
     query = as_query(params, stats, x, mesh)
-    prediction = _predict(net, options, cov_limit, query, placed(likelihood, mesh))
+    prediction, evidence = launch(net, options, cov_limit, query, placed(likelihood, mesh))
+    likelihood._check_outputs(evidence)
     likelihood._check_prediction(prediction)
     return prediction
 
 
 @jit_passes(static_argnums=(0, 1, 2))
-def _predict(
+def launch(
     net: Network,
     options: Options,
     cov_limit: int | None,
     query: Query,
     likelihood: Likelihood[PredictionT],
-) -> PredictionT:
-    """`cov_limit` is the most bytes that the covariance may take, or None for no covariance."""
+) -> tuple[PredictionT, Packed | None]:
+    """Starts `predict`'s work and does not wait for it. The caller must check both results.
+
+    `cov_limit` is the most bytes that the covariance may take, or None for no covariance.
+    """
     passes = Passes(net, query, options)
     passes.check(likelihood)
     if cov_limit is not None:
-        check_cov_size(passes.num_rows, jax.tree.leaves(passes.row)[0].shape, cov_limit)
+        row = jax.tree.leaves(passes.row)[0].shape
+        remedy = "pass fewer rows of x at a time, as `predict_batches` does"
+        check_cov_size(passes.num_rows, row, cov_limit, remedy)
 
-    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Summary:
-        return extras.shared._reduce(samples, valid, full_cov=cov_limit is not None)
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:
+        summary = extras.shared._reduce(samples, valid, full_cov=cov_limit is not None)
+        return Witnessed(summary, extras.shared._evidence(samples))
 
-    def finish(summary: Summary, extras: Extras) -> PredictionT:
-        return extras.shared._finish(summary, passes.num_draws)
+    def finish(seen: Witnessed, extras: Extras) -> tuple[PredictionT, Evidence | None]:
+        return extras.shared._finish(seen.summary, passes.num_draws), seen.evidence
 
-    return passes.fold(reduce, finish, Extras(shared=likelihood))
+    prediction, evidence = passes.fold(reduce, finish, Extras(shared=likelihood))
+    return prediction, pack(evidence)

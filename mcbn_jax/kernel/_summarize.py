@@ -9,6 +9,7 @@ from mcbn_jax._base.types import Samples
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._evidence import Packed, pack
 from mcbn_jax.likelihoods._protocol import PredictionT, as_samples
 from mcbn_jax.predictions import Prediction
 
@@ -35,13 +36,18 @@ def summarize(
     samples = as_samples(samples, likelihood)
     if full_cov:
         shape = jax.tree.leaves(samples)[0].shape[1:] or (1,)
-        check_cov_size(shape[0], shape[1:], as_count(max_result_bytes, "max_result_bytes"))
-    prediction = _summarize(bool(full_cov), samples, likelihood)
+        limit = as_count(max_result_bytes, "max_result_bytes")
+        check_cov_size(shape[0], shape[1:], limit, "pass fewer rows of samples at a time")
+    prediction, evidence = _summarize(bool(full_cov), samples, likelihood)
+    likelihood._check_outputs(evidence)
     likelihood._check_prediction(prediction)
     return prediction
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _summarize(full_cov: bool, samples: Samples, likelihood: Likelihood) -> Prediction:
-    summary = likelihood._reduce(unsharded(samples), None, full_cov)
-    return likelihood._finish(summary, length(samples))
+def _summarize(
+    full_cov: bool, samples: Samples, likelihood: Likelihood
+) -> tuple[Prediction, Packed | None]:
+    samples = unsharded(samples)
+    summary = likelihood._reduce(samples, None, full_cov)
+    return likelihood._finish(summary, length(samples)), pack(likelihood._evidence(samples))

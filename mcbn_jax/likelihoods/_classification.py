@@ -1,7 +1,6 @@
 """Likelihoods for labels: the draws' probabilities, averaged."""
 
 import abc
-import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -14,16 +13,22 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shapes
 from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._checks.inputs import as_array, as_float
+from mcbn_jax._checks.narrowing import is_wide
 from mcbn_jax._checks.targets import Masked, as_labels, pick
+from mcbn_jax._checks.warn import warn
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import LogTotal, Total, Valid
+from mcbn_jax.likelihoods._evidence import Evidence, Packed
 from mcbn_jax.likelihoods._protocol import ONE, Likelihood
+from mcbn_jax.likelihoods._verdict import MAX_PROBABILITY, SUM_TOLERANCE, Verdict, by_range, by_sums
 from mcbn_jax.predictions import ClassificationPrediction
 
-_MAX_PROBABILITY = 1.001  # With rounding.
-_SUM_TOLERANCE = 0.01  # How far from 1 the sum of rounded probabilities can be.
-_ENOUGH_TO_SUSPECT = 100  # Fewer logits may well all lie in [0, 1].
-_CALLER = 5  # The user's frame, seen from `_refuse_probabilities`.
+# Up to this temperature, a logit that saturation has lost moves no probability by more than 3e-4.
+_HARMLESS_TEMPERATURE = 2
+_IF_THEY_ARE_LOGITS = (
+    "If they are logits after all, multiply them by 10 in the model, and the temperature too."
+)
 
 
 class _Summary(NamedTuple):
@@ -67,8 +72,21 @@ class Classification(Likelihood[ClassificationPrediction]):
     ) -> ClassificationPrediction: ...
 
     @abc.abstractmethod
-    def _refuse_probabilities(self, samples: np.ndarray) -> None:
-        """Judges supposed logits that all lie in [0, 1]."""
+    def _by_label(self, samples: Array) -> Float[Array, "T N ... K"]:
+        """The model's outputs, with those for one label on a last axis."""
+
+    @abc.abstractmethod
+    def _remedy(self, activation: str | None) -> str:
+        """What to do with probabilities that come from a softmax, a sigmoid, or one of the two."""
+
+    def _read(self, samples: Samples) -> Array:
+        if isinstance(samples, tuple | dict):
+            raise self._not_one_array(samples)
+        array = as_array(samples, "samples")
+        if self.from_logits and is_wide(array) and array.dtype.kind == "f":
+            # A logit below float32's range marks a class as impossible, which -inf does too.
+            array = np.where(array < np.finfo(np.float32).min, -np.inf, array)
+        return as_float(array, "samples")
 
     def _reported(self, by_class: Float[Array, "... C"]) -> Array:
         """The part of an array over the classes that `probs` reports."""
@@ -78,10 +96,7 @@ class Classification(Likelihood[ClassificationPrediction]):
         """Logits whose largest is 0, before temperature."""
         logits = self._by_class(self._read(samples))
         if not self.from_logits:
-            # A saturated softmax has lost its logits; the floor keeps scores and fits finite.
-            tiny = jnp.finfo(logits.dtype).tiny
-            probs = jnp.where(logits > _MAX_PROBABILITY, jnp.nan, logits)
-            logits = jnp.log(jnp.where((probs >= 0) & (probs < tiny), tiny, probs))
+            logits = _log_of_probabilities(logits)
         top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
         return jnp.where(jnp.isposinf(logits), 0, logits - top)
 
@@ -114,38 +129,100 @@ class Classification(Likelihood[ClassificationPrediction]):
         }
 
     def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
-        log_probs = _mean_log_probs(self, samples)
-        labels, mask = as_labels(y, log_probs.shape[:-1], log_probs.shape[-1], where)
+        _, *shape, num_classes = jax.eval_shape(self._logits, samples).shape
+        labels, mask = as_labels(y, tuple(shape), num_classes, where)
+        log_probs, evidence = _mean_log_probs(self, samples, mask)
+        self._check_outputs(evidence)
         return Masked(pick(log_probs, labels), mask)
 
     def _check_model(self, shapes: Shapes, activation: str | None) -> None:
         super()._check_model(shapes, activation)
         if self.from_logits and activation:
-            raise ModelError(self._not_logits(f"The model ends in a {activation}"))
+            finding = f"The model ends in a {activation}, so its outputs are probabilities"
+            raise ModelError(self._not_logits(finding, activation))
 
-    def _check_samples(self, samples: Array) -> None:
-        """Tells logits from probabilities. A NaN counts for neither."""
-        values = np.asarray(samples)
-        low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
-        if self.from_logits and 0 <= low < high <= 1:
-            self._refuse_probabilities(values)
-        if not self.from_logits and (low < 0 or high > _MAX_PROBABILITY):
+    def _evidence(self, samples: Samples, mask: Array | None = None) -> Evidence:
+        """A label says nothing if it has a NaN, or only zeros for several classes, like padding."""
+        samples = self._read(samples)
+        outputs, probs = self._by_label(samples), self._by_class(samples)
+        if outputs.ndim == 2:  # The draws of one label, without a row axis.
+            outputs, probs = outputs[:, None], probs[:, None]
+        counts = ~jnp.isnan(outputs).any(-1)
+        if outputs.shape[-1] > 1:
+            counts &= (outputs != 0).any(-1)
+        if mask is not None:
+            counts &= jnp.atleast_1d(mask)[None]
+        return Evidence.of(outputs, probs, counts)
+
+    def _check_evidence(self, seen: Evidence) -> None:
+        self._check_kind(seen)
+        if self._is_saturated(seen) and np.asarray(self.temperature) > _HARMLESS_TEMPERATURE:
+            self._warn_of_saturation()
+
+    def _check_kind(self, seen: Evidence) -> None:
+        """Refuses probabilities where logits are expected, and the reverse."""
+        if self.from_logits:
+            self._check_logits(seen)
+        else:
+            self._check_probabilities(seen)
+
+    def _check_logits(self, seen: Evidence) -> None:
+        verdict = by_range(seen)
+        if verdict is Verdict.LOGITS:
+            return
+        finding = "The outputs all lie in [0, 1], so they look like probabilities"
+        _act_on(verdict, f"{self._not_logits(finding, None)} {_IF_THEY_ARE_LOGITS}")
+
+    def _check_probabilities(self, seen: Evidence) -> None:
+        if seen.low < 0 or seen.high > MAX_PROBABILITY:
             raise ValueError(
-                f"samples range from {low:.3g} to {high:.3g}, so they are not probabilities. "
-                "For logits leave out from_logits=False."
+                f"The outputs range from {seen.low:.3g} to {seen.high:.3g}, so they are not "
+                "probabilities. For logits leave out from_logits=False."
+            )
+        if seen.sum_error > SUM_TOLERANCE:
+            raise ValueError(
+                "The outputs are not probabilities of one label: their sum over the last axis "
+                f"misses 1 by up to {seen.sum_error:.2g}. If the classes are on another axis, move "
+                "it last. For independent sigmoids pass Bernoulli(from_logits=False). For logits "
+                "leave out from_logits=False."
             )
 
-    def _not_logits(self, evidence: str) -> str:
-        name = type(self).__name__
-        return (
-            f"{evidence}, so these are probabilities, but {name}() takes logits. "
-            f"Pass {name}(from_logits=False)."
+    def _is_saturated(self, seen: Evidence) -> bool:
+        return not self.from_logits and bool(seen.num_saturated)
+
+    def _warn_of_saturation(self) -> None:
+        warn(
+            "Some probabilities have saturated at exactly 0 or 1, so their logits are lost, and a "
+            "temperature cannot act on them rightly. Have the model return its logits, and leave "
+            "out from_logits=False."
         )
+
+    def _not_logits(self, finding: str, activation: str | None) -> str:
+        return f"{finding}, but {type(self).__name__}() takes logits. {self._remedy(activation)}"
+
+
+def _act_on(verdict: Verdict, message: str) -> None:
+    if verdict is Verdict.PROBABILITIES:
+        raise ValueError(message)
+    warn(message)
+
+
+def _log_of_probabilities(probs: Float[Array, "... C"]) -> Float[Array, "... C"]:
+    """NaN for a label whose values are no distribution. A softmax would make them look like one."""
+    in_range = ((probs >= 0) & (probs <= MAX_PROBABILITY)).all(-1, keepdims=True)
+    sums_to_one = jnp.abs(probs.sum(-1, keepdims=True) - 1) <= SUM_TOLERANCE
+    # A saturated softmax has lost its logits; the floor keeps scores and fits finite.
+    tiny = jnp.finfo(probs.dtype).tiny
+    return jnp.where(in_range & sums_to_one, jnp.log(jnp.where(probs < tiny, tiny, probs)), jnp.nan)
 
 
 @jax.jit
-def _mean_log_probs(likelihood: Classification, samples: Array) -> Float[Array, "N ... C"]:
-    return LogTotal.of(likelihood._log_probs(unsharded(samples)), None).log_mean(len(samples))
+def _mean_log_probs(
+    likelihood: Classification, samples: Array, mask: Array
+) -> tuple[Float[Array, "N ... C"], Packed]:
+    samples, mask = unsharded((samples, mask))
+    log_probs = LogTotal.of(likelihood._log_probs(samples), None).log_mean(len(samples))
+    return log_probs, likelihood._evidence(samples, mask).packed()
 
 
 @pytrees.register
@@ -170,13 +247,21 @@ class Categorical(Classification):
     def _prediction(self, log_probs: Array, expected_entropy: Array) -> ClassificationPrediction:
         return ClassificationPrediction(log_probs, expected_entropy)
 
-    def _refuse_probabilities(self, samples: np.ndarray) -> None:
-        if samples.shape[-1] < 2 or (np.abs(samples.sum(-1) - 1) > _SUM_TOLERANCE).any():
+    def _by_label(self, samples: Array) -> Array:
+        return self._by_class(samples)
+
+    def _remedy(self, activation: str | None) -> str:
+        for_softmax = "For a softmax pass Categorical(from_logits=False), with the classes last."
+        for_sigmoids = "For independent sigmoids pass Bernoulli(from_logits=False)."
+        return for_softmax if activation == "softmax" else f"{for_sigmoids} {for_softmax}"
+
+    def _check_logits(self, seen: Evidence) -> None:
+        verdict = by_sums(seen)
+        if verdict is Verdict.LOGITS:
+            super()._check_logits(seen)
             return
-        message = self._not_logits("samples are non-negative and sum to 1")
-        if ((samples > 0) & (samples < 1)).any():
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=_CALLER)  # Zeros and ones could be either.
+        finding = "The outputs are non-negative and sum to 1, so they look like probabilities"
+        _act_on(verdict, self._not_logits(finding, "softmax"))
 
 
 @pytrees.register
@@ -190,7 +275,7 @@ class Bernoulli(Classification):
 
     def _by_class(self, samples: Array) -> Array:
         """Each output becomes two classes, for the labels 0 and 1."""
-        of_zero = jnp.zeros_like(samples) if self.from_logits else 1 - samples
+        of_zero = jnp.zeros_like(samples) if self.from_logits else jnp.maximum(1 - samples, 0)
         return jnp.stack([of_zero, samples], axis=-1)
 
     def _reported(self, by_class: Array) -> Array:
@@ -199,6 +284,8 @@ class Bernoulli(Classification):
     def _prediction(self, log_probs: Array, expected_entropy: Array) -> ClassificationPrediction:
         return ClassificationPrediction(log_probs[..., 1], expected_entropy, log_probs[..., 0])
 
-    def _refuse_probabilities(self, samples: np.ndarray) -> None:
-        if samples.size >= _ENOUGH_TO_SUSPECT:
-            warnings.warn(self._not_logits("samples all lie in [0, 1]"), stacklevel=_CALLER)
+    def _by_label(self, samples: Array) -> Array:
+        return samples[..., None]
+
+    def _remedy(self, activation: str | None) -> str:
+        return "Pass Bernoulli(from_logits=False)."

@@ -14,6 +14,7 @@ from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._checks.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
+from mcbn_jax.likelihoods._evidence import Evidence, Packed
 from mcbn_jax.predictions import Prediction
 
 PredictionT = TypeVar("PredictionT", bound=Prediction, covariant=True, default=Prediction)
@@ -59,8 +60,17 @@ class Likelihood(abc.ABC, Generic[PredictionT]):
         if not hasattr(shapes, "dtype"):
             raise self._not_one_array(shapes)
 
-    def _check_samples(self, samples: Samples) -> None:
-        """Refuses concrete samples by their values."""
+    def _evidence(self, samples: Samples, mask: Array | None = None) -> Evidence | None:
+        """What `_check_evidence` needs to know of each row, or None if it checks nothing."""
+        return None
+
+    def _check_evidence(self, seen: Evidence) -> None:
+        """Refuses outputs by their values, from the evidence of all rows."""
+
+    def _check_outputs(self, evidence: Packed | None) -> None:
+        """Reads and checks the evidence that a compiled call returned, unless it is traced."""
+        if evidence is not None and is_concrete(evidence):
+            self._check_evidence(Evidence.read(evidence))
 
     def _check_prediction(self, prediction: PyTree) -> None:
         """Refuses a prediction whose values show that the model does not fit. It may be traced."""
@@ -96,7 +106,7 @@ def check_likelihood(likelihood: object) -> None:
 
 
 def as_samples(samples: Samples, likelihood: Likelihood) -> Samples:
-    """Stored outputs of shape [T, N, ...], with their values checked if they are concrete."""
+    """Stored outputs of shape [T, N, ...], as float arrays."""
     check_likelihood(likelihood)
     if isinstance(samples, Prediction):
         raise TypeError("samples is a prediction. Pass each draw's outputs, from `sample_outputs`.")
@@ -107,6 +117,4 @@ def as_samples(samples: Samples, likelihood: Likelihood) -> Samples:
             f"samples has shape {first.shape} and so no draws. It needs shape [T, N, ...] with T "
             "at least 1, as `sample_outputs` returns."
         )
-    if is_concrete(samples) and first.size:
-        likelihood._check_samples(samples)
     return samples

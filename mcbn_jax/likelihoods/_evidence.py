@@ -1,0 +1,121 @@
+"""A few numbers about a classifier's outputs, which tell logits from probabilities.
+
+They are reduced on the device along with the result, so that the outputs never travel to the host.
+"""
+
+from typing import NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mcbn_jax._base.types import AnyArray, PyTree
+
+Packed: TypeAlias = Float[Array, " fields"]
+"""The `Evidence` of all rows as one array, which takes one transfer to read."""
+
+
+class Evidence(NamedTuple):
+    """On the device each field has a value for each row. On the host it has one for all rows.
+
+    Attributes:
+        low: The smallest output.
+        high: The largest.
+        sum_error: The furthest from 1 that the probabilities of one label sum, if they are such.
+        has_fraction: 1 if some output lies strictly between 0 and 1, and otherwise 0.
+        num_labels: How many labels the outputs are for. More draws add none, as they are alike.
+        num_saturated: How many of those have a class of probability 0, if these are probabilities.
+    """
+
+    low: AnyArray
+    high: AnyArray
+    sum_error: AnyArray
+    has_fraction: AnyArray
+    num_labels: AnyArray
+    num_saturated: AnyArray
+
+    @classmethod
+    def of(
+        cls,
+        outputs: Float[Array, "T N ... K"],
+        probs: Float[Array, "T N ... C"],
+        counts: Bool[Array, "T N ..."],
+    ) -> Self:
+        """The evidence of each row.
+
+        Args:
+            outputs: The model's outputs for each label.
+            probs: The probability of each class, if the outputs are probabilities.
+            counts: Which labels to look at.
+        """
+        outputs, probs = jax.lax.stop_gradient((outputs, probs))
+        within_a_row = tuple(range(2, counts.ndim))
+
+        def largest(values: Array, least: float) -> Float[Array, " N"]:
+            kept = jnp.where(counts, values.astype(outputs.dtype), least)
+            return kept.max((0, *within_a_row), initial=least)
+
+        def number(flags: Array) -> Float[Array, " N"]:
+            return (flags & counts).sum(within_a_row, dtype=outputs.dtype).max(0)
+
+        return cls(
+            low=-largest(-outputs.min(-1), -np.inf),
+            high=largest(outputs.max(-1), -np.inf),
+            sum_error=largest(jnp.abs(probs.sum(-1) - 1), 0),
+            has_fraction=largest(((outputs > 0) & (outputs < 1)).any(-1), 0),
+            num_labels=number(counts),
+            num_saturated=number(probs.min(-1) < jnp.finfo(probs.dtype).tiny),
+        )
+
+    def merge(self, other: Self) -> Self:
+        """Takes in other draws of the same rows."""
+        larger: Self = jax.tree.map(jnp.maximum, self, other)
+        return larger._replace(low=jnp.minimum(self.low, other.low))
+
+    def packed(self) -> Packed:
+        whole = Evidence(
+            low=jnp.min(self.low, initial=np.inf),
+            high=jnp.max(self.high, initial=-np.inf),
+            sum_error=jnp.max(self.sum_error, initial=0),
+            has_fraction=jnp.max(self.has_fraction, initial=0),
+            num_labels=jnp.sum(self.num_labels),
+            num_saturated=jnp.sum(self.num_saturated),
+        )
+        return jnp.stack(whole)
+
+    @classmethod
+    def read(cls, packed: Packed) -> Self:
+        """Waits for the device, and brings the evidence to the host."""
+        return cls(*np.asarray(packed))
+
+    def with_rows(self, other: Self, share: float) -> Self:
+        """Takes in other rows, on the host. `share` of them are real, and the rest are padding."""
+        return type(self)(
+            low=np.minimum(self.low, other.low),
+            high=np.maximum(self.high, other.high),
+            sum_error=np.maximum(self.sum_error, other.sum_error),
+            has_fraction=np.maximum(self.has_fraction, other.has_fraction),
+            num_labels=self.num_labels + share * other.num_labels,
+            num_saturated=self.num_saturated + share * other.num_saturated,
+        )
+
+
+NO_EVIDENCE = Evidence(*np.array([np.inf, -np.inf, 0, 0, 0, 0]))
+
+
+class Witnessed(NamedTuple):
+    """A summary of some draws, with the evidence of the same draws if there is any."""
+
+    summary: PyTree
+    evidence: Evidence | None
+
+    def merge(self, other: Self) -> Self:
+        summary = self.summary.merge(other.summary)
+        if self.evidence is None or other.evidence is None:
+            return type(self)(summary, None)
+        return type(self)(summary, self.evidence.merge(other.evidence))
+
+
+def pack(evidence: Evidence | None) -> Packed | None:
+    return None if evidence is None else evidence.packed()
