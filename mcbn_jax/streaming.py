@@ -1,5 +1,6 @@
 """Predictions for more rows than fit in memory."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple
 
@@ -9,17 +10,23 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcbn_jax._base.pytrees import copy_host_arrays, joined, length, take_rows
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.inputs import as_rows, check_batches
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
+from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
-from mcbn_jax.kernel import predict
+from mcbn_jax._engine.passes import Query
+from mcbn_jax._engine.pieces import PieceSizes
+from mcbn_jax.kernel._predict import launch
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed
 from mcbn_jax.likelihoods._protocol import PredictionT, check_likelihood
 from mcbn_jax.network import Network, Stats
+
+_NO_LIMIT = sys.maxsize  # For a piece's covariance. Its batch has been checked.
 
 
 def predict_batches(
@@ -37,7 +44,8 @@ def predict_batches(
 ) -> Iterator[PredictionT]:
     """Yields `predict` of each batch, in memory that does not grow with their number.
 
-    It compiles once, for the first batch's size: a shorter batch is padded, and a longer one split.
+    A batch is padded or split to a size that is compiled already, as long as the stream computes
+    no more than twice its rows. So a shorter last batch compiles nothing new.
     It reads one batch ahead, so that loading and transfer overlap the computation.
 
     Args:
@@ -59,60 +67,89 @@ def predict_batches(
         [(64, 1), (36, 1)]
     """
     check_network(net)
-    as_options(mesh, memory_budget)
+    options = as_options(mesh, memory_budget)
     check_likelihood(likelihood)
+    check_batches(batches)
+    cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
     # Host arrays would be sent again with every batch.
     params, stats = placed(jax.tree.map(jnp.asarray, (params, stats)), mesh)
+    likelihood = placed(likelihood, mesh)
+    sizes = PieceSizes()
 
-    def predict_piece(x: Inputs) -> PredictionT:
-        return predict(
-            net,
-            params,
-            stats,
-            x,
-            likelihood,
-            full_cov=full_cov,
-            mesh=mesh,
-            memory_budget=memory_budget,
-            max_result_bytes=max_result_bytes,
-        )
+    def start_piece(x: Inputs) -> _Piece[PredictionT]:
+        query = placed(Query(params, stats, x), mesh)
+        return _Piece(*launch(net, options, _NO_LIMIT if full_cov else None, query, likelihood))
+
+    def start(given: Inputs) -> _Pending[PredictionT]:
+        batch, num_rows = as_rows(given, "batches")
+        size = sizes.next(num_rows)
+        if cov_limit is not None:
+            _check_cov_size(start_piece, batch, size, cov_limit)
+        return _Pending([start_piece(x) for x in _pieces(batch, size)], num_rows)
 
     batches = tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)
-    return _stream(predict_piece, batches)
+    return _checked(_one_behind(map(start, batches)), likelihood)
+
+
+class _Piece(NamedTuple, Generic[PredictionT]):
+    """The results of one compiled call, which may still be running."""
+
+    prediction: PredictionT
+    evidence: Packed | None
 
 
 class _Pending(NamedTuple, Generic[PredictionT]):
-    """A batch whose pieces have been dispatched, and may still be running."""
+    """A batch whose pieces have all been started."""
 
-    pieces: list[PredictionT]
+    pieces: list[_Piece[PredictionT]]
     num_rows: int
 
-    def result(self) -> PredictionT:
-        return joined(self.pieces, self.num_rows)
+
+def _check_cov_size(
+    start_piece: Callable[[Inputs], _Piece[PredictionT]], batch: Inputs, size: int, limit: int
+) -> None:
+    """The limit is on the batch's own rows, whatever pieces they run in."""
+    piece = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), batch)
+    row = jax.eval_shape(start_piece, piece).prediction.mean.shape[1:]
+    check_cov_size(length(batch), row, limit, "pass smaller batches")
 
 
-def _stream(
-    predict_piece: Callable[[Inputs], PredictionT], batches: Iterable[Inputs]
-) -> Iterator[PredictionT]:
-    size = 0
-    pending: list[_Pending[PredictionT]] = []
+def _one_behind(started: Iterator[_Pending[PredictionT]]) -> Iterator[_Pending[PredictionT]]:
+    """Holds each batch back until the next is started, so that waiting for it stalls nothing."""
+    held: list[_Pending[PredictionT]] = []
     try:
-        for given in batches:
-            batch, num_rows = as_rows(given, "batches")
-            size = size or num_rows
-            pending.append(_Pending([predict_piece(x) for x in _pieces(batch, size)], num_rows))
-            if len(pending) > 1:
-                yield jax.block_until_ready(pending.pop(0).result())
+        for batch in started:
+            held.append(batch)
+            if len(held) > 1:
+                yield held.pop(0)
     except Exception:
-        yield from (batch.result() for batch in pending)  # Finished work is not lost.
+        yield from held  # Finished work is not lost.
         raise
-    yield from (batch.result() for batch in pending)
+    yield from held
+
+
+def _checked(
+    batches: Iterator[_Pending[PredictionT]], likelihood: Likelihood[PredictionT]
+) -> Iterator[PredictionT]:
+    """Each batch's prediction. The outputs are judged by all rows so far, not batch by batch."""
+    seen = NO_EVIDENCE
+    for pieces, num_rows in batches:
+        predictions = [piece.prediction for piece in pieces]
+        evidence = [piece.evidence for piece in pieces if piece.evidence is not None]
+        if num_rows and evidence and is_concrete(evidence):
+            share = num_rows / sum(map(length, predictions))
+            for packed in evidence:
+                seen = seen.with_rows(Evidence.read(packed), share)
+            likelihood._check_evidence(seen)
+        prediction = jax.block_until_ready(joined(predictions, num_rows))
+        likelihood._check_prediction(prediction)
+        yield prediction
 
 
 def _pieces(batch: Inputs, size: int) -> Iterator[Inputs]:
     """Device arrays of `size` rows. The batch's last row is repeated to fill the last of them."""
     num_rows = length(batch)
-    if num_rows in (0, size):
+    if num_rows == size:
         yield jax.device_put(copy_host_arrays(batch))
         return
     batch = jax.tree.map(np.asarray, batch)

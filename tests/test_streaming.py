@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import close, draw, problem
+from mcbn_jax import streaming
+from mcbn_jax.likelihoods._evidence import Evidence
+from tests.helpers import close, draw, normal, problem
 
 NOISE = mcbn.Gaussian(2.0)
 
@@ -58,3 +60,61 @@ def test_empty_batches_and_the_progress_bar(capsys):
     assert not list(stream([]))
     with pytest.raises(TypeError, match="likelihood must be"):
         mcbn.predict_batches(*problem().args[:3], [], None)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """The rows of each compiled call, and "read" for each time that the host waits for evidence."""
+    log, launch, read = [], streaming.launch, Evidence.read
+    monkeypatch.setattr(streaming, "launch", lambda *a: log.append(len(a[3].x)) or launch(*a))
+    monkeypatch.setattr(Evidence, "read", lambda packed: log.append("read") or read(packed))
+    return log
+
+
+@pytest.mark.parametrize(
+    ("sizes", "computed"),
+    [([1, 512, 512], [1, 512, 512]), ([512] + [1] * 50, [512] * 2 + [1] * 49)],
+)
+def test_work_follows_the_rows(sizes, computed, events):
+    x = normal(sum(sizes), 4)
+    means = [p.mean for p in stream(np.split(x, np.cumsum(sizes)[:-1]))]
+    assert events == computed
+    close(np.concatenate(means), mcbn.predict(*problem().args[:3], x, NOISE).mean)
+
+
+def test_a_batch_is_checked_only_after_the_next_is_started(events):
+    list(mcbn.predict_batches(*problem().args[:3], [problem().x] * 3, mcbn.Categorical()))
+    assert events == [7, 7, "read", 7, "read", "read"]
+
+
+def outputs_of(batches):
+    """A stream of a model whose outputs are its inputs, taken as logits."""
+    net = mcbn.from_functions(lambda _, b: {"a": (b.mean(0), b.var(0))}, lambda _, stats, x: x)
+    stats = {"a": mcbn.LayerStats(np.zeros((2, 1)), np.ones((2, 1)))}
+    return mcbn.predict_batches(net, None, stats, batches, mcbn.Bernoulli())
+
+
+INSIDE = np.linspace(0.05, 0.95, 40)[:, None]
+
+
+@pytest.mark.filterwarnings("ignore:The outputs all lie")
+def test_single_rows_add_up_to_a_refusal_and_nothing_comes_after_it():
+    got = []
+    with pytest.raises(ValueError, match="look like probabilities"):
+        got.extend(outputs_of(INSIDE[:, None]))
+    assert 19 <= len(got) < 40
+    close(np.concatenate([p.probs for p in got]), 1 / (1 + np.exp(-INSIDE[: len(got)])))
+
+
+@pytest.mark.filterwarnings("error")
+def test_logits_once_seen_settle_the_stream_and_padding_is_no_evidence():
+    assert len(list(outputs_of([INSIDE - 1, INSIDE]))) == 2
+    assert len(list(outputs_of([INSIDE * np.nan, INSIDE[[0, -1]]]))) == 2
+
+
+def test_the_limit_on_covariances_is_for_each_batch_s_own_rows():
+    data = problem().data
+    predictions = stream([data[:7], data[:14]], full_cov=True, max_result_bytes=7 * 36)
+    assert next(predictions).cov.shape == (7, 3, 3)
+    with pytest.raises(ValueError, match=r"for 14 rows.*pass smaller batches"):
+        next(predictions)

@@ -1,6 +1,7 @@
 """Reading arrays in their many forms, and pytrees of them as rows."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,11 @@ from jaxtyping import Array
 from mcbn_jax._base.pytrees import is_concrete, shapes
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
 from mcbn_jax._checks.narrowing import host_floats, narrowed
+
+CUT_INTO_BATCHES = (
+    "Cut the rows into batches, as in (x[i : i + 32] for i in range(0, len(x), 32)), or pass them "
+    "whole to `sample_stats` or `predict`."
+)
 
 
 def as_array(value: Any, name: str) -> AnyArray:
@@ -91,3 +97,13 @@ def _rows(structure: PyTreeDef, leaves: list[AnyArray], name: str) -> tuple[Inpu
             'graph (nodes, senders, receivers), see "Graphs" in docs/adapters.md.'
         )
     return rows, lengths.pop()[0]
+
+
+def check_batches(batches: object) -> None:
+    """Refuses a container that would yield something other than batches, such as its keys."""
+    has_keys = isinstance(batches, Mapping) or hasattr(batches, "columns")
+    if has_keys or getattr(batches, "ndim", 2) < 2:
+        raise TypeError(
+            f"batches must yield batches of rows, and this {type(batches).__name__} does not. "
+            f"{CUT_INTO_BATCHES}"
+        )
