@@ -1,7 +1,6 @@
 """Draw once where the training data is, and serve where it is not. The format is in the manual."""
 
 import os
-from pathlib import Path
 
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import Params
@@ -25,7 +24,7 @@ def save(
     The write is atomic: a failure or a kill leaves any earlier file whole.
 
     Args:
-        path: The file. No suffix is added.
+        path: A regular file, or where one is to be. No suffix is added.
         stats: The draws.
         likelihood: The calibrated likelihood, if there is one.
         params: The weights that the draws belong to. Only a fingerprint is stored.
@@ -38,7 +37,7 @@ def save(
     """
     if not is_concrete(stats, likelihood, params):
         raise TypeError("save writes concrete arrays. Call it outside jit.")
-    _archive.write(Path(path), _format.encode(stats, likelihood, params))
+    _archive.write(os.fspath(path), _format.encode(stats, likelihood, params))
 
 
 def load(
@@ -56,6 +55,11 @@ def load(
             other weights.
     """
     max_bytes = as_count(max_bytes, "max_bytes")
+    if _archive.is_special(path):  # Opening a pipe would wait for a writer.
+        raise ValueError(
+            f"Cannot load {os.fspath(path)}: it is a pipe, a socket or a device. Pass the path of "
+            "a regular file."
+        )
     with open(path, "rb") as file:
         try:
             return _format.decode(_archive.read(file, max_bytes), params)

@@ -17,10 +17,21 @@ class BadFileError(Exception):
     """The cause and the remedy, to which `load` adds the file's name."""
 
 
-def write(path: Path, arrays: dict[str, Any]) -> None:
-    target = path.resolve()  # Through a link, as a plain write would go.
-    if target.is_dir():
+def is_special(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a pipe, a socket or a device."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def write(path: str, arrays: dict[str, Any]) -> None:
+    """`path` is a string, since a `Path` forgets a final slash."""
+    if os.path.isdir(path) or os.path.basename(path) in ("", os.curdir, os.pardir):
         raise ValueError(f"Cannot save to {path}: it is a folder. Pass the path of a file.")
+    if is_special(path):
+        raise ValueError(
+            f"Cannot save to {path}: it is a pipe, a socket or a device, which saving would "
+            "replace. Pass the path of a regular file."
+        )
+    target = Path(path).resolve()  # Through a link, as a plain write would go.
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb") as file:
@@ -33,7 +44,7 @@ def write(path: Path, arrays: dict[str, Any]) -> None:
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        raise OSError(error.errno, error.strerror, path) from error
     finally:
         partial.unlink(missing_ok=True)
 

@@ -76,3 +76,24 @@ def test_a_kill_leaves_the_earlier_file_whole(saved):
     process = start_python("-c", program, saved)
     process.communicate()
     assert process.returncode == 9 and saved.read_bytes() == before
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_neither_replaced_nor_waited_for(tmp_path):
+    pipe, link = tmp_path / "pipe", tmp_path / "link"
+    os.mkfifo(pipe)
+    link.symlink_to(pipe)
+    for path in (pipe, link):
+        with pytest.raises(ValueError, match="it is a pipe"):
+            mcbn.save(path, problem().stats)
+        with pytest.raises(ValueError, match="it is a pipe"):
+            mcbn.load(path)
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize("name", ["out/", "out/.", "out/inner/..", "draws/"])
+def test_the_name_of_a_folder_is_refused_though_none_exists(name, saved):
+    before = saved.read_bytes()
+    with pytest.raises(ValueError, match="it is a folder"):
+        mcbn.save(f"{saved.parent}/{name}", problem().stats)
+    assert saved.read_bytes() == before and os.listdir(saved.parent) == ["draws"]
