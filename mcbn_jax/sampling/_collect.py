@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, shapes
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.inputs import as_rows, check_batches
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
@@ -24,6 +24,7 @@ from mcbn_jax.sampling._batch_stats import (
     not_finite,
     stats_of_batches,
 )
+from mcbn_jax.sampling._row_axis import check_row_axis
 
 
 def collect_stats(
@@ -53,6 +54,7 @@ def collect_stats(
     """
     check_network(net)
     options = as_options(mesh, memory_budget)
+    check_batches(batches)
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS)
     full = itertools.islice(_full_batches(net, params, batches), num_samples)
@@ -97,6 +99,7 @@ def _full_batches(net: Network, params: Params, batches: Iterable[Inputs]) -> It
         if size is None:
             check_model(net, params, batch, "batches", num_rows)
             size = as_count(num_rows, "The batch size of batches", 2, NO_VARIANCE)
+            check_row_axis(net, params, batch)
         if num_rows < size and next(iterator, None) is None:
             return
         if num_rows != size:

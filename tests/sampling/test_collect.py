@@ -1,11 +1,13 @@
 import itertools
 
+import flax.linen as nn
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import close, draw, numpy_mlp, problem, same
+from tests.helpers import close, draw, normal, numpy_mlp, problem, randomized, same
 from tests.sampling.rows import ROWS, numbered
 
 
@@ -51,3 +53,40 @@ def test_collect_names_a_bad_row_and_stray_targets():
     net, params, _, _, data = problem()
     with pytest.raises(ValueError, match="batches holds inputs only, no targets"):
         mcbn.collect_stats(net, params, [(data, data[:, 0])])
+
+
+@pytest.mark.usefixtures("rank_promotion")
+@pytest.mark.parametrize("form", [np.asarray, list, iter, np.ndarray.tolist])
+@pytest.mark.parametrize(
+    ("model", "row"),
+    [
+        (mcbn.models.MLP(), (2,)),
+        (mcbn.models.MLP(3, (3,)), (3,)),
+        (nn.Sequential([nn.Conv(2, (3, 3)), nn.BatchNorm(False)]), (5, 5, 1)),
+    ],
+    ids=["two features", "as many outputs as features", "images"],
+)
+def test_rows_are_not_taken_for_batches(model, row, form):
+    x = normal(8, *row)
+    net, params = mcbn.from_linen(model), randomized(model, x)
+    with pytest.raises(ValueError, match="takes as one row"):
+        mcbn.collect_stats(net, params, form(x))
+    stats = mcbn.collect_stats(net, params, form(x.reshape(2, 4, *row)))
+    close(draw(stats, 1), net.batch_stats(params, x[4:]))
+
+
+@pytest.mark.parametrize("batches", [pd.DataFrame(numbered(4)), {"x": numbered(4)}, np.ones(4)])
+def test_what_yields_keys_or_numbers_is_refused(batches):
+    with pytest.raises(TypeError, match="must yield batches of rows"):
+        mcbn.collect_stats(ROWS, None, batches)
+
+
+def test_scalar_rows_an_auxiliary_output_and_other_inputs_to_apply_are_no_mistake():
+    def batch_stats(_, batch):
+        return {"a": (jax.tree.leaves(batch)[0].mean(keepdims=True),) * 2}
+
+    batches = normal(3, 4)
+    with_scalar = mcbn.from_functions(batch_stats, lambda _, stats, x: (x.sum(), 2 * x))
+    close(mcbn.collect_stats(with_scalar, None, batches)["a"].mean[:, 0], batches.mean(1))
+    masked = [{"a": batch, "mask": batch > 0} for batch in batches]
+    close(mcbn.collect_stats(with_scalar, None, masked)["a"].mean[:, 0], batches.mean(1))
