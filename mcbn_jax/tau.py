@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.types import ArrayLike, Samples
-from mcbn_jax._checks.settings import as_positive, per_output
+from mcbn_jax._checks.inputs import as_array
+from mcbn_jax._checks.limits import MAX_GRID_POINTS
+from mcbn_jax._checks.settings import as_count, as_positive, per_output
 from mcbn_jax._fitting import FitInfo, report, variances, with_values
 from mcbn_jax.likelihoods import Gaussian
 
@@ -104,6 +106,8 @@ def score(
         ['0.234', '0.117']
     """
     data = variances.residuals(samples, y, Gaussian(1.0), objective, where)
+    taus = as_array(taus, "taus")
+    as_count(taus.size, "The number of values in taus", 0, maximum=MAX_GRID_POINTS)
     taus = as_positive(taus, "taus", infinite=True)
     if taus.ndim != 1:
         raise ValueError(f"taus must be a 1-D range of values, but has shape {taus.shape}.")

@@ -12,6 +12,7 @@ from mcbn_jax._base.pytrees import is_concrete, take_rows, unsharded
 from mcbn_jax._base.types import Inputs, Params, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._checks.limits import check_working_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine.compile import jit_passes
@@ -23,6 +24,8 @@ from mcbn_jax.network import Network, Stats
 
 _MAX_ELEMENTS = 4096
 _SWEEPS = 4
+_COPIES = 5  # Of each element that is looked at, while its features are made.
+_MAX_POOL_BYTES = 2**31
 
 
 def thin(
@@ -40,6 +43,7 @@ def thin(
     It is kernel herding (Chen, Welling and Smola, 2010) on standardized outputs and their squares,
     followed by exchanges. It looks at no more than 4,096 output elements, spread over the rows, so
     that beyond the budget it holds about 80 KiB for each draw of the pool, whatever the outputs.
+    A pool that needs more than both 2 GiB and `memory_budget` is refused.
 
     Args:
         net: The network.
@@ -86,6 +90,14 @@ def _thin(
     passes = Passes(net, query, options)
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(passes.row))
     kept = min(size, _MAX_ELEMENTS // passes.num_rows)
+    element_bytes = _COPIES * jax.dtypes.canonicalize_dtype(float).itemsize
+    check_working_size(
+        passes.num_draws * passes.num_rows * kept * element_bytes,
+        _MAX_POOL_BYTES,
+        options.budget,
+        f"Thinning a pool of {passes.num_draws:,} draws",
+        "Pass fewer draws in stats",
+    )
     rng = np.random.default_rng(0)
     elements = np.stack([rng.choice(size, kept, replace=False) for _ in range(passes.num_rows)])
 

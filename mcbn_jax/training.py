@@ -26,6 +26,7 @@ from mcbn_jax._base.types import (
 )
 from mcbn_jax._checks.extras import require
 from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
 from mcbn_jax._checks.targets import as_labels, as_values, pick
 from mcbn_jax._math.densities import normal_log_density
@@ -118,6 +119,7 @@ def fit(
     )
     if batch_size > num_rows:
         raise ValueError(f"batch_size is {batch_size}, but x has only {num_rows} rows. Lower it.")
+    as_count(num_epochs, "num_epochs", maximum=MAX_INDEX // (num_rows // batch_size))
     l2 = as_positive(l2, "l2", zero=True)
     learning_rate = as_positive(learning_rate, "learning_rate")
     x = jax.tree.map(jnp.asarray, x)

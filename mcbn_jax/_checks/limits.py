@@ -1,12 +1,17 @@
-"""Refusing a result that is too large, before any work is done."""
+"""The limits on sizes, refused before any work is done. docs/speed.md lists them."""
 
 import math
 
 import jax
 
 from mcbn_jax._base.types import Shape
+from mcbn_jax._checks.settings import as_count
 
 MAX_RESULT_BYTES = 2**31
+MAX_INDEX = 2**31 - 1  # Rows, draws and training steps are numbered in int32.
+MAX_GRID_POINTS = 100_000  # Bins, or values of τ. Each takes a pass over the data.
+MAX_CANDIDATES = 1000  # Batch sizes. Each takes a compilation and a fit.
+MAX_UNCOUNTED_BATCHES = 100_000  # From a loader that may be endless.
 
 
 def check_result_size(size: int, limit: int, request: str, remedy: str) -> None:
@@ -25,3 +30,21 @@ def check_cov_size(num_rows: int, row: Shape, limit: int, remedy: str) -> None:
         f"full_cov for {num_rows:,} rows of shape {row}",
         f"Leave out full_cov, or {remedy}",
     )
+
+
+def limit_for_draws(max_result_bytes: int) -> int:
+    """For a function that draws on the way to another result.
+
+    A limit that was lowered for that result is not meant for the draws, but a raised one is.
+    """
+    return max(as_count(max_result_bytes, "max_result_bytes"), MAX_RESULT_BYTES)
+
+
+def check_working_size(size: int, least_limit: int, budget: int, request: str, remedy: str) -> None:
+    """Refuses temporary memory that cannot be tiled, if it is above both limits."""
+    limit = max(least_limit, budget)
+    if size > limit:
+        raise ValueError(
+            f"{request} would take about {size / 2**30:,.3g} GiB ({size:,} bytes) of memory, and "
+            f"the limit is {limit:,}. {remedy}; or raise memory_budget to that size."
+        )

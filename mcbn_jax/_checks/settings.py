@@ -13,7 +13,9 @@ from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.narrowing import USE_64_BITS, RangeError
 
 
-def as_count(value: int, name: str, minimum: int = 1, why: str = "") -> int:
+def as_count(
+    value: int, name: str, minimum: int = 1, why: str = "", *, maximum: int | None = None
+) -> int:
     if not is_concrete(value):
         raise TypeError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -21,6 +23,8 @@ def as_count(value: int, name: str, minimum: int = 1, why: str = "") -> int:
     count = operator.index(value)
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {count}. {why}".strip())
+    if maximum is not None and count > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, but got {count:,}.")
     return count
 
 

@@ -26,7 +26,7 @@ from mcbn_jax._engine.options import Options
 from mcbn_jax._engine.probe import probe, trace_pass
 from mcbn_jax._engine.staging.partition import partition, undivided
 from mcbn_jax._engine.staging.run import Stages, staged, unstaged
-from mcbn_jax._engine.tiling import MIB, Cost, Tile, choose_tile
+from mcbn_jax._engine.tiling import MIB, Cost, Tile, check_tile, choose_tile
 from mcbn_jax._math.moments import SummaryT, Valid
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network, Stats
@@ -267,16 +267,19 @@ class Passes:
         return staged(program, partition(program))
 
     def _tile(self, num_draws: int, num_rows: int, added: Cost) -> Tile:
-        chosen = self._options.tile
-        if chosen:
-            return Tile(min(chosen.draws, num_draws), min(chosen.rows, num_rows))
         divide = partition if jax_internals.can_run_equations() else undivided
         parts = divide(self.program)
         probed_rows = length(self.program.shapes)
         per_pair = peak_bytes(parts.per_pair.steps, parts.per_pair.outputs) // probed_rows
         per_row = peak_bytes(parts.per_row.steps, parts.per_row.outputs) // probed_rows
         cost = Cost(max(per_pair, added.per_pair, 1), per_row + added.per_row, added.stored)
-        return choose_tile(num_draws, num_rows, cost, self._options.platform, self._options.budget)
+        platform, budget = self._options.platform, self._options.budget
+        chosen = self._options.tile
+        if not chosen:
+            return choose_tile(num_draws, num_rows, cost, platform, budget)
+        tile = Tile(min(chosen.draws, num_draws), min(chosen.rows, num_rows))
+        check_tile(tile, cost, platform, budget)
+        return tile
 
 
 def _with_leading(tree: PyTree, axes: Shape, drop: int = 0) -> Shapes:

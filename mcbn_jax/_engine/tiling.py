@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+from mcbn_jax._checks.limits import check_working_size
+
 MIB = 2**20
 _CPU_BUDGET = 64 * MIB
 _ACCELERATOR_BUDGET = 1024 * MIB
+# A tile that the user chose may take this many default budgets: 4 GiB on a CPU, 64 GiB elsewhere.
+_BUDGETS_FOR_A_CHOSEN_TILE = 64
 # XLA's buffers can take twice a tile's estimated size, and a third share is for `Cost.stored`.
 _SHARES_OF_THE_BUDGET = 3
 # On a CPU, a dense net is fastest near this many rows; a convolutional one takes all that fit.
@@ -59,3 +63,16 @@ def choose_tile(num_draws: int, num_rows: int, cost: Cost, platform: str, budget
     rows = tile_size(num_rows, most_rows)
     most_draws = (room // rows - cost.per_row) // cost.per_pair
     return Tile(tile_size(num_draws, most_draws), rows)
+
+
+def check_tile(tile: Tile, cost: Cost, platform: str, budget: int) -> None:
+    """Refuses a tile of the user's that is far too large for the memory."""
+    if tile == (1, 1):
+        return  # There is no smaller one.
+    check_working_size(
+        tile.rows * (tile.draws * cost.per_pair + cost.per_row),
+        _BUDGETS_FOR_A_CHOSEN_TILE * budget_for(None, platform),
+        budget,
+        f"A tile of {tile.draws:,} draws and {tile.rows:,} rows",
+        "Leave out tile, or pass a smaller one",
+    )

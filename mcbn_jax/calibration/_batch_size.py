@@ -1,5 +1,6 @@
 """The batch size of the draws."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax import tau
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._checks.limits import MAX_CANDIDATES, MAX_RESULT_BYTES, limit_for_draws
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._scales import fit_scales
@@ -29,6 +31,7 @@ _REGRESSION_FITS: dict[type[Likelihood], Callable[..., tuple[Likelihood, FitInfo
 
 
 class _Candidate(NamedTuple):
+    batch_size: int
     stats: Stats
     likelihood: Likelihood
     loss: float
@@ -95,11 +98,10 @@ def choose_batch_size(
         mesh: As in `predict`.
         memory_budget: As in `predict`.
         max_result_bytes: The most that a regression's stored samples may take. By default 2 GiB.
+            Above that, it also admits more draws.
     """
     check_likelihood(likelihood)
-    sizes = [as_count(size, "batch_sizes", 2) for size in batch_sizes]
-    if not sizes:
-        raise ValueError("batch_sizes is empty. Pass candidates such as [16, 32, 64].")
+    sizes = _as_sizes(batch_sizes, as_unread_rows(data, "data")[1])
     is_classifier = isinstance(likelihood, Classification)
     if is_classifier and objective != "nll":
         raise ValueError(f"objective must be 'nll' for classification, but got {objective!r}.")
@@ -145,16 +147,35 @@ def choose_batch_size(
             num_samples=num_samples,
             mesh=mesh,
             memory_budget=memory_budget,
+            max_result_bytes=limit_for_draws(max_result_bytes),
         )
         with warnings.catch_warnings(record=True) as caught:  # Only the winner's are of interest.
             warnings.simplefilter("always", UserWarning)
             fitted, info = fit(stats)
-        return _Candidate(stats, fitted, float(jnp.mean(info.loss)), caught)
+        return _Candidate(size, stats, fitted, float(jnp.mean(info.loss)), caught)
 
-    candidates = {size: try_size(size) for size in sizes}
-    losses = {size: candidate.loss for size, candidate in candidates.items()}
-    best_size = min(losses, key=losses.__getitem__)
-    best = candidates[best_size]
+    losses: dict[int, float] = {}
+
+    def scored(size: int) -> _Candidate:
+        candidate = try_size(size)
+        losses[size] = candidate.loss
+        return candidate
+
+    # `min` lets go of each candidate that loses, and so of its draws.
+    best = min(map(scored, sizes), key=lambda candidate: candidate.loss)
     for warning in best.caught:
         warnings.warn(warning.message, stacklevel=2)
-    return BatchSizeChoice(best_size, best.stats, best.likelihood, losses)
+    return BatchSizeChoice(best.batch_size, best.stats, best.likelihood, losses)
+
+
+def _as_sizes(batch_sizes: Sequence[int], num_rows: int) -> list[int]:
+    given = itertools.islice(batch_sizes, MAX_CANDIDATES + 1)
+    sizes = [as_count(size, "batch_sizes", 2) for size in given]
+    if not 0 < len(sizes) <= MAX_CANDIDATES:
+        problem = f"has over {MAX_CANDIDATES:,} candidates" if sizes else "is empty"
+        raise ValueError(f"batch_sizes {problem}. Pass a few, such as [16, 32, 64].")
+    if max(sizes) > num_rows:
+        raise ValueError(
+            f"batch_sizes holds {max(sizes)}, but data has only {num_rows} rows. Leave it out."
+        )
+    return sizes

@@ -51,7 +51,8 @@ def _sample_outputs(net: Network, options: Options, limit: int, query: Query) ->
     check_result_size(
         passes.num_draws * passes.num_rows * num_bytes(passes.row),
         limit,
-        f"sample_outputs for {passes.num_draws:,} draws of {passes.num_rows:,} rows",
-        "Use `predict`, which keeps no draws, or stream the rows with `predict_batches`",
+        f"The outputs for {passes.num_draws:,} draws of {passes.num_rows:,} rows",
+        "Pass fewer rows of x, or use fewer draws (`predict` and `predict_batches` store no "
+        "outputs)",
     )
     return passes.stack()

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
+from mcbn_jax._checks.limits import MAX_GRID_POINTS
 from mcbn_jax._checks.narrowing import is_wide
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean, pick
@@ -85,7 +86,7 @@ def reliability(
     Classification bins the confidence of the predicted label, into equal bins that are closed on
     the right. Regression takes central intervals at the levels `k / (num_bins + 1)`.
     """
-    num_bins = as_count(num_bins, "num_bins")
+    num_bins = as_count(num_bins, "num_bins", maximum=MAX_GRID_POINTS)
     if not isinstance(prediction, ClassificationPrediction):
         elements = regression(prediction, y, where)
         distance, mask = elements.distance, elements.mask

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._checks.inputs import as_float, as_unread_rows
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.units import check_unit
 from mcbn_jax._engine.devices import check_mesh, placed
@@ -95,6 +96,7 @@ def gradient_agreement(
     num_samples: int,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> dict[str, Agreement]:
     """For each layer, how nearly the prior `from_l2` pulls on the weights as weight decay does.
 
@@ -134,6 +136,7 @@ def gradient_agreement(
             num_samples=num_samples,
             mesh=mesh,
             memory_budget=memory_budget,
+            max_result_bytes=max_result_bytes,
         )
 
     penalty = jax.jit(functools.partial(regularizer, prior=prior, num_data=num_data, tau=tau))

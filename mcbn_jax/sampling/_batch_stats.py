@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mcbn_jax._base.pytrees import is_concrete, length, take_rows, unsharded
+from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, take_rows, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
+from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.loops import map_tiles
@@ -49,19 +50,24 @@ def _one_batch(net: Network, params: Params, batch: Inputs) -> Stats:
 _cached_batch = jax.jit(_one_batch, static_argnums=0)
 
 
-def check_model(net: Network, params: Params, data: Inputs, name: str, batch_size: object) -> None:
+def check_model(net: Network, params: Params, data: Inputs, name: str, batch_size: object) -> int:
     """Raises whatever is wrong with the model, or with the rows of `data` as its input.
 
     That comes ahead of any complaint about `batch_size`, which may be anything here.
+
+    Returns:
+        The bytes of one draw.
     """
-    rows = max(int(batch_size), 2) if isinstance(batch_size, int | np.integer) else 2
+    rows = int(batch_size) if isinstance(batch_size, int | np.integer) else 2
+    if not 2 <= rows <= MAX_INDEX:
+        rows = 2
 
     def abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
         return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype)
 
     with explained(name, data):
-        _cached_batch.eval_shape(net, params, jax.tree.map(abstract, data))
+        return num_bytes(_cached_batch.eval_shape(net, params, jax.tree.map(abstract, data)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

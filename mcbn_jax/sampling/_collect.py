@@ -1,17 +1,23 @@
 """Draws from the batches of a data loader."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, shapes
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, num_bytes, shapes
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows, check_batches
+from mcbn_jax._checks.limits import (
+    MAX_INDEX,
+    MAX_RESULT_BYTES,
+    MAX_UNCOUNTED_BATCHES,
+    check_result_size,
+)
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
@@ -26,6 +32,9 @@ from mcbn_jax.sampling._batch_stats import (
 )
 from mcbn_jax.sampling._row_axis import check_row_axis
 
+# Draws are joined in blocks as they come, since a small array takes more memory than its values.
+_PARTS_PER_BLOCK = 256
+
 
 def collect_stats(
     net: Network,
@@ -35,6 +44,7 @@ def collect_stats(
     num_samples: int | None = None,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> Stats:
     """The statistics of the batches that a data loader yields, one draw for each.
 
@@ -43,9 +53,12 @@ def collect_stats(
         params: Its parameters.
         batches: Shuffled batches of training inputs, without targets. A shorter last batch is
             skipped, and any other change of size is refused.
-        num_samples: How many batches to take. By default all, so an endless loader needs it.
+        num_samples: How many batches to take. By default all, but a loader without a length is
+            taken for endless, and refused, after 100,000.
         mesh: Devices to spread the draws over. One batch is never split.
         memory_budget: It never binds here, as each device holds one batch at a time.
+        max_result_bytes: Larger draws are refused, after the first batch if their number is
+            known. By default 2 GiB.
 
     Examples:
         >>> loader = (x_train[i : i + 30] for i in range(0, 100, 30))
@@ -56,10 +69,15 @@ def collect_stats(
     options = as_options(mesh, memory_budget)
     check_batches(batches)
     if num_samples is not None:
-        num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS)
+        num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS, maximum=MAX_INDEX)
+    limit = as_count(max_result_bytes, "max_result_bytes")
+    expected = num_samples or _fewest_draws(batches)
+    if num_samples is None and isinstance(batches, itertools.cycle):
+        raise _endless("batches is a cycle")
     full = itertools.islice(_full_batches(net, params, batches), num_samples)
     params = placed(params, mesh)
 
+    blocks: list[Stats] = []
     parts: list[Stats] = []
     count = 0
     while group := list(itertools.islice(full, options.num_devices)):
@@ -69,6 +87,12 @@ def collect_stats(
             raise not_finite(f"Row {row} of batch {count + batch} in batches")
         parts.append(drawn.stats)
         count += len(group)
+        _check_size(drawn.stats, max(count, expected or 0), limit)
+        if expected is None and count > MAX_UNCOUNTED_BATCHES:
+            raise _endless(f"batches has yielded over {MAX_UNCOUNTED_BATCHES:,} batches")
+        if len(parts) == _PARTS_PER_BLOCK:
+            blocks.append(joined(parts, sum(map(length, parts))))
+            parts = []
 
     if not count:
         raise ValueError("batches is empty, so there are no draws. Was the iterator used up?")
@@ -77,9 +101,30 @@ def collect_stats(
             f"num_samples is {num_samples}, but batches held only {count} full batches. Lower "
             "num_samples, or chain several shuffled epochs."
         )
-    stats = joined(parts, count)
+    stats = joined(blocks + parts, count)
     check_finite(stats)
     return stats
+
+
+def _fewest_draws(batches: Iterable[Inputs]) -> int | None:
+    """By the loader's length, if it has one. Its last batch may be skipped."""
+    try:
+        return len(batches) - 1 if isinstance(batches, Sized) else None
+    except TypeError:  # A loader's `__len__` may raise, if its source has none.
+        return None
+
+
+def _check_size(some_draws: Stats, num_draws: int, limit: int) -> None:
+    check_result_size(
+        num_draws * num_bytes(some_draws) // length(some_draws),
+        limit,
+        f"{num_draws:,} draws from batches",
+        "Pass a smaller num_samples",
+    )
+
+
+def _endless(symptom: str) -> ValueError:
+    return ValueError(f"{symptom}, and may never end. Pass num_samples to say how many to take.")
 
 
 def _stacked(group: list[Inputs], size: int) -> PyTree:

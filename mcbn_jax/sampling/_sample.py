@@ -11,6 +11,7 @@ from mcbn_jax._base.pytrees import is_concrete, joined, length, num_bytes, take_
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.narrowing import narrowed_rows
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._engine.devices import placed
@@ -26,10 +27,10 @@ from mcbn_jax.sampling._batch_stats import (
     not_finite,
     stats_of_batches,
 )
-from mcbn_jax.sampling._subsets import subsets
+from mcbn_jax.sampling._subsets import WORKING_BYTES_PER_ROW, subsets
 
 _MAX_TRACED_MAP_BYTES = 64 * MIB
-_MAX_ROWS = 2**31  # Row numbers are int32.
+_BYTES_PER_DRAWN_ROW = 5  # Its number, and whether it is finite.
 # One chunk of batches is gathered on the host while the one before it is computed.
 _CHUNKS_HELD = 2
 
@@ -44,6 +45,7 @@ def sample_stats(
     num_samples: int,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> Stats:
     """Draws the statistics of random mini-batches: `stats[t] = batch_stats(params, data[B_t])`.
 
@@ -60,6 +62,8 @@ def sample_stats(
         num_samples: T, the number of draws.
         mesh: Devices to spread the draws over. One batch is never split.
         memory_budget: Bytes of batches to hold at once, with the default of `predict`.
+        max_result_bytes: Larger draws, or a larger single batch, are refused before any work. By
+            default 2 GiB.
 
     Examples:
         >>> key = jax.random.key(0)
@@ -71,7 +75,7 @@ def sample_stats(
     check_network(net)
     options = as_options(mesh, memory_budget)
     data, num_rows = as_unread_rows(data, "data")
-    check_model(net, params, data, "data", batch_size)
+    draw_bytes = check_model(net, params, data, "data", batch_size)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS)
     if batch_size > num_rows:
@@ -79,8 +83,22 @@ def sample_stats(
             f"batch_size is {batch_size}, but data has only {num_rows} rows, and a batch is drawn "
             "without replacement. Lower batch_size or pass more rows."
         )
-    if num_rows >= _MAX_ROWS:
+    if num_rows > MAX_INDEX:
         raise ValueError("data has over 2**31 rows. Pass batches of it to `collect_stats`.")
+    limit = as_count(max_result_bytes, "max_result_bytes")
+    check_result_size(
+        num_samples * (draw_bytes + batch_size * _BYTES_PER_DRAWN_ROW),
+        limit,
+        f"{num_samples:,} draws of {batch_size:,} rows",
+        "Lower num_samples",
+    )
+    as_count(num_samples, "num_samples", maximum=MAX_INDEX)
+    check_result_size(
+        batch_size * (num_bytes(data) // num_rows + WORKING_BYTES_PER_ROW),
+        limit,
+        f"One batch of {batch_size:,} rows",
+        "Lower the batch size",
+    )
 
     rows = subsets(key, num_rows, batch_size, num_samples)
     params = placed(params, mesh)

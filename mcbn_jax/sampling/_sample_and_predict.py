@@ -4,7 +4,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, limit_for_draws
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
@@ -30,6 +30,7 @@ def sample_and_predict(
     """Algorithm 1 of Teye et al. (2018): `sample_stats`, then `predict`.
 
     For more than one query, call the two yourself and keep the statistics.
+    `max_result_bytes` limits the covariance. Above its default, it also admits more draws.
     """
     stats = sample_stats(
         key,
@@ -40,6 +41,7 @@ def sample_and_predict(
         num_samples=num_samples,
         mesh=mesh,
         memory_budget=memory_budget,
+        max_result_bytes=limit_for_draws(max_result_bytes),
     )
     return predict(
         net,

@@ -11,6 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
+from mcbn_jax._engine.loops import map_tiles
+from mcbn_jax._engine.tiling import MIB
+
+WORKING_BYTES_PER_ROW = 64  # What choosing one row of a subset takes, at most.
+_MAX_WORKING_BYTES = 64 * MIB
 _TRIES = 4  # Random words for each integer. Each is unusable with a chance below rows / 2**32.
 
 
@@ -21,7 +26,8 @@ def subsets(key: PRNGKeyArray, num_rows: int, size: int, count: int) -> Int[Arra
     def draw(t: Int[Array, ""]) -> Int[Array, " size"]:
         return _subset(jax.random.fold_in(key, t), num_rows, size)
 
-    return jax.vmap(draw)(jnp.arange(count))
+    at_once = max(1, _MAX_WORKING_BYTES // (size * WORKING_BYTES_PER_ROW))
+    return map_tiles(jax.vmap(draw), jnp.arange(count), at_once)
 
 
 def _subset(key: PRNGKeyArray, num_rows: int, size: int) -> Int[Array, " size"]:
