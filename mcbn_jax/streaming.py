@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows, check_batches
+from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
@@ -83,12 +83,13 @@ def predict_batches(
     def start(given: Inputs) -> _Pending[PredictionT]:
         batch, num_rows = as_rows(given, "batches")
         size = sizes.next(num_rows)
-        if cov_limit is not None:
-            _check_cov_size(start_piece, batch, size, cov_limit)
-        return _Pending([start_piece(x) for x in _pieces(batch, size)], num_rows)
+        with suspecting_rows(batches, batch):
+            if cov_limit is not None:
+                _check_cov_size(start_piece, batch, size, cov_limit)
+            return _Pending([start_piece(x) for x in _pieces(batch, size)], num_rows)
 
-    batches = tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)
-    return _checked(_one_behind(map(start, batches)), likelihood)
+    source = tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)
+    return _checked(_one_behind(map(start, source)), likelihood)
 
 
 class _Piece(NamedTuple, Generic[PredictionT]):

@@ -1,7 +1,8 @@
 """Reading arrays in their many forms, and pytrees of them as rows."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import is_concrete, shapes
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
+from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._checks.narrowing import host_floats, narrowed
 
 CUT_INTO_BATCHES = (
@@ -107,3 +109,14 @@ def check_batches(batches: object) -> None:
             f"batches must yield batches of rows, and this {type(batches).__name__} does not. "
             f"{CUT_INTO_BATCHES}"
         )
+
+
+@contextmanager
+def suspecting_rows(batches: object, batch: Inputs) -> Iterator[None]:
+    """Adds the remedy to a refusal of a `batch` that may be a single row of `batches`."""
+    try:
+        yield
+    except ModelError as error:
+        if hasattr(batches, "shape") or all(leaf.ndim == 1 for leaf in jax.tree.leaves(batch)):
+            error.add_note(f"Does batches yield single rows? {CUT_INTO_BATCHES}")
+        raise

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, num_bytes, shapes
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows, check_batches
+from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
 from mcbn_jax._checks.limits import (
     MAX_INDEX,
     MAX_RESULT_BYTES,
@@ -142,7 +142,8 @@ def _full_batches(net: Network, params: Params, batches: Iterable[Inputs]) -> It
     for i, given in enumerate(iterator):
         batch, num_rows = as_rows(given, "batches")
         if size is None:
-            check_model(net, params, batch, "batches", num_rows)
+            with suspecting_rows(batches, batch):
+                check_model(net, params, batch, "batches", num_rows)
             size = as_count(num_rows, "The batch size of batches", 2, NO_VARIANCE)
             check_row_axis(net, params, batch)
         if num_rows < size and next(iterator, None) is None:

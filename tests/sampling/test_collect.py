@@ -61,15 +61,15 @@ def test_collect_names_a_bad_row_and_stray_targets():
     ("model", "row"),
     [
         (mcbn.models.MLP(), (2,)),
-        (mcbn.models.MLP(3, (3,)), (3,)),
+        (mcbn.models.MLP(), (3,)),
         (nn.Sequential([nn.Conv(2, (3, 3)), nn.BatchNorm(False)]), (5, 5, 1)),
     ],
-    ids=["two features", "as many outputs as features", "images"],
+    ids=["two features", "three features", "images"],
 )
 def test_rows_are_not_taken_for_batches(model, row, form):
     x = normal(8, *row)
     net, params = mcbn.from_linen(model), randomized(model, x)
-    with pytest.raises(ValueError, match="takes as one row"):
+    with pytest.raises(ValueError, match="Cut the rows into batches"):
         mcbn.collect_stats(net, params, form(x))
     stats = mcbn.collect_stats(net, params, form(x.reshape(2, 4, *row)))
     close(draw(stats, 1), net.batch_stats(params, x[4:]))
