@@ -52,7 +52,8 @@ def collect_stats(
         net: The network.
         params: Its parameters.
         batches: Shuffled batches of training inputs, without targets. A shorter last batch is
-            skipped, and any other change of size is refused.
+            skipped, and any other change of size is refused. An array counts as a stack of batches,
+            [T, M, ...]; for an array of rows use `sample_stats`.
         num_samples: How many batches to take. By default all, but a loader without a length is
             taken for endless, and refused, after 100,000.
         mesh: Devices to spread the draws over. One batch is never split.
