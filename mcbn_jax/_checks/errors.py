@@ -51,10 +51,11 @@ def check_network(net: object) -> None:
 
 
 def missing_row_axis(name: str, rows: Inputs, symptom: str) -> ModelError:
+    each = "batch" if name == "batches" else name  # A loader cannot be indexed.
     return ModelError(
         f"The model cannot take {name} of shape {shapes(rows)} as a batch of rows: {symptom} "
         f"{name} needs a leading row axis and the features that params were made for. For a "
-        f"single row pass {name}[None]; for rows of one feature, {name}[:, None]."
+        f"single row pass {each}[None]; for rows of one feature, {each}[:, None]."
     )
 
 
