@@ -18,7 +18,7 @@ test: $(VENV)/.extra-test
 	XLA_FLAGS= $(PYTEST) -m optimized
 
 # The quick check while you work: no optional framework, and no second process.
-CORE := base checks engine kernel likelihoods sampling test_predictions.py test_release.py
+CORE := base checks engine kernel likelihoods sampling test_centering.py test_predictions.py test_release.py
 test-core: $(VENV)/.extra-test
 	$(PYTEST) -m "not subprocess" $(addprefix tests/,$(CORE))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from mcbn_jax import calibration, conformal, metrics, plot, prior, tau
 from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx
 from mcbn_jax.adapters._check import Report, check
+from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.kernel import predict, sample_outputs, standard_error, summarize
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.network import LayerStats, Network, Stats, from_functions
@@ -51,6 +52,8 @@ __all__ = [
     "predict",
     "predict_batches",
     "prior",
+    "recenter",
+    "running_stats",
     "sample_and_predict",
     "sample_outputs",
     "sample_stats",

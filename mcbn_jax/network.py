@@ -1,5 +1,6 @@
 """The one seam between a model and the rest of the library."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -39,7 +40,7 @@ _ApplyFn: TypeAlias = Callable[[Params, Stats, Inputs], Outputs]
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Network:
-    """A model as MCBN sees it: a pair of pure functions, each for one draw.
+    """A model as MCBN sees it: pure functions, each for one draw.
 
     It holds no arrays, so it is an ordinary argument of a jitted function. One that is built again
     from the same model equals the first, and so compiles nothing, unless the model has changed.
@@ -47,18 +48,25 @@ class Network:
     Attributes:
         batch_stats: `(params, batch) -> Stats`, the statistics of a training-mode pass.
         apply: `(params, stats, x) -> outputs`, the inference pass under those statistics.
+        running_stats: `(params, x) -> Stats`, those of the standard pass, if they are known.
     """
 
     batch_stats: _BatchStatsFn
     apply: _ApplyFn
+    running_stats: _BatchStatsFn | None = None
 
     def __post_init__(self) -> None:
         for name, function in vars(self).items():
-            if not isinstance(function, Watched):
+            if function is not None and not isinstance(function, Watched):
                 object.__setattr__(self, name, Function.of(function))
 
 
-def from_functions(batch_stats: _BatchStatsFn, apply: _ApplyFn) -> Network:
+def from_functions(
+    batch_stats: _BatchStatsFn,
+    apply: _ApplyFn,
+    *,
+    running_stats: _BatchStatsFn | Callable[[Params], Stats] | None = None,
+) -> Network:
     """Makes a `Network` from a model written in plain JAX.
 
     Define the functions once: a new closure is a new network, and compiles again. After changing
@@ -69,6 +77,8 @@ def from_functions(batch_stats: _BatchStatsFn, apply: _ApplyFn) -> Network:
             activations that were normalized by the same batch.
         apply: `(params, stats, x) -> outputs`. It must treat the rows of `x` independently.
             Both functions get a tuple of inputs as one argument.
+        running_stats: `(params, x) -> {name: LayerStats(mean, var)}`, the statistics that the
+            model stored in training, for `mcbn.running_stats`. It may leave out `x`.
 
     Examples:
         >>> def batch_stats(params, batch):
@@ -80,7 +90,26 @@ def from_functions(batch_stats: _BatchStatsFn, apply: _ApplyFn) -> Network:
         >>> net.apply(None, stats, jnp.array([[2.0]])).item()
         1.0
     """
-    for name, function in {"batch_stats": batch_stats, "apply": apply}.items():
-        if not callable(function):
+    functions = {"batch_stats": batch_stats, "apply": apply, "running_stats": running_stats}
+    for name, function in functions.items():
+        if not callable(function) and (function is not None or name != "running_stats"):
             raise TypeError(f"{name} must be a function, but got {type(function).__name__}.")
-    return Network(batch_stats, apply)
+    return Network(batch_stats, apply, None if running_stats is None else _with_rows(running_stats))
+
+
+@dataclass(frozen=True)
+class _IgnoringRows:
+    """A class, since a closure would differ from the next one."""
+
+    function: Callable[[Params], Stats]
+
+    def __call__(self, params: Params, x: Inputs) -> Stats:
+        return self.function(params)
+
+
+def _with_rows(function: Callable[..., Stats]) -> _BatchStatsFn:
+    try:
+        inspect.signature(function).bind("params", "x")
+    except TypeError:
+        return _IgnoringRows(function)
+    return function

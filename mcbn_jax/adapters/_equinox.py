@@ -188,10 +188,17 @@ class _Hook(eqx.nn.BatchNorm):
             y, after = eqx.nn.BatchNorm.__call__(layer, x, _state_of(own), inference=inference)
             return y, LayerStats(*after.get(layer.batch_state_index))
 
+        def running() -> LayerStats:
+            """Equinox's averages start from 0, and inference corrects for that."""
+            counter = state.get(layer.batch_counter)
+            share = jnp.where(counter == 0, 1, 1 - self.momentum**counter)
+            return LayerStats(*(part / share for part in state.get(layer.batch_state_index)))
+
         y, slots = tracing.normalize(
             slots,
             capture=lambda: run([jnp.zeros(slots.calls.shape)] * 2, False),
             replay=lambda stats: run(stats, True)[0],
+            running=running,
         )
         return y, state.set(self.mcbn_slots, slots)
 

@@ -147,6 +147,10 @@ def _batch_norm(
     def replay(stats: LayerStats) -> Array:
         return run(False, *(_Average(jnp.expand_dims(part, reduced)) for part in stats))
 
-    y, slots = tracing.normalize(slots, capture, replay)
+    def running() -> LayerStats:
+        averages = (layer.mean_ema.average, layer.var_ema.average)
+        return LayerStats(*(jnp.squeeze(average, reduced) for average in averages))
+
+    y, slots = tracing.normalize(slots, capture, replay, running)
     hk.set_state(tracing.name, slots)
     return y

@@ -51,9 +51,10 @@ class Tracing:
     """One trace of the model. Hooks report to it, and it says what they are to do.
 
     Attributes:
-        mode: `train` is the model's own training call, which the hooks only watch. `capture` and
-            `replay` are its inference call, in which stochastic layers write their slots or read
-            them.
+        mode: `train` is the model's own training call, which the hooks only watch. The others are
+            its inference call. There a stochastic layer writes the batch's statistics to its slots
+            (`capture`), writes its running statistics to them (`running`), or reads them
+            (`replay`).
         key: For whatever is random.
         reach: How many of the model's flags to set.
         selects: Whether `layers=` includes a path. Those that it leaves out are frozen.
@@ -61,7 +62,7 @@ class Tracing:
         seen: Each layer's reports. A call under `scan` is reported only once.
     """
 
-    mode: Literal["train", "capture", "replay"]
+    mode: Literal["train", "capture", "replay", "running"]
     key: Array
     reach: Reach = Reach.INNER
     selects: Callable[[str], bool] = lambda path: True
@@ -89,10 +90,14 @@ class Tracing:
         slots: Slots,
         capture: Callable[[], tuple[Array, LayerStats]],
         replay: Callable[[LayerStats], Array],
+        running: Callable[[], LayerStats],
     ) -> tuple[Array, Slots]:
-        """One call of a stochastic layer, by whichever of the two functions this trace needs."""
+        """One call of a stochastic layer, by whichever of the functions this trace needs."""
         if self.mode == "replay":
             return replay(slots.read()), slots.advance()
+        if self.mode == "running":
+            stats = running()
+            return replay(stats), slots.write(stats).advance()
         y, stats = capture()
         return y, slots.write(stats).advance()
 

@@ -193,8 +193,11 @@ class _Interceptor:
         if not isinstance(slots, Slots):
             return run(not tracing.stays_live(path, report))
 
+        def stored() -> LayerStats:
+            return LayerStats(*(scope.get_variable(_STATS, name) for name in LayerStats._fields))
+
         def swap(stats: Iterable[Array]) -> LayerStats:
-            held = LayerStats(*(scope.get_variable(_STATS, name) for name in LayerStats._fields))
+            held = stored()
             for name, value in zip(LayerStats._fields, stats, strict=True):
                 scope.put_variable(_STATS, name, value)
             return held
@@ -211,6 +214,6 @@ class _Interceptor:
 
         if not scope.is_mutable_collection(_STATS):
             raise refusal(path, "is under a transform that makes its batch_stats read-only")
-        y, slots = tracing.normalize(slots, capture, replay)
+        y, slots = tracing.normalize(slots, capture, replay, lambda: nn.meta.unbox(stored()))
         scope.put_variable(_STATS, self.names[path], slots)
         return y

@@ -1,4 +1,4 @@
-"""Turns an adapter into a `Network`: capture, and replay."""
+"""Turns an adapter into the functions of a `Network`."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -60,18 +60,8 @@ class Capture(Watched):
 
     def __call__(self, params: Params, batch: Inputs) -> Stats:
         batch = _on_device(batch, "batch")
-        plan = self.model.plan(params, batch)
-        slots = {
-            path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])
-            for path, call in plan.stochastic.items()
-        }
         tracing = Tracing("capture", jax.random.key(0))
-        slots = self.model.source.run(params, batch, tracing, slots).slots
-        return {
-            key_for(path, i): LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
-            for path, count in plan.num_calls.items()
-            for i in range(count)
-        }
+        return _written(self.model, self.model.plan(params, batch), params, batch, tracing)
 
     def __repr__(self) -> str:
         return f"<{type(self.model.source).__name__} capture>"
@@ -105,9 +95,38 @@ class Replay(Watched):
         return f"<{type(self.model.source).__name__} replay>"
 
 
+@dataclass(frozen=True)
+class Running(Watched):
+    """`Network.running_stats`: the inference call, with the layers saying what they use."""
+
+    model: Model
+
+    def __call__(self, params: Params, x: Inputs) -> Stats:
+        x = _on_device(x, "x")
+        tracing = Tracing("running", jax.random.key(0))
+        return _written(self.model, self.model.any_plan(params, x), params, x, tracing)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.model.source).__name__} running statistics>"
+
+
 def network_of(adapter: Adapter) -> Network:
     model = Model.of(adapter)
-    return Network(Capture(model), Replay(model))
+    return Network(Capture(model), Replay(model), Running(model))
+
+
+def _written(model: Model, plan: Plan, params: Params, x: Inputs, tracing: Tracing) -> Stats:
+    """What the stochastic layers write into empty slots."""
+    slots = {
+        path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])
+        for path, call in plan.stochastic.items()
+    }
+    slots = model.source.run(params, x, tracing, slots).slots
+    return {
+        key_for(path, i): LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
+        for path, count in plan.num_calls.items()
+        for i in range(count)
+    }
 
 
 def _on_device(rows: Inputs, name: str) -> Inputs:

@@ -2,9 +2,11 @@
 
     Dense -> dropout -> BN `a` -> tanh -> frozen BN -> shared BN `b` twice -> Dense
 
-`training(batch)` is the framework's own training mode, with the dropout rate at 0.
+`training(batch)` is the framework's own training mode, with the dropout rate at 0, and
+`inference(x)` its inference call. No running statistic has its initial value.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ class Subject(NamedTuple):
     wrap: Callable[..., tuple[Any, Any]]
     training: Callable[[Any], Any]
     state: Callable[[], Any]
+    inference: Callable[[Any], Any] | None = None
 
 
 def _forward(x, first, drop, a, frozen, b, last):
@@ -47,6 +50,7 @@ def linen():
         lambda **options: (mcbn.from_linen(Linen(0.5), **options), params),
         lambda batch: Linen(0.0).apply(params, batch, True, mutable="batch_stats")[0],
         lambda: params,
+        lambda x: Linen(0.5).apply(params, x),
     )
 
 
@@ -65,6 +69,13 @@ class NNX(nnx.Module):
 
 def nnx_():
     model = NNX(0.5)
+    model(3 * X)
+
+    def inference(x):
+        copy = nnx.clone(model)
+        copy.eval()
+        return copy(x)
+
     return Subject(
         lambda **options: mcbn.from_nnx(model, **options),
         lambda batch: NNX(0.0)(batch),
@@ -73,6 +84,7 @@ def nnx_():
             model.drop.deterministic,
             type(model.a) is nnx.BatchNorm,
         ),
+        inference,
     )
 
 
@@ -98,6 +110,7 @@ def haiku():
         lambda **options: (mcbn.from_haiku(transformed, **options), (weights, state)),
         lambda batch: transformed.apply(weights, state, KEY, batch, True, rate=0.0)[0],
         lambda: (weights, state),
+        lambda x: transformed.apply(weights, state, KEY, x, False)[0],
     )
 
 
@@ -127,12 +140,17 @@ def equinox():
 
     model, state = eqx.nn.make_with_state(Model)()
     plain = eqx.tree_at(lambda m: m.drop.p, model, 0.0)
+
+    def call(model, batch, state):
+        one_row = functools.partial(model, key=KEY)
+        return jax.vmap(one_row, (0, None), (0, None), axis_name="batch")(batch, state)
+
+    state = call(plain, 3 * X, state)[1]
     return Subject(
         lambda **options: mcbn.from_equinox(model, state, **options),
-        lambda batch: jax.vmap(
-            lambda x, s: plain(x, s, key=KEY), (0, None), (0, None), axis_name="batch"
-        )(batch, state)[0],
+        lambda batch: call(plain, batch, state)[0],
         lambda: (eqx.filter(model, eqx.is_array), state),
+        lambda x: call(eqx.nn.inference_mode(model), x, state)[0],
     )
 
 
@@ -154,6 +172,7 @@ def keras():
         return keras.Model(x, last(b(h) + b(h * h)))
 
     model = build(0.5)
+    model(3 * X, training=True)
     return Subject(
         lambda **options: mcbn.from_keras(model, **options),
         lambda batch: build(0.0)(batch, training=True),
@@ -161,6 +180,7 @@ def keras():
             [np.array(v) for v in model.variables],
             type(model.get_layer("a")) is layers.BatchNormalization,
         ),
+        model,
     )
 
 

@@ -27,15 +27,20 @@ def _apply(params, stats, x):
     return (x @ params - stats["a"].mean) / jnp.sqrt(stats["a"].var)
 
 
+def _running_stats(params):
+    return {"a": (params[0], params[1] ** 2)}
+
+
 @functools.cache
 def build(name):
     if name != "functions":
         return FRAMEWORKS[name]()
     weights = jnp.asarray(normal(3, 2))
     return type(build("linen"))(
-        lambda: (mcbn.from_functions(_batch_stats, _apply), weights),
+        lambda: (mcbn.from_functions(_batch_stats, _apply, running_stats=_running_stats), weights),
         lambda batch: jax.nn.standardize(batch @ weights, axis=0, epsilon=0),
         lambda: weights,
+        lambda x: (x @ weights - weights[0]) / jnp.abs(weights[1]),
     )
 
 
@@ -67,6 +72,15 @@ def test_a_batch_of_all_rows_has_no_spread(subject):
     prediction = mcbn.predict(net, params, stats, X, mcbn.Gaussian(1.0))
     close(prediction.mean, subject.training(X))
     assert prediction.epistemic_var.max() < 1e-12
+
+
+def test_the_running_statistics_give_the_inference_call(subject):
+    net, params = subject.wrap()
+    standard = mcbn.running_stats(net, params, X[:1])
+    assert jax.tree.map(jnp.shape, standard) == jax.tree.map(
+        jnp.shape, draw(sampled(net, params), slice(1))
+    )
+    close(mcbn.sample_outputs(net, params, standard, X)[0], subject.inference(X))
 
 
 def test_the_tiled_kernel_is_a_loop_over_apply(subject):

@@ -73,5 +73,6 @@ class Hook(keras.layers.BatchNormalization):
             current.slots[path],
             capture=lambda: run([jnp.zeros(shape, dtype)] * 2, True),
             replay=lambda stats: run(stats, False)[0],
+            running=lambda: LayerStats(self.moving_mean.value, self.moving_variance.value),
         )
         return y

@@ -173,7 +173,10 @@ class _Hook(nnx.BatchNorm):
             with temporarily(self, promote_dtype=keep_stats):
                 return call(x, True, mask=mask)
 
-        y, slots = tracing.normalize(_slots_of(self), capture, replay)
+        def running() -> LayerStats:
+            return LayerStats(self.mean[...], self.var[...])
+
+        y, slots = tracing.normalize(_slots_of(self), capture, replay, running)
         for name, value in zip(_SLOTS, slots, strict=True):
             getattr(self, name)[...] = value
         return y

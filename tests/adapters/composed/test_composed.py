@@ -158,6 +158,10 @@ def verify(recipe):
         return
     assert exact, f"{recipe} is off by {error:.2g}, and check passed it."
 
+    standard = mcbn.running_stats(net, params, recipe.batch)
+    inferred = mcbn.sample_outputs(net, params, standard, recipe.batch)[0]
+    assert gap(inferred, model.run(recipe.batch, False)) < TOLERANCE, f"{recipe} infers otherwise."
+
     stochastic = {key.partition("#")[0] for key in report.stochastic}
     listed = [*sorted(stochastic), *report.frozen]
     num_norms = sum(part.norms for part in recipe.parts)

@@ -1,0 +1,117 @@
+"""The model's own statistics, and moving draws onto them. Both are extensions to the paper."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcbn_jax._base.identity import Signature
+from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
+from mcbn_jax._checks.errors import check_network, explained
+from mcbn_jax._checks.inputs import as_float, as_rows
+from mcbn_jax._checks.stats import as_draws, as_stats
+from mcbn_jax.network import LayerStats, Network, Stats
+
+# Batch normalization adds about this to a variance, so a feature that varies less counts as dead.
+_EPSILON = 1e-5
+_ROWS = 2  # Of zeros, on which the model is traced.
+
+
+def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
+    """The statistics that the model stored in training, as a set of one draw.
+
+    Predicting with it is the standard pass: the framework's own inference call.
+
+    Args:
+        net: The network.
+        params: Its parameters.
+        x: Any rows that the model takes, or their `jax.ShapeDtypeStruct`s. No value is read.
+
+    Examples:
+        >>> standard = mcbn.running_stats(net, params, x_test)
+        >>> standard["norm_0"].mean.shape
+        (1, 50)
+    """
+    check_network(net)
+    if net.running_stats is None:
+        raise ValueError(
+            "net does not know its running statistics. Make it with from_functions(batch_stats, "
+            "apply, running_stats=...); if it wraps another network, pass that one's "
+            "`running_stats`."
+        )
+    rows, _ = as_rows(jax.tree.map(_without_values, x), "x")
+    leaves, structure = jax.tree.flatten(rows)
+    shapes = [(_ROWS, *leaf.shape[1:]) for leaf in leaves]
+    dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
+    signature = Signature(structure, tuple(map(jax.ShapeDtypeStruct, shapes, dtypes)))
+    with explained("x", rows):
+        return _running_stats(net, signature, params)
+
+
+def _without_values(leaf: PyTree) -> PyTree:
+    """An array in the place of a `ShapeDtypeStruct`, which takes no memory."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+    return leaf
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _running_stats(net: Network, x: Signature, params: Params) -> Stats:
+    """XLA drops the pass itself, since no result depends on it."""
+    assert net.running_stats is not None
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), x.arguments)
+    stats = as_stats(net.running_stats(params, zeros), "The result of running_stats")
+    return jax.tree.map(lambda leaf: as_float(leaf, "running_stats")[None], stats)
+
+
+def recenter(stats: Stats, center: Stats) -> Stats:
+    """Moves draws onto another average, and keeps their spread relative to each feature's scale.
+
+    Use it when the draws come from other data than the model trained on. With `(m, v)` the average
+    of the draws and `(M, V)` that of `center`, draw t becomes
+
+        mean = M + (mean_t - m) * sqrt((V + ε) / (v + ε))        var = V * (var_t + ε) / (v + ε)
+
+    with ε = 1e-5. It is differentiable in both arguments.
+
+    Args:
+        stats: The draws.
+        center: One draw or several of the same layers, usually from `running_stats`.
+
+    Examples:
+        >>> moved = mcbn.recenter(stats, mcbn.running_stats(net, params, x_test))
+        >>> round(moved["norm_0"].var.mean().item(), 3)  # An untrained model has stored 1.
+        1.0
+    """
+    stats, _ = as_draws(stats)
+    center, _ = as_draws(as_stats(center, "center"))
+    for path in sorted(stats | center):
+        held, wanted = (_features(each, path) for each in (center, stats))
+        if held != wanted:
+            raise ValueError(
+                f"center does not match stats: for one draw of layer {path!r} it holds {held}, and "
+                f"stats hold {wanted}. Take both from one network, as in recenter(stats, "
+                "running_stats(net, params, x))."
+            )
+    return _recenter(stats, center)
+
+
+def _features(stats: Stats, path: str) -> Shape | str:
+    return stats[path].mean.shape[1:] if path in stats else "nothing"
+
+
+@jax.jit
+def _recenter(stats: Stats, center: Stats) -> Stats:
+    def average(layer: LayerStats) -> LayerStats:
+        return LayerStats(layer.mean.mean(0, keepdims=True), layer.var.mean(0, keepdims=True))
+
+    def move(draws: LayerStats, new: LayerStats) -> LayerStats:
+        old = average(draws)
+        stretch = jnp.sqrt((new.var + _EPSILON) / (old.var + _EPSILON))
+        return LayerStats(
+            mean=new.mean + (draws.mean - old.mean) * stretch,
+            var=new.var * (draws.var + _EPSILON) / (old.var + _EPSILON),
+        )
+
+    return {path: move(layer, average(center[path])) for path, layer in stats.items()}
