@@ -1,0 +1,1 @@
+"""Builds the image files of the data folder from their public sources."""
