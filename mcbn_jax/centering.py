@@ -9,7 +9,7 @@ import numpy as np
 from mcbn_jax._base.identity import Signature
 from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import check_network, explained
-from mcbn_jax._checks.inputs import as_float, as_rows
+from mcbn_jax._checks.inputs import as_float, as_unread_rows
 from mcbn_jax._checks.stats import as_draws, as_stats
 from mcbn_jax.network import LayerStats, Network, Stats
 
@@ -40,7 +40,7 @@ def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
             "apply, running_stats=...); if it wraps another network, pass that one's "
             "`running_stats`."
         )
-    rows, _ = as_rows(jax.tree.map(_without_values, x), "x")
+    rows, _ = as_unread_rows(jax.tree.map(_without_values, x), "x")
     leaves, structure = jax.tree.flatten(rows)
     shapes = [(_ROWS, *leaf.shape[1:]) for leaf in leaves]
     dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]

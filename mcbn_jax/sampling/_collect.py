@@ -30,6 +30,7 @@ from mcbn_jax.sampling._batch_stats import (
     not_finite,
     stats_of_batches,
 )
+from mcbn_jax.sampling._disagreement import Batches, warn_of_disagreement
 from mcbn_jax.sampling._row_axis import check_row_axis
 
 # Draws are joined in blocks as they come, since a small array takes more memory than its values.
@@ -47,6 +48,8 @@ def collect_stats(
     max_result_bytes: int = MAX_RESULT_BYTES,
 ) -> Stats:
     """The statistics of the batches that a data loader yields, one draw for each.
+
+    An eager call warns as `sample_stats` does, and also of a loader that seems to be sorted.
 
     Args:
         net: The network.
@@ -87,6 +90,7 @@ def collect_stats(
             batch, row = np.argwhere(~np.asarray(drawn.finite_rows))[0]
             raise not_finite(f"Row {row} of batch {count + batch} in batches")
         parts.append(drawn.stats)
+        last_batch = group[-1]
         count += len(group)
         _check_size(drawn.stats, max(count, expected or 0), limit)
         if expected is None and count > MAX_UNCOUNTED_BATCHES:
@@ -104,6 +108,7 @@ def collect_stats(
         )
     stats = joined(blocks + parts, count)
     check_finite(stats)
+    warn_of_disagreement(net, params, last_batch, stats, Batches(length(last_batch), num_rows=None))
     return stats
 
 

@@ -27,6 +27,7 @@ from mcbn_jax.sampling._batch_stats import (
     not_finite,
     stats_of_batches,
 )
+from mcbn_jax.sampling._disagreement import Batches, warn_of_disagreement
 from mcbn_jax.sampling._subsets import WORKING_BYTES_PER_ROW, subsets
 
 _MAX_TRACED_MAP_BYTES = 64 * MIB
@@ -51,6 +52,9 @@ def sample_stats(
 
     Each `B_t` is a uniform subset of the rows, and depends only on `key` and t. The cost follows
     `num_samples * batch_size`, not the number of rows. The result is differentiable in `params`.
+
+    An eager call warns if the draws disagree with the model's running statistics by more than
+    chance, as they do for other data than it trained on. See `recenter`.
 
     Args:
         key: A random key.
@@ -115,6 +119,7 @@ def sample_stats(
         if spoiled.size:
             raise not_finite(f"Row {spoiled.min()} of data")
     check_finite(drawn.stats)
+    warn_of_disagreement(net, params, data, drawn.stats, Batches(batch_size, num_rows))
     return drawn.stats
 
 
