@@ -2,7 +2,7 @@
 
 import abc
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -29,6 +29,13 @@ class StateEntry(NamedTuple):
     path: str
     name: str
     value: PyTree
+
+
+class OwnTraining(NamedTuple):
+    """The outputs of a training call that ran outside JAX, and the parts of it that were off."""
+
+    outputs: Outputs
+    left_out: tuple[str, ...]
 
 
 class Remedies(NamedTuple):
@@ -100,6 +107,12 @@ class Adapter(abc.ABC):
 
         The leaves of `params` are not arrays here.
         """
+
+    def own_training(
+        self, params: Params, batch: Inputs, stochastic: Collection[str]
+    ) -> OwnTraining | None:
+        """For `check`, the training call of a framework that JAX cannot trace. Others use `run`."""
+        return None
 
     def selects(self, path: str) -> bool:
         if self._layers is None:

@@ -43,6 +43,10 @@ def training_reference(model: Model, params: Params, batch: Inputs) -> Reference
         cause = f"the training call cannot be made to freeze {', '.join(plan.unhooked_live)}"
         return Reference({}, (f"the outputs, since {cause}",))
 
+    own = adapter.own_training(params, batch, plan.stochastic)
+    if own is not None:
+        return Reference(by_path(own.outputs), own.left_out)
+
     def training_call(key: Array, params: Params, batch: Inputs) -> Outputs:
         tracing = Tracing("train", key, plan.reach, adapter.selects)
         return adapter.run(params, batch, tracing, {}).outputs
