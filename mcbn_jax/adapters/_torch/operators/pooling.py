@@ -1,0 +1,196 @@
+"""Max and average pooling over the last one to three axes, with fixed or adaptive windows."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from mcbn_jax.adapters._torch.operators.registry import Ints, along, for_each_axis, implements
+
+
+class _Windows(NamedTuple):
+    """The windows that slide along an axis of `length` entries."""
+
+    length: int
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+    ceil_mode: bool
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Negative in the padding. `ceil_mode` adds a window, unless it starts past the input."""
+        room = self.length + 2 * self.padding - self.span
+        num_steps = math.ceil(room / self.stride) if self.ceil_mode else room // self.stride
+        starts = np.arange(num_steps + 1) * self.stride - self.padding
+        return starts[:-1] if self.ceil_mode and starts[-1] >= self.length else starts
+
+    @property
+    def edges(self) -> tuple[int, int]:
+        """The padding that gives just these windows."""
+        return self.padding, max(0, int(self.starts[-1]) + self.span - self.length)
+
+    def num_entries(self, with_padding: bool) -> np.ndarray:
+        """What `ceil_mode` adds beyond the padding never counts."""
+        margin = self.padding if with_padding else 0
+        ends = np.minimum(self.starts + self.size, self.length + margin)
+        return ends - np.maximum(self.starts, -margin)
+
+    def positions(self) -> np.ndarray:
+        """[windows, size]. A place in the padding is moved to the window's nearest real entry."""
+        places = self.starts[:, None] + self.dilation * np.arange(self.size)
+        first = np.where(places >= 0, places, self.length).min(1, keepdims=True)
+        last = np.where(places < self.length, places, 0).max(1, keepdims=True)
+        return np.clip(places, first, last)
+
+
+def _windows(
+    lengths: Ints, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> list[_Windows]:
+    options = (size, stride or size, padding, dilation)
+    sizes, strides, paddings, dilations = (for_each_axis(each, len(lengths)) for each in options)
+    return [
+        _Windows(length, sizes[axis], strides[axis], paddings[axis], dilations[axis], ceil_mode)
+        for axis, length in enumerate(lengths)
+    ]
+
+
+def _slide(x: Array, windows: list[_Windows], is_max: bool) -> Array:
+    """The maximum or the sum of each window."""
+    windows = [_Windows(length, 1, 1, 0, 1, False) for length in x.shape[: -len(windows)]] + windows
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    lowest = -np.inf if is_float else jnp.iinfo(x.dtype).min
+    return jax.lax.reduce_window(
+        x,
+        np.array(lowest if is_max else 0, x.dtype),
+        jax.lax.max if is_max else jax.lax.add,
+        window_dimensions=[each.size for each in windows],
+        window_strides=[each.stride for each in windows],
+        padding=[each.edges for each in windows],
+        window_dilation=[each.dilation for each in windows],
+    )
+
+
+def max_pool(
+    num_axes: int,
+    x: Array,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> Array:
+    windows = _windows(x.shape[-num_axes:], kernel_size, stride, padding, dilation, ceil_mode)
+    if all(each.dilation == 1 for each in windows):
+        return _slide(x, windows, is_max=True)
+    # JAX has no gradient for dilated windows.
+    return _max_and_index(x, [each.positions() for each in windows])[0]
+
+
+def max_pool_with_indices(
+    num_axes: int,
+    x: Array,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:
+    windows = _windows(x.shape[-num_axes:], kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_and_index(x, [each.positions() for each in windows])
+
+
+def average_pool(
+    num_axes: int,
+    x: Array,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    windows = _windows(x.shape[-num_axes:], kernel_size, stride, padding, (1,), ceil_mode)
+    sums = _slide(x, windows, is_max=False)
+    if divisor_override:
+        return sums / divisor_override
+    counts = [each.num_entries(with_padding=count_include_pad) for each in windows]
+    divisors = jnp.asarray(functools.reduce(np.multiply.outer, counts), x.dtype)
+    return sums / jax.lax.broadcast_to_rank(divisors, x.ndim)
+
+
+def _adaptive_bounds(length: int, num_windows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each window starts and ends. They overlap if their number does not divide `length`."""
+    cuts = np.arange(num_windows + 1) * length
+    return cuts[:-1] // num_windows, (cuts[1:] + num_windows - 1) // num_windows
+
+
+def _adaptive_positions(length: int, num_windows: int) -> np.ndarray:
+    """[windows, size]. A shorter window repeats its last entry."""
+    starts, ends = _adaptive_bounds(length, num_windows)
+    return np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+
+
+def adaptive_average_pool(num_axes: int, x: Array, output_size: Ints) -> Array:
+    sizes = for_each_axis(output_size, num_axes)
+    first_axis = x.ndim - num_axes
+    if set(sizes) == {1}:
+        return x.mean(tuple(range(first_axis, x.ndim)), keepdims=True)
+    for axis, num_windows in enumerate(sizes, first_axis):
+        x = _adaptive_average(x, axis, num_windows)
+    return x
+
+
+def _adaptive_average(x: Array, axis: int, num_windows: int) -> Array:
+    length = x.shape[axis]
+    if length % num_windows == 0:
+        split = (*x.shape[:axis], num_windows, length // num_windows, *x.shape[axis + 1 :])
+        return x.reshape(split).mean(axis + 1)
+    starts, ends = _adaptive_bounds(length, num_windows)
+    sums = [
+        jax.lax.slice_in_dim(x, start, end, axis=axis).sum(axis)
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+    ]
+    return jnp.stack(sums, axis) / along(jnp.asarray(ends - starts, x.dtype), axis, x.ndim)
+
+
+def adaptive_max_pool(num_axes: int, x: Array, output_size: Ints) -> tuple[Array, Array]:
+    sizes = for_each_axis(output_size, num_axes)
+    return _max_and_index(x, list(map(_adaptive_positions, x.shape[-num_axes:], sizes)))
+
+
+def _max_and_index(x: Array, positions: list[np.ndarray]) -> tuple[Array, Array]:
+    """Each window's maximum, and its index into the flattened pooled axes.
+
+    Args:
+        x: The input.
+        positions: For each pooled axis, the entries of each window, as [windows, size].
+    """
+    leading, lengths = x.shape[: -len(positions)], x.shape[-len(positions) :]
+    index = jnp.broadcast_to(jnp.arange(math.prod(lengths)).reshape(lengths), x.shape)
+    # The last axis goes first, so that of equal entries the earliest wins, as in PyTorch.
+    for axis, places in reversed(list(enumerate(positions, len(leading)))):
+        values, indices = (jnp.take(each, places, axis, mode="clip") for each in (x, index))
+        best = jnp.argmax(values, axis + 1, keepdims=True)
+        x = values.max(axis + 1)
+        index = jnp.take_along_axis(indices, best, axis + 1).squeeze(axis + 1)
+    return x, index
+
+
+for _n in (1, 2, 3):
+    implements(f"max_pool{_n}d")(functools.partial(max_pool, _n))
+    implements(f"max_pool{_n}d_with_indices")(functools.partial(max_pool_with_indices, _n))
+    implements(f"adaptive_max_pool{_n}d")(functools.partial(adaptive_max_pool, _n))
+    implements(f"avg_pool{_n}d", promotes=True)(functools.partial(average_pool, _n))
+    implements(f"adaptive_avg_pool{_n}d", promotes=True)(
+        functools.partial(adaptive_average_pool, _n)
+    )
