@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mcbn_jax import calibration, conformal, metrics, plot, prior, tau
-from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx
+from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx, from_torch
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.kernel import predict, sample_outputs, standard_error, summarize
@@ -46,6 +46,7 @@ __all__ = [
     "from_keras",
     "from_linen",
     "from_nnx",
+    "from_torch",
     "load",
     "metrics",
     "plot",

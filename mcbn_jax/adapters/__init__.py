@@ -4,13 +4,14 @@ Every adapter keeps one contract: `apply(params, batch_stats(params, b), b)` is 
 training-mode output on `b` with dropout off, and the user's model is left as it was.
 """
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
 
-from mcbn_jax._base.types import Outputs, Params
+from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.extras import require
 from mcbn_jax.adapters._base import Kwargs, Layers
 from mcbn_jax.adapters._network import network_of
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import flax.linen as nn
     import haiku as hk
     import keras
+    import torch
     from flax import nnx
 
 
@@ -131,3 +133,33 @@ def from_keras(model: "keras.Layer", *, layers: Layers = None) -> tuple[Network,
 
     adapter = Keras(model, layers)
     return network_of(adapter), adapter.params()
+
+
+def from_torch(
+    module: "torch.nn.Module",
+    example: Inputs,
+    *,
+    layers: Layers = None,
+    output: str | int | None = None,
+) -> tuple[Network, Params]:
+    """Makes `(net, params)` from a PyTorch module. The network runs in JAX, on any number of rows.
+
+    `params` is a dict of copies of the floating-point parameters and buffers, under PyTorch's
+    names. Frozen layers follow the rule of `from_nnx`. Needs the `torch` extra.
+
+    Args:
+        module: The module, in either mode and on any device. It is left as it was.
+        example: Some rows in the module's own layout, of which only the shapes and dtypes are used.
+            A tuple is passed as several arguments, and a dict as keywords.
+        layers: As in `from_linen`. A prefix may be written with dots, as `"layer4.1"`.
+        output: The key or the position of the one output to keep, such as `"logits"` for a Hugging
+            Face model. By default, all are kept.
+    """
+    require("torch", "torch")
+    from mcbn_jax.adapters._torch import Torch, snapshot
+
+    adapter = Torch(module, example, output, layers)
+    net = network_of(adapter)
+    if not adapter.has_running_stats:
+        net = dataclasses.replace(net, running_stats=None)
+    return net, snapshot(module)

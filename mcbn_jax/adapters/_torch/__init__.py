@@ -1,0 +1,143 @@
+"""PyTorch: the module's inference call is exported once, and then interpreted in JAX.
+
+Its training call is never translated. It is watched in PyTorch, to see which layers use batch
+statistics and on what, and it is run there for `check`.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+import torch
+from jaxtyping import Array
+
+from mcbn_jax._base.types import Inputs, Outputs, Params
+from mcbn_jax._checks.errors import ModelError
+from mcbn_jax.adapters._base import Adapter, Layers, OwnTraining, Ran, Remedies, StateEntry
+from mcbn_jax.adapters._hooks import Tracing
+from mcbn_jax.adapters._slots import Slots
+from mcbn_jax.adapters._torch.export import NUM_ROWS, export
+from mcbn_jax.adapters._torch.graph import Graph
+from mcbn_jax.adapters._torch.hook import Hook, layer_call, on_own_statistics
+from mcbn_jax.adapters._torch.interface import Interface
+from mcbn_jax.adapters._torch.randomness import host_state, undisturbed
+from mcbn_jax.adapters._torch.reference import eager_training
+from mcbn_jax.adapters._torch.skeleton import Skeleton, path_of, weights
+from mcbn_jax.adapters._torch.tensors import jax_dtype, to_numpy
+from mcbn_jax.adapters._torch.translate import RandomOperator, translate
+from mcbn_jax.adapters._torch.watching import Watched, watch
+
+
+def snapshot(module: torch.nn.Module) -> dict[str, Array]:
+    return {name: jnp.asarray(to_numpy(weight)) for name, weight in weights(module).items()}
+
+
+class Torch(Adapter):
+    remedies = Remedies(
+        dropout="Have it follow `self.training`, as in F.dropout(x, p, self.training)",
+        training="Pass `self.training` to F.batch_norm",
+    )
+
+    def __init__(
+        self, module: torch.nn.Module, example: Inputs, output: str | int | None, layers: Layers
+    ) -> None:
+        super().__init__(None, _with_slashes(layers))
+        with undisturbed():
+            self._skeleton = Skeleton(module)
+        self._interface = Interface.of(module, example, output)
+        originals = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        watched = watch(self._skeleton, self._interface, NUM_ROWS, self.selects, originals)
+        self._watched = {NUM_ROWS: watched}
+        self._graph = self._inference_graph()
+        self._try_operators()
+        self.key = (*self.key, self._graph.digest(), self._interface, watched)
+
+    @property
+    def has_running_stats(self) -> bool:
+        layers = [each for each in self._graph.normalizations if each.path is not None]
+        return all(layer.running_mean is not None for layer in layers)
+
+    def state(self, params: Params) -> Iterator[StateEntry]:
+        layers = self._graph.normalizations
+        hooked = jax.tree.leaves([(layer.running_mean, layer.running_var) for layer in layers])
+        hooked_names = {self._graph.weights.get(value) for value in hooked}
+        for name in self._skeleton.buffers:
+            if name not in hooked_names:
+                owner, _, last = name.rpartition(".")
+                yield StateEntry(path_of(owner), last, params[name])
+
+    def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
+        self._check_params(params)
+        inputs = self._interface.arrays(x)
+        num_rows = len(inputs[0])
+        if tracing.training:
+            return Ran(self._report_training(params, num_rows, tracing), {})
+        hook = Hook(tracing, slots)
+        if num_rows:
+            return Ran(self._graph.run(params, inputs, hook), hook.slots)
+        # With no rows, a shape such as (0, -1) would be ambiguous.
+        one_row = [jnp.zeros((1, *array.shape[1:]), array.dtype) for array in inputs]
+        outputs = self._graph.run(params, one_row, hook)
+        return Ran(jax.tree.map(lambda leaf: leaf[:0] if leaf.ndim else leaf, outputs), hook.slots)
+
+    def own_training(
+        self, params: Params, batch: Inputs, stochastic: Collection[str]
+    ) -> OwnTraining:
+        inputs = self._interface.arrays(batch)
+        return eager_training(
+            self._skeleton, self._interface, params, inputs, self.selects, stochastic
+        )
+
+    def _inference_graph(self) -> Graph:
+        def trace() -> Graph:
+            return translate(export(self._skeleton.with_zeros(), self._interface))
+
+        with undisturbed():
+            before = host_state()
+            try:
+                graph = trace()
+            except RandomOperator as operator:
+                raise ModelError(f"{self.still_random()} The draw is {operator}.") from None
+            # A draw from Python or NumPy would stay in the graph as a constant.
+            if host_state() != before and trace().digest() != graph.digest():
+                raise self.still_random()
+        return graph
+
+    def _try_operators(self) -> None:
+        """Traces the graph, so that an option that is not covered is refused at once."""
+
+        def run() -> Outputs:
+            params = {name: jnp.zeros(shape) for name, shape in self._skeleton.shapes.items()}
+            types = zip(self._interface.row_shapes, self._interface.dtypes, strict=True)
+            inputs = [jnp.zeros((NUM_ROWS, *shape), jax_dtype(dtype)) for shape, dtype in types]
+            return self._graph.run(params, inputs, on_own_statistics)
+
+        jax.eval_shape(run)
+
+    def _report_training(self, params: Params, num_rows: int, tracing: Tracing) -> list[Array]:
+        """Traces an outline of the training call: its layers' calls, and its use of the buffers."""
+        if num_rows not in self._watched:
+            self._watched[num_rows] = watch(self._skeleton, self._interface, num_rows, self.selects)
+        watched: Watched = self._watched[num_rows]
+        for call in watched.calls:
+            x = jnp.zeros(call.shape, jax_dtype(call.dtype))
+            tracing.note(call.path, layer_call(x, call.live), x)
+        read = {name: params[name].sum() for name in watched.buffers_read}
+        return [read.get(name, params[name]) for name in watched.buffers_behind_outputs]
+
+    def _check_params(self, params: Params) -> None:
+        for name, shape in self._skeleton.shapes.items():
+            found = params.get(name) if isinstance(params, Mapping) else None
+            if getattr(found, "shape", None) != shape:
+                raise ModelError(
+                    f"params has no array {name!r} of shape {shape}. Pass the dict that "
+                    "from_torch returned with this network."
+                )
+
+
+def _with_slashes(layers: Layers) -> Layers:
+    """Prefixes may be written as PyTorch writes names, with dots."""
+    if layers is None or callable(layers):
+        return layers
+    prefixes = [layers] if isinstance(layers, str) else layers
+    return [path_of(prefix) if isinstance(prefix, str) else prefix for prefix in prefixes]

@@ -1,0 +1,172 @@
+"""A module's inference call as a list of steps, and running it in JAX."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from mcbn_jax._base.types import Outputs, PyTree, Shape
+from mcbn_jax._checks.errors import ModelError
+from mcbn_jax.adapters._hooks import stats_dtype
+from mcbn_jax.adapters._torch.operators import OPERATORS, NotCovered
+
+BATCH_NORM = "batch_norm"
+"""The one operator that is left to the adapter. Its arguments are a `Normalization`."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """Stands for an input, a weight, a constant or a step's result, by its number."""
+
+    number: int
+
+
+class Normalization(NamedTuple):
+    """One call of a batch normalization.
+
+    Attributes:
+        path: The layer's. It is None if `x` does not come from the rows, as when a convolution
+            standardizes its weights.
+        live: Whether it asks for batch statistics even in inference.
+    """
+
+    path: str | None
+    live: bool
+    x: Array
+    weight: Array | None
+    bias: Array | None
+    running_mean: Array | None
+    running_var: Array | None
+    eps: float
+
+
+class Result(NamedTuple):
+    """The type that PyTorch gives one result of a step, for the rows that it was exported with."""
+
+    shape: Shape
+    dtype: np.dtype
+
+
+class Step(NamedTuple):
+    """One call of an operator.
+
+    Attributes:
+        operator: A key of `OPERATORS`, or `BATCH_NORM`.
+        args: Its arguments, with a `Value` in the place of each array.
+        kwargs: Likewise, its keywords.
+        target: Where its result goes.
+        results: The types of the arrays that it returns. A step that computes a size has none.
+        caller: The name of the module that calls it, for messages.
+    """
+
+    operator: str
+    args: PyTree
+    kwargs: dict[str, PyTree]
+    target: Value
+    results: tuple[Result, ...]
+    caller: str
+
+
+class Graph(NamedTuple):
+    """The inference call, for any number of rows.
+
+    Attributes:
+        inputs: One for each array of the rows.
+        weights: The name in `params` of each weight that it reads.
+        constants: The other tensors that it reads, such as integer buffers.
+        steps: In order.
+        outputs: The module's outputs, with a `Value` in the place of each array.
+        num_rows: The number of rows that the steps' `results` are for.
+    """
+
+    inputs: tuple[Value, ...]
+    weights: dict[Value, str]
+    constants: dict[Value, np.ndarray]
+    steps: tuple[Step, ...]
+    outputs: Outputs
+    num_rows: int
+
+    @property
+    def normalizations(self) -> list[Normalization]:
+        return [step.args for step in self.steps if step.operator == BATCH_NORM]
+
+    def digest(self) -> str:
+        """Equal for graphs that compute the same from their weights."""
+        types = {value: (each.shape, each.dtype) for value, each in self.constants.items()}
+        digest = hashlib.sha256(repr(self._replace(constants={})).encode() + repr(types).encode())
+        for constant in self.constants.values():
+            digest.update(constant.tobytes())
+        return digest.hexdigest()
+
+    def run(
+        self,
+        params: Mapping[str, Array],
+        inputs: Sequence[Array],
+        normalize: Callable[[Normalization], Array],
+    ) -> Outputs:
+        values: dict[Value, PyTree] = dict(zip(self.inputs, inputs, strict=True))
+        values |= {value: jnp.asarray(params[name]) for value, name in self.weights.items()}
+        values |= {value: jnp.asarray(constant) for value, constant in self.constants.items()}
+
+        def read(tree: PyTree) -> PyTree:
+            return jax.tree.map(lambda leaf: values[leaf] if type(leaf) is Value else leaf, tree)
+
+        for step in self.steps:
+            if step.operator == BATCH_NORM:
+                values[step.target] = (normalize(read(step.args)),)
+                continue
+            result = _compute(step, read(step.args), read(step.kwargs))
+            if len(inputs[0]) == self.num_rows:
+                _check_shapes(step, result)
+            values[step.target] = result
+        return read(self.outputs)
+
+
+def not_covered(what: Sequence[str]) -> ModelError:
+    return ModelError(
+        f"from_torch does not cover {'; '.join(what)}. Write that part of the module with other "
+        "operators, or port the model and use another adapter."
+    )
+
+
+def describe(operator: str, caller: str) -> str:
+    place = f"module {caller!r}" if caller else "the module's own forward"
+    return f"the operator `{operator}`, in {place}"
+
+
+def _compute(step: Step, args: PyTree, kwargs: dict[str, PyTree]) -> PyTree:
+    operator = OPERATORS[step.operator]
+    if operator.promotes:
+        args, kwargs = _promoted((args, kwargs), step.results[0].dtype)
+    try:
+        result = operator.function(*args, **kwargs)
+    except NotCovered as option:
+        raise not_covered([f"{describe(step.operator, step.caller)}, with {option}"]) from None
+    except Exception as error:  # PyTorch took these arguments, so the inputs are not to blame.
+        cause = f"with these arguments ({type(error).__name__}: {error})"
+        raise not_covered([f"{describe(step.operator, step.caller)}, {cause}"]) from error
+    if not step.results:
+        return result
+    arrays, structure = jax.tree.flatten(result)
+    cast = [array.astype(each.dtype) for array, each in zip(arrays, step.results, strict=True)]
+    return jax.tree.unflatten(structure, cast)
+
+
+def _promoted(tree: PyTree, dtype: np.dtype) -> PyTree:
+    if jnp.issubdtype(dtype, jnp.floating):
+        dtype = stats_dtype(dtype)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if hasattr(leaf, "astype") else leaf, tree)
+
+
+def _check_shapes(step: Step, result: PyTree) -> None:
+    """A shape other than PyTorch's shows an option that the operator reads differently."""
+    wanted = [each.shape for each in step.results]
+    found = [array.shape for array in jax.tree.leaves(result)] if wanted else []
+    if found != wanted:
+        cause = f"with arguments for which it gives the shapes {found} in place of {wanted}"
+        raise not_covered([f"{describe(step.operator, step.caller)}, {cause}"])

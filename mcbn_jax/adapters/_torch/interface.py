@@ -1,0 +1,122 @@
+"""How a module is called: the rows that it takes, and the form in which it returns its outputs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jaxtyping import Array
+
+from mcbn_jax._base.types import Inputs, Outputs, Shape
+from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax.adapters._hooks import arguments
+from mcbn_jax.adapters._torch.tensors import jax_dtype, torch_dtype
+
+
+class Interface(NamedTuple):
+    """What the example showed of the inputs, and which outputs the user wants.
+
+    Attributes:
+        structure: How the input arrays are nested.
+        row_shapes: The shape of one row of each.
+        dtypes: The dtype in which the module takes each.
+        output: The key or the position of the only output to return, if any.
+    """
+
+    structure: jax.tree_util.PyTreeDef
+    row_shapes: tuple[Shape, ...]
+    dtypes: tuple[torch.dtype, ...]
+    output: str | int | None
+
+    @classmethod
+    def of(cls, module: torch.nn.Module, example: Inputs, output: str | int | None) -> Self:
+        if not isinstance(output, str | int | None):
+            raise TypeError(
+                f"output must be a key such as 'logits', or a position, but got {output!r}."
+            )
+        if isinstance(example, Mapping):
+            example = dict(example)
+        rows, _ = as_rows(example, "example")
+        arrays, structure = jax.tree.flatten(rows)
+        given = structure.flatten_up_to(example)
+        dtypes = [_input_dtype(module, *pair) for pair in zip(given, arrays, strict=True)]
+        return cls(structure, tuple(array.shape[1:] for array in arrays), tuple(dtypes), output)
+
+    def zeros(self, num_rows: int) -> tuple[torch.Tensor, ...]:
+        pairs = zip(self.row_shapes, self.dtypes, strict=True)
+        return tuple(torch.zeros((num_rows, *shape), dtype=dtype) for shape, dtype in pairs)
+
+    def arrays(self, x: Inputs) -> list[Array]:
+        """The arrays of `x` in the module's dtypes. It refuses rows unlike the example's."""
+        arrays, structure = jax.tree.flatten(x)
+        if structure != self.structure:
+            raise ModelError(
+                f"The inputs are nested as {structure}, but the example of from_torch as "
+                f"{self.structure}. Pass them alike, and without targets."
+            )
+        each = zip(arrays, self.row_shapes, self.dtypes, strict=True)
+        return [_like_the_example(array, shape, jax_dtype(dtype)) for array, shape, dtype in each]
+
+    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Outputs:
+        """Calls the module, and returns its outputs as a pytree of tensors."""
+        x = jax.tree.unflatten(self.structure, tensors)
+        outputs = _plain(module(**x) if isinstance(x, dict) else module(*arguments(x)))
+        return outputs if self.output is None else _chosen(outputs, self.output)
+
+
+def _input_dtype(module: torch.nn.Module, given: object, array: np.ndarray) -> torch.dtype:
+    """A tensor's own. An array of floats, such as NumPy's float64, takes that of the weights."""
+    if isinstance(given, torch.Tensor):
+        return given.dtype
+    floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return next(floats, torch.float32)
+    return torch_dtype(array.dtype)
+
+
+def _like_the_example(array: Array, row_shape: Shape, dtype: np.dtype) -> Array:
+    if array.ndim != 1 + len(row_shape):
+        # The caller explains this as a missing row axis.
+        raise ValueError(f"The example's rows have shape {row_shape}, not {array.shape[1:]}.")
+    if array.shape[1:] != row_shape:
+        raise ModelError(
+            f"The rows have shape {array.shape[1:]}, but those of the example had {row_shape}, and "
+            "the network is for that shape alone. Keep PyTorch's layout, with the channels first. "
+            "For another size, call from_torch with an example of it."
+        )
+    if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
+        raise ModelError(
+            f"An input is {array.dtype}, where the example had {dtype}. Cast it to that dtype."
+        )
+    return array.astype(dtype)
+
+
+def _plain(outputs: object) -> Outputs:
+    """With a dict in the place of every mapping and dataclass, and without its None entries."""
+    if dataclasses.is_dataclass(outputs) and not isinstance(outputs, Mapping):
+        outputs = {each.name: getattr(outputs, each.name) for each in dataclasses.fields(outputs)}
+    if isinstance(outputs, Mapping):
+        return {key: _plain(value) for key, value in outputs.items() if value is not None}
+    if isinstance(outputs, list | tuple):
+        parts = [_plain(part) for part in outputs]
+        if hasattr(outputs, "_make"):  # A named tuple.
+            return outputs._make(parts)
+        return parts if isinstance(outputs, list) else tuple(parts)
+    return outputs
+
+
+def _chosen(outputs: Outputs, output: str | int) -> Outputs:
+    if isinstance(output, str) and hasattr(outputs, "_asdict"):
+        outputs = outputs._asdict()
+    if isinstance(outputs, dict):
+        choices = list(outputs)
+    else:
+        choices = list(range(len(outputs))) if isinstance(outputs, list | tuple) else []
+    if output not in choices:
+        remedy = f"Choose among {choices}" if choices else "It returns only one, so leave it out"
+        raise ModelError(f"output={output!r} is none of the module's outputs. {remedy}.")
+    return outputs[output]

@@ -1,0 +1,109 @@
+"""A private copy of a module that holds no weights, from which working copies are made."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from mcbn_jax._checks.errors import ModelError
+
+
+def path_of(name: str) -> str:
+    return name.replace(".", "/")
+
+
+def layer_path(running_mean: str | None, caller: str) -> str:
+    """The path of a batch normalization: that of the module that holds its running statistics.
+
+    Args:
+        running_mean: The name of its running mean, if that is a buffer or a parameter. One that is
+            not called `running_mean` stays in the path, since a module may hold several.
+        caller: The name of the module that calls it, which serves otherwise.
+    """
+    name = caller if running_mean is None else running_mean.removesuffix(".running_mean")
+    return path_of(name) or "running_mean"
+
+
+def _tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+def weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The floating-point parameters and buffers. One that is tied comes under its first name."""
+    by_identity: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in _tensors(module):
+        if tensor.is_floating_point():
+            by_identity.setdefault(id(tensor), (name, tensor))
+    return dict(by_identity.values())
+
+
+class Skeleton:
+    """The module's structure and modes. Its weights are on the `meta` device: shapes alone."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        _check_module(module)
+        try:
+            self._module = _copy(module, lambda _, old: torch.empty_like(old, device="meta"))
+        except Exception as error:
+            raise ModelError(
+                f"from_torch works on a copy of the module, but copy.deepcopy raised {error!r}. "
+                "Remove what cannot be copied, such as a lock or an open file."
+            ) from error
+        self.name = type(module).__name__
+        self.shapes = {name: tuple(each.shape) for name, each in weights(self._module).items()}
+        self.buffers = [name for name, _ in self._module.named_buffers() if name in self.shapes]
+
+    def filled(self, value: Callable[[str, torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+        """A copy, with `value(name, placeholder)` for each weight."""
+        return _copy(self._module, value)
+
+    def with_zeros(self) -> torch.nn.Module:
+        return self.filled(lambda _, old: torch.zeros(old.shape, dtype=old.dtype))
+
+
+def set_training_mode(module: torch.nn.Module) -> None:
+    """If some layers are in training mode, the others are frozen. If none is, none is frozen."""
+    layers = [each for each in module.modules() if isinstance(each, _BatchNorm)]
+    if not any(each.training for each in layers or module.modules()):
+        module.train()
+        for layer in layers:
+            layer.training = True
+    for layer in layers:
+        layer.momentum = 0.1  # No output depends on it, and None would read a counter's value.
+
+
+def _check_module(module: object) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, but got {type(module).__name__}.")
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise TypeError(
+            "module is TorchScript, or has a part that is, which torch.export cannot read. Pass "
+            "the Python module that it was made from."
+        )
+    for name, tensor in _tensors(module):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ModelError(
+                f"The module's {name!r} has no values yet. Load its weights, or call it once if it "
+                "is lazy."
+            )
+
+
+def _copy(
+    module: torch.nn.Module, value: Callable[[str, torch.Tensor], torch.Tensor]
+) -> torch.nn.Module:
+    """A deep copy with other weights. All other tensors are copied to the CPU."""
+    replacements: dict[int, torch.Tensor] = {}
+    for name, weight in weights(module).items():
+        replacements[id(weight)] = _of_the_same_kind(value(name, weight), weight)
+    attributes = [each for part in module.modules() for each in vars(part).values()]
+    for other in [*attributes, *(tensor for _, tensor in _tensors(module))]:
+        if isinstance(other, torch.Tensor) and id(other) not in replacements:
+            replacements[id(other)] = _of_the_same_kind(other.detach().to("cpu", copy=True), other)
+    return copy.deepcopy(module, replacements)
+
+
+def _of_the_same_kind(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(old, torch.nn.Parameter)
+    return torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
