@@ -89,10 +89,11 @@ class _Translator:
         missing: dict[str, str] = {}
         for node in calls:
             name = operator_name(node.target)
+            if name in OPERATORS or name in _BATCH_NORMS:
+                continue
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                 raise RandomOperator(describe(name, self._caller(node)))
-            if name not in OPERATORS and name not in _BATCH_NORMS:
-                missing.setdefault(name, describe(name, self._caller(node)))
+            missing.setdefault(name, describe(name, self._caller(node)))
         if missing:
             raise not_covered(list(missing.values()))
 
@@ -111,7 +112,8 @@ class _Translator:
         names = [argument.name for argument in node.target._schema.arguments]
         given = dict(zip(names, self._plain(node.args), strict=True))
         running_mean = given.get("running_mean")
-        path = layer_path(self.weights.get(running_mean), self._caller(node))
+        buffer = None if running_mean is None else self.weights.get(running_mean)
+        path = layer_path(buffer, self._caller(node))
         return Normalization(
             path=path if node.args[0] in self.from_rows else None,
             live=given.get("training", False),

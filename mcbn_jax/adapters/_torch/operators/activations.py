@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mcbn_jax.adapters._torch.operators.registry import implements
+from mcbn_jax.adapters._torch.operators.registry import NotCovered, implements
 
 implements("relu")(jax.nn.relu)
 implements("tanh", promotes=True)(jnp.tanh)
@@ -24,6 +24,15 @@ def hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
 @implements("leaky_relu", promotes=True)
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return jax.nn.leaky_relu(x, negative_slope)
+
+
+@implements("rrelu_with_noise_functional", promotes=True)
+def randomized_leaky_relu(
+    x: Array, noise: Array, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> tuple[Array, Array]:
+    if training:
+        raise NotCovered("training=True, which is random")
+    return jax.nn.leaky_relu(x, (lower + upper) / 2), noise
 
 
 @implements("elu", promotes=True)

@@ -51,11 +51,12 @@ def variance_and_mean(
 @implements("linalg_vector_norm", promotes=True)
 def norm(
     x: Array,
-    ord: float = 2,
+    ord: int = 2,
     dim: Ints | None = None,
     keepdim: bool = False,
     dtype: DTypeLike | None = None,
 ) -> Array:
+    """`ord` may be a float too, which JAX takes although its annotation does not."""
     return jnp.linalg.vector_norm(x, axis=_axes(dim), keepdims=keepdim, ord=ord)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mcbn_jax.adapters._torch.operators.registry import Ints, along, implements
+from mcbn_jax.adapters._torch.operators.registry import Ints, NotCovered, along, implements
 
 _CUBIC_A = -0.75  # PyTorch's choice of the parameter in Keys's kernel.
 
@@ -36,7 +36,13 @@ def _resizes(
     for axis, new_length in enumerate(output_size or (), 2):
         yield _Resize(axis, x.shape[axis], new_length, x.shape[axis] / new_length)
     for axis, factor in enumerate(scale_factors or (), 2):
-        yield _Resize(axis, x.shape[axis], int(x.shape[axis] * factor), 1 / factor)
+        length, new_length = x.shape[axis], int(x.shape[axis] * factor)
+        if new_length != length * factor and new_length in (length, 2 * length) and length > 1:
+            raise NotCovered(
+                f"scale_factor={factor} on {length} entries, which some of PyTorch's kernels take "
+                f"for {new_length // length} and others do not (pass size= instead)"
+            )
+        yield _Resize(axis, length, new_length, 1 / factor)
 
 
 def nearest(
@@ -63,8 +69,7 @@ def _places(resize: _Resize, align_corners: bool) -> np.ndarray:
 
 
 def _linear_taps(resize: _Resize, align_corners: bool) -> list[_Tap]:
-    is_unchanged = resize.new_length == resize.length  # PyTorch then ignores a scale factor.
-    places = np.maximum(_places(resize, align_corners or is_unchanged), 0)
+    places = np.maximum(_places(resize, align_corners), 0)
     left = np.floor(places)
     return [_Tap(left, 1 - (places - left)), _Tap(left + 1, places - left)]
 
