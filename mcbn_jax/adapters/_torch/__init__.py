@@ -5,6 +5,7 @@ statistics and on what, and it is run there for `check`.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +23,11 @@ from mcbn_jax.adapters._torch.hook import Hook, layer_call, on_own_statistics
 from mcbn_jax.adapters._torch.interface import Interface
 from mcbn_jax.adapters._torch.randomness import host_state, undisturbed
 from mcbn_jax.adapters._torch.reference import eager_training
+from mcbn_jax.adapters._torch.rows import check_one_row
 from mcbn_jax.adapters._torch.skeleton import Skeleton, path_of, weights
 from mcbn_jax.adapters._torch.tensors import jax_dtype, to_numpy
 from mcbn_jax.adapters._torch.translate import RandomOperator, translate
-from mcbn_jax.adapters._torch.watching import Watched, watch
+from mcbn_jax.adapters._torch.watching import watch
 
 
 def snapshot(module: torch.nn.Module) -> dict[str, Array]:
@@ -50,7 +52,8 @@ class Torch(Adapter):
         self._watched = {NUM_ROWS: watched}
         self._graph = self._inference_graph()
         self._try_operators()
-        self.key = (*self.key, self._graph.digest(), self._interface, watched)
+        # Only now is it known what the network is built from.
+        self.key = (Torch, (self.key, self._graph.digest(), self._interface, watched))
 
     @property
     def has_running_stats(self) -> bool:
@@ -90,7 +93,7 @@ class Torch(Adapter):
 
     def _inference_graph(self) -> Graph:
         def trace() -> Graph:
-            return translate(export(self._skeleton.with_zeros(), self._interface))
+            return translate(export(self._skeleton.with_zeros(nullcontext()), self._interface))
 
         with undisturbed():
             before = host_state()
@@ -101,6 +104,7 @@ class Torch(Adapter):
             # A draw from Python or NumPy would stay in the graph as a constant.
             if host_state() != before and trace().digest() != graph.digest():
                 raise self.still_random()
+            check_one_row(self._skeleton, self._interface)
         return graph
 
     def _try_operators(self) -> None:
@@ -118,11 +122,11 @@ class Torch(Adapter):
         """Traces an outline of the training call: its layers' calls, and its use of the buffers."""
         if num_rows not in self._watched:
             self._watched[num_rows] = watch(self._skeleton, self._interface, num_rows, self.selects)
-        watched: Watched = self._watched[num_rows]
+        watched = self._watched[num_rows]
         for call in watched.calls:
             x = jnp.zeros(call.shape, jax_dtype(call.dtype))
             tracing.note(call.path, layer_call(x, call.live), x)
-        read = {name: params[name].sum() for name in watched.buffers_read}
+        read = {name: jnp.sum(params[name]) for name in watched.buffers_read}
         return [read.get(name, params[name]) for name in watched.buffers_behind_outputs]
 
     def _check_params(self, params: Params) -> None:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -59,8 +60,14 @@ class Skeleton:
         """A copy, with `value(name, placeholder)` for each weight."""
         return _copy(self._module, value)
 
-    def with_zeros(self) -> torch.nn.Module:
-        return self.filled(lambda _, old: torch.zeros(old.shape, dtype=old.dtype))
+    def with_zeros(self, mode: AbstractContextManager[object]) -> torch.nn.Module:
+        """`mode` makes the weights: PyTorch's fake tensors, or a null context for real ones."""
+
+        def zeros(name: str, old: torch.Tensor) -> torch.Tensor:
+            with mode:
+                return torch.zeros(self.shapes[name], dtype=old.dtype)
+
+        return self.filled(zeros)
 
 
 def set_training_mode(module: torch.nn.Module) -> None:

@@ -54,12 +54,7 @@ def watch(
     """`originals` are the `id`s of the user's own tensors, which the copy must not reach."""
 
     def attempt(tensors: contextlib.AbstractContextManager[object]) -> Watched:
-        def zeros(name: str, old: torch.Tensor) -> torch.Tensor:
-            shape, dtype = old.shape, old.dtype
-            with tensors:
-                return torch.zeros(shape, dtype=dtype)
-
-        module = skeleton.filled(zeros)
+        module = skeleton.with_zeros(tensors)
         training = TrainingCall(module, selects)
         buffers = {name: module.get_buffer(name) for name in skeleton.buffers}
         with tensors, _Flow(buffers, originals) as flow:
@@ -110,7 +105,7 @@ class _Flow(TorchDispatchMode):
         self._check_private(call)
         y = call.input.clone()
         if _ROWS in self._behind(y):
-            self._origins[_memory(y)] |= {len(self._calls)}
+            self._origins[_memory(y)] |= self._behind((call.weight, call.bias)) | {len(self._calls)}
             self._calls.append(WatchedCall(path, bool(call.training), tuple(y.shape), y.dtype))
         return y
 
