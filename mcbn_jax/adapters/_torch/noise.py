@@ -7,6 +7,18 @@ import torch
 from mcbn_jax._base.types import PyTree
 
 
+def is_draw(
+    operator: torch._ops.OpOverload, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> bool:
+    """PyTorch tags the operators that may draw. Some do so only in training, or at some rate."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    schema = operator._schema.arguments
+    given = {argument.name: argument.default_value for argument in schema}
+    given |= dict(zip(given, args, strict=False)) | dict(kwargs)
+    return all(given.get(switch, True) for switch in ("train", "training", "dropout_p"))
+
+
 def mean_of_draw(
     operator: torch._ops.OpOverload, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> PyTree | None:

@@ -13,7 +13,7 @@ from mcbn_jax._base.types import Outputs, PyTree
 from mcbn_jax.adapters._base import refusal
 from mcbn_jax.adapters._plan.unhooked import names_a_mean_and_a_variance
 from mcbn_jax.adapters._torch.interface import Interface
-from mcbn_jax.adapters._torch.noise import mean_of_draw
+from mcbn_jax.adapters._torch.noise import is_draw, mean_of_draw
 from mcbn_jax.adapters._torch.randomness import host_state
 from mcbn_jax.adapters._torch.skeleton import layer_path, path_of, set_training_mode, weights
 
@@ -96,7 +96,7 @@ class TrainingCall:
             path = layer_path(self._weight_names.get(id(call.running_mean)), caller)
             return batch_norm(path, call)
 
-        switched_off = []
+        switched_off: list[str] = []
         while True:
             self._stack = []
             self._host_state = host_state()
@@ -186,8 +186,7 @@ class _WithoutNoise(TorchDispatchMode):
         kwargs: Mapping[str, PyTree] | None = None,
     ) -> PyTree:
         kwargs = kwargs or {}
-        is_attention = "attention" in operator.name()  # Its dropout is a draw of its own on a CPU.
-        if torch.Tag.nondeterministic_seeded not in operator.tags or is_attention:
+        if not is_draw(operator, args, kwargs):
             return operator(*args, **kwargs)
         mean = mean_of_draw(operator, args, kwargs)
         self._on_draw(mean is not None)
