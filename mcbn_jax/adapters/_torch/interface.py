@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from jaxtyping import Array
 
-from mcbn_jax._base.types import Inputs, Outputs, Shape
+from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Shape
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax.adapters._hooks import arguments
@@ -42,8 +43,7 @@ class Interface(NamedTuple):
             example = dict(example)
         rows, _ = as_rows(example, "example")
         arrays, structure = jax.tree.flatten(rows)
-        given = structure.flatten_up_to(example)
-        dtypes = [_input_dtype(module, *pair) for pair in zip(given, arrays, strict=True)]
+        dtypes = jax.tree.leaves(jax.tree.map(partial(_input_dtype, module), rows, example))
         return cls(structure, tuple(array.shape[1:] for array in arrays), tuple(dtypes), output)
 
     def zeros(self, num_rows: int) -> tuple[torch.Tensor, ...]:
@@ -68,7 +68,7 @@ class Interface(NamedTuple):
         return outputs if self.output is None else _chosen(outputs, self.output)
 
 
-def _input_dtype(module: torch.nn.Module, given: object, array: np.ndarray) -> torch.dtype:
+def _input_dtype(module: torch.nn.Module, array: AnyArray, given: object) -> torch.dtype:
     """A tensor's own. An array of floats, such as NumPy's float64, takes that of the weights."""
     if isinstance(given, torch.Tensor):
         return given.dtype
