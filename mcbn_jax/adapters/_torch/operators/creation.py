@@ -9,7 +9,7 @@ from mcbn_jax.adapters._torch.operators.registry import Ints, Number, implements
 implements("detach")(jax.lax.stop_gradient)
 
 
-@implements("alias", "clone", "lift_fresh_copy", "_to_copy")
+@implements("alias", "clone", "_to_copy")
 def same(x: Array, dtype: DTypeLike | None = None) -> Array:
     """Every result is cast to its dtype, so a cast has nothing left to do."""
     return x

@@ -19,8 +19,3 @@ implements("python.sym_min")(min)
 @implements("sym_size.int")
 def size(x: Array, dim: int) -> int:
     return x.shape[dim]
-
-
-@implements("sym_numel")
-def num_entries(x: Array) -> int:
-    return x.size
