@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests of one file share shapes, so a worker that takes the whole file compiles them once.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-core lint docs notebooks quick-benchmarks
+.PHONY: demo test test-core test-torch lint docs notebooks quick-benchmarks
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m mcbn_jax.demo
@@ -21,6 +21,14 @@ test: $(VENV)/.extra-test
 CORE := base checks engine kernel likelihoods sampling test_centering.py test_predictions.py test_release.py
 test-core: $(VENV)/.extra-test
 	$(PYTEST) -m "not subprocess" $(addprefix tests/,$(CORE))
+
+# PyTorch is large, so its tests have an environment of their own.
+TORCH_VENV ?= .venv-torch
+WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_downloaded.py test_docs.py
+test-torch:
+	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/.extra-test-torch
+	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist loadfile --torch \
+		$(wildcard $(addprefix tests/,$(WITH_TORCH)))
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["MPLBACKEND"] = "Agg"
@@ -26,6 +27,30 @@ jax.config.update("jax_default_matmul_precision", "highest")  # So that a GPU me
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
 settings.load_profile("seeded")
+
+# PyTorch is large, so its tests run apart: `--torch` runs them alone, and nothing else runs them.
+# They are those with the mark `torch`, and all of these files, which may import it at the top.
+NEED_TORCH = [
+    Path(__file__).parent / name for name in ("adapters/pytorch", "benchmarks/test_downloaded.py")
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--torch", action="store_true", help="run only the tests that need PyTorch")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path in NEED_TORCH and not config.getoption("--torch") else None
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_torch(item):
+        is_marked = item.get_closest_marker("torch") is not None
+        return is_marked or any(map(item.path.is_relative_to, NEED_TORCH))
+
+    wanted = config.getoption("--torch")
+    config.hook.pytest_deselected(items=[item for item in items if needs_torch(item) != wanted])
+    items[:] = [item for item in items if needs_torch(item) == wanted]
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import inspect
-import pkgutil
 import re
 
 import jax
@@ -14,6 +13,7 @@ import mcbn_jax as mcbn
 from tests.helpers import KEY, ROOT, normal
 
 pytestmark = pytest.mark.usefixtures("rank_promotion")
+NEED_TORCH = ("pytorch", "downloaded")
 
 
 def blocks(path):
@@ -45,8 +45,11 @@ def test_the_readme_runs_as_pasted():
 
 @pytest.mark.parametrize(
     "path",
-    [p for p in sorted(ROOT.glob("docs/*.md")) if blocks(p) and p.stem != "index"],
-    ids=lambda p: p.stem,
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.torch] * (page.stem in NEED_TORCH))
+        for page in sorted(ROOT.glob("docs/*.md"))
+        if blocks(page) and page.stem != "index"
+    ],
 )
 def test_the_manual(path, started):
     assert set(run(path, dict(started))) > set(started)
@@ -57,12 +60,16 @@ def test_the_docstrings():
     net, params = mcbn.from_linen(model), model.init(KEY, x)
     stats = mcbn.sample_stats(KEY, net, params, x, batch_size=32, num_samples=20)
     names = {"jax": jax, "jnp": jnp, "mcbn": mcbn, "net": net, "params": params, "stats": stats}
+    # `walk_packages` would import PyTorch's adapter, which has no examples, and so PyTorch.
+    files = [path.relative_to(ROOT) for path in sorted(ROOT.glob("mcbn_jax/**/*.py"))]
+    modules = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in files]
     results = [
         doctest.testmod(
-            importlib.import_module(found.name),
+            importlib.import_module(module),
             globs=names | {"x_train": x, "x_test": x[:5]},
         )
-        for found in pkgutil.walk_packages(mcbn.__path__, "mcbn_jax.")
+        for module in modules
+        if "._torch" not in module
     ]
     assert sum(result.attempted for result in results) > 40
     assert not any(result.failed for result in results)
