@@ -74,4 +74,26 @@ def keras(dtype):
     )
 
 
-HALF_PRECISION = {"linen": linen, "nnx": nnx_, "haiku": haiku, "equinox": equinox, "keras": keras}
+def torch_(dtype):
+    import torch
+
+    torch.manual_seed(0)
+    half = getattr(torch, dtype)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Tanh())
+    model.to(half)
+
+    def training(batch):
+        outputs = model(torch.tensor(batch.tolist(), dtype=half))
+        return jnp.asarray(outputs.tolist(), dtype)
+
+    return Subject(lambda: mcbn.from_torch(model, X), training, model.state_dict)
+
+
+HALF_PRECISION = {
+    "linen": linen,
+    "nnx": nnx_,
+    "haiku": haiku,
+    "equinox": equinox,
+    "keras": keras,
+    "torch": torch_,
+}

@@ -6,6 +6,7 @@
 `inference(x)` its inference call. No running statistic has its initial value.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -72,9 +73,9 @@ def nnx_():
     model(3 * X)
 
     def inference(x):
-        copy = nnx.clone(model)
-        copy.eval()
-        return copy(x)
+        clone = nnx.clone(model)
+        clone.eval()
+        return clone(x)
 
     return Subject(
         lambda **options: mcbn.from_nnx(model, **options),
@@ -184,4 +185,44 @@ def keras():
     )
 
 
-FRAMEWORKS = {"linen": linen, "nnx": nnx_, "haiku": haiku, "equinox": equinox, "keras": keras}
+def torch_():
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first, self.last = torch.nn.Linear(3, 4), torch.nn.Linear(4, 2)
+            self.drop = torch.nn.Dropout(rate)
+            self.a, self.b = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4, momentum=None)
+            self.frozen = torch.nn.BatchNorm1d(4).eval()
+            self.frozen.running_mean += torch.arange(4) / 4
+
+        def forward(self, x):
+            h = self.frozen(torch.tanh(self.a(self.drop(self.first(x)))))
+            return self.last(self.b(h) + self.b(h * h))
+
+    def call(module, x):
+        return module(torch.tensor(np.asarray(x))).detach().numpy()
+
+    model = Model(0.5)
+    call(model, 3 * X)
+    return Subject(
+        lambda **options: mcbn.from_torch(model, X[:1], **options),
+        lambda batch: call(Model(0.0), batch),
+        lambda: (
+            [value.numpy().copy() for value in model.state_dict().values()],
+            [part.training for part in model.modules()],
+        ),
+        lambda x: call(copy.deepcopy(model).eval(), x),
+    )
+
+
+FRAMEWORKS = {
+    "linen": linen,
+    "nnx": nnx_,
+    "haiku": haiku,
+    "equinox": equinox,
+    "keras": keras,
+    "torch": torch_,
+}

@@ -44,12 +44,16 @@ def build(name):
     )
 
 
-@pytest.fixture(params=[*FRAMEWORKS, "functions"])
+def marked(names):
+    return [pytest.param(name, marks=[pytest.mark.torch] * (name == "torch")) for name in names]
+
+
+@pytest.fixture(params=marked([*FRAMEWORKS, "functions"]))
 def subject(request):
     return build(request.param)
 
 
-@pytest.fixture(params=FRAMEWORKS)
+@pytest.fixture(params=marked(FRAMEWORKS))
 def framework(request):
     return build(request.param)
 
@@ -171,7 +175,7 @@ def test_a_dropped_network_is_freed(framework):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", HALF_PRECISION)
+@pytest.mark.parametrize("name", marked(HALF_PRECISION))
 def test_half_precision_is_training_mode_too(name, dtype):
     subject = HALF_PRECISION[name](dtype)
     net, params = subject.wrap()
