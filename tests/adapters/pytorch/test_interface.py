@@ -1,0 +1,238 @@
+"""What `from_torch` takes and returns, and what it leaves alone."""
+
+import collections
+import copy
+import gc
+import pickle
+import random
+import threading
+import weakref
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import mcbn_jax as mcbn
+from tests.adapters.pytorch.modules import Module, X, in_mode, round_trip
+from tests.helpers import KEY, close, normal, same
+
+IMAGES = normal(8, 2, 6, 6)
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True))
+        self.head = nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.head(nn.functional.max_pool2d(self.body(x), 2).view(x.size(0), -1))
+
+
+@pytest.fixture(scope="module")
+def convolutional():
+    torch.manual_seed(0)
+    module = Convolutional().eval()
+    return module, *mcbn.from_torch(module, torch.zeros(1, 2, 6, 6))
+
+
+@pytest.mark.parametrize("num_rows", [0, 1, 2, 7])
+def test_any_number_of_rows_from_an_example_of_one(convolutional, num_rows):
+    module, net, params = convolutional
+    standard = mcbn.running_stats(net, params, IMAGES)
+    expected = in_mode(module, False, IMAGES)[:num_rows]
+    close(mcbn.sample_outputs(net, params, standard, IMAGES[:num_rows])[0], expected)
+    close(net.apply(params, jax.tree.map(lambda s: s[0], standard), IMAGES[:num_rows]), expected)
+
+
+def test_one_image_has_statistics_of_its_own(convolutional):
+    module, net, params = convolutional
+    close(round_trip(net, params, IMAGES[:1]), in_mode(module, True, IMAGES[:1]))
+
+
+def test_several_devices_give_the_same(convolutional):
+    _, net, params = convolutional
+    stats = mcbn.sample_stats(KEY, net, params, IMAGES, batch_size=4, num_samples=4)
+    mesh = jax.sharding.Mesh(jax.devices(), "devices")
+    arguments = (net, params, stats, IMAGES, mcbn.Categorical())
+    close(mcbn.predict(*arguments, mesh=mesh), mcbn.predict(*arguments))
+
+
+def test_gradients_of_params_are_those_of_training_mode(convolutional):
+    module, net, params = convolutional
+    found = jax.jit(jax.grad(lambda p: (round_trip(net, p, IMAGES) ** 2).sum()))(params)
+    trained = copy.deepcopy(module).train()
+    trained(torch.tensor(IMAGES)).square().sum().backward()
+    for name, weight in trained.named_parameters():
+        close(found[name], weight.grad, 1e-3)
+
+
+def test_rows_unlike_the_example_are_refused(convolutional):
+    _, net, params = convolutional
+    with pytest.raises(ValueError, match=r"\(2, 8, 8\), but .* \(2, 6, 6\).* call from_torch"):
+        mcbn.check(net, params, normal(4, 2, 8, 8))
+    with pytest.raises(ValueError, match="nested as"):
+        mcbn.check(net, params, (IMAGES, IMAGES))
+    with pytest.raises(ValueError, match=r"params has no array 'head.bias' of shape \(3,\)"):
+        mcbn.check(net, params | {"head.bias": np.ones(1)}, IMAGES)
+
+
+def test_a_network_survives_pickling(convolutional):
+    assert pickle.loads(pickle.dumps(convolutional[1])) == convolutional[1]
+
+
+def test_the_module_and_the_generators_are_left_as_they_were():
+    def forward(self, x):
+        noise = random.random() * torch.rand(3) if self.training else 0
+        return self.frozen(self.block(x)) + noise
+
+    module = Module(forward, frozen=nn.BatchNorm1d(3).eval())
+    module.dense.register_forward_hook(lambda layer, inputs, y: y.tanh())
+    module(torch.tensor(X)).square().sum().backward()
+
+    def state():
+        parts = list(module.modules())
+        return (
+            [each.numpy().copy() for each in module.state_dict().values()],
+            [(each.grad.numpy().copy(), each.requires_grad) for each in module.parameters()],
+            [(p.training, len(p._forward_hooks), len(p._forward_pre_hooks)) for p in parts],
+            torch.get_rng_state().numpy(),
+            np.array(random.getstate()[1]),
+            torch.is_grad_enabled(),
+        )
+
+    before = state()
+    net, params = mcbn.from_torch(module, X)
+    mcbn.check(net, params, X)
+    same(state(), before)
+    standard = mcbn.running_stats(net, params, X)
+    close(mcbn.sample_outputs(net, params, standard, X)[0], in_mode(module, False, X))
+
+
+def test_params_are_copies_with_tied_weights_once_and_no_integers():
+    module = Module(lambda s, x: s.other(s.block(x))[:, s.order], other=nn.Linear(3, 3, False))
+    module.other.weight = module.dense.weight
+    module.register_buffer("order", torch.tensor([2, 0]))
+    expected = in_mode(module, True, X)
+    net, params = mcbn.from_torch(module, X)
+    norm = ["norm.weight", "norm.bias", "norm.running_mean", "norm.running_var"]
+    assert list(params) == ["dense.weight", "dense.bias", *norm]
+    for tensor in module.state_dict().values():
+        tensor.zero_()
+    close(round_trip(net, params, X), expected)
+
+
+def test_the_network_keeps_no_weights_alive():
+    def num_large_tensors():
+        gc.collect()
+        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
+        return sum(each.shape == (1234, 3) and not each.is_meta for each in tensors)
+
+    module = Module(lambda s, x: s.wide(s.block(x)), wide=nn.Linear(3, 1234))
+    net, params = mcbn.from_torch(module, X)
+    mcbn.check(net, params, X)
+    alive = weakref.ref(module)
+    assert num_large_tensors() == 1
+    del module
+    assert num_large_tensors() == 0 and alive() is None
+
+
+def test_only_a_changed_module_gives_another_network():
+    module = Module(lambda s, x: s.last(s.block(x)) * s.scale, last=nn.BatchNorm1d(3))
+    module.scale = torch.ones(3)
+    first, params = mcbn.from_torch(module, X)
+    mcbn.running_stats(first, params, X)
+    module(torch.tensor(X))
+    assert mcbn.from_torch(module.eval(), X[:1])[0] == first
+    module.norm.train()
+    assert mcbn.from_torch(module, X)[0] != first
+    module.train().scale[0] = 2
+    assert mcbn.from_torch(module, X)[0] != first
+
+
+def test_several_inputs_by_position_and_by_keyword():
+    module = Module(lambda s, x, kind: s.block(x + s.table(kind)), table=nn.Embedding(8, 3))
+    kind = np.arange(8)
+    expected = in_mode(module, True, X, kind)
+    for x in ((X.astype(float), kind), {"kind": kind, "x": X}):
+        net, params = mcbn.from_torch(module, x)
+        close(round_trip(net, params, x), expected)
+    assert mcbn.check(net, params, x).round_trip_error < 1e-5
+    with pytest.raises(ValueError, match="is float32, where the example had int32"):
+        round_trip(net, params, {"kind": kind / 2, "x": X})
+
+
+def test_nested_outputs_and_choosing_one():
+    def forward(self, x):
+        y = self.block(x)
+        return collections.OrderedDict(pair=Pair(y, [-y, None]), nothing=None, last=(y + 1,))
+
+    module = Module(forward)
+    y = in_mode(module, True, X)["pair"].first
+    outputs = round_trip(*mcbn.from_torch(module, X), X)
+    expected = {"pair": Pair(y, [-y, None]), "last": (y + 1,)}
+    assert jax.tree.structure(outputs) == jax.tree.structure(expected)
+    close(outputs, expected)
+    close(round_trip(*mcbn.from_torch(module, X, output="last"), X), (y + 1,))
+    with pytest.raises(ValueError, match=r"output='logits' .* among \['pair', 'last'\]"):
+        mcbn.from_torch(module, X, output="logits")
+
+
+def test_a_hugging_face_model():
+    import transformers
+
+    config = transformers.ResNetConfig(
+        num_channels=2, embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3
+    )
+    module = transformers.ResNetForImageClassification(config).eval()
+    expected = in_mode(module, True, IMAGES).logits
+    outputs = jax.jit(round_trip)(*mcbn.from_torch(module, IMAGES), IMAGES)
+    assert type(outputs) is dict and list(outputs) == ["logits"]
+    close(outputs["logits"], expected)
+
+
+def test_what_is_no_usable_module_is_refused():
+    with pytest.raises(TypeError, match=r"must be a torch.nn.Module, but got OrderedDict"):
+        mcbn.from_torch(nn.Linear(3, 3).state_dict(), X)
+    with pytest.raises(ValueError, match="'weight' has no values yet"):
+        mcbn.from_torch(nn.LazyLinear(3), X)
+    with pytest.raises(ValueError, match=r"copy.deepcopy raised"):
+        mcbn.from_torch(Module(Module.block, lock=threading.Lock()), X)
+    with pytest.raises(ValueError, match="example needs a leading row axis"):
+        mcbn.from_torch(Module(Module.block), 1.0)
+    with pytest.raises(ValueError, match=r"it returns str.* output="):
+        mcbn.from_torch(Module(lambda s, x: (s.block(x), "done")), X)
+    with pytest.raises(RuntimeError, match=r"(?s)cannot be multiplied.*like those of example"):
+        mcbn.from_torch(Module(Module.block), X[:, :2])
+
+
+def test_a_closure_over_the_original_is_refused_before_it_changes_it():
+    module = Module(lambda _, x: module.norm(x))
+    with pytest.raises(ValueError, match="still uses the original's weights"):
+        mcbn.from_torch(module, X)
+    assert module.norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (lambda y: y.view(len(y), -1), "Module specializes on the number of rows"),
+        (lambda y: y if y.shape[0] < 50 else -y, "Module specializes .* for 64 rows"),
+        (lambda y: -y if y.shape[0] % 5 == 0 else y, "Module specializes .* for 5 rows"),
+        (lambda y: -y if y.shape[0] == 777 else y, "Module specializes .* for 777 rows"),
+        (lambda y: -y if y.shape[0] == 1 else y, "Module specializes .* for 1 row"),
+        (lambda y: y if y.sum() > 0 else -y, "torch.export cannot trace"),
+        (lambda y: y.lgamma() + y.digamma(), "`lgamma`, in the module's own forward; .*`digamma`"),
+        (lambda y: y[y > 0], "`index.Tensor`.* with a boolean mask"),
+        (
+            lambda y: nn.functional.interpolate(y[:, None], scale_factor=1.1),
+            "`upsample_nearest1d.vec`.* with scale_factor=1.1",
+        ),
+    ],
+)
+def test_a_call_that_cannot_be_translated_is_refused_at_once(after, message):
+    with pytest.raises(ValueError, match=message):
+        mcbn.from_torch(Module(lambda s, x: after(s.block(x))), X)
