@@ -9,6 +9,7 @@ nav:
   - index.md
   - method.md
   - adapters.md
+  - pytorch.md
   - calibration.md
   - speed.md
   - serving.md
