@@ -1,7 +1,6 @@
 """A test, on the host, that MCBN is exact for one particular model."""
 
 import functools
-import warnings
 from dataclasses import dataclass
 
 import jax
@@ -15,6 +14,7 @@ from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.inputs import as_array, as_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_stats
+from mcbn_jax._checks.warn import warn
 from mcbn_jax._engine.probe import check_rows
 from mcbn_jax._engine.staging.flatten import flatten
 from mcbn_jax.adapters._check.gaps import coarsest_epsilon, gap, largest, on_host, tolerance
@@ -22,9 +22,10 @@ from mcbn_jax.adapters._check.independence import check_independence
 from mcbn_jax.adapters._check.reference import Reference, by_path, training_reference
 from mcbn_jax.adapters._network import Capture, Replay
 from mcbn_jax.adapters._plan import Plan
-from mcbn_jax.network import Network, Stats
+from mcbn_jax.network import LayerStats, Network, Stats
 
 _USUAL_EPSILON = 1e-5
+_NOTICEABLE_SHARE = 0.02  # Of a variance, lost to rounding.
 _NO_TRAINING_CALL = "the outputs, since `from_functions` has no training call; pass expected="
 
 
@@ -99,8 +100,9 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         program = flatten(functools.partial(apply, params), stats, batch)
         check_rows(program, num_rows, "batch", batch)
         outputs = apply(params, stats, batch)
-        if model:
-            _warn_of_cancellation(model.plan(params, batch), stats)
+        cancelling = _cancelling_layers(model.plan(params, batch), stats) if model else []
+        for key in cancelling:
+            _warn_of_cancellation(key)
         _check_finite(batch, stats, outputs)
 
         epsilon = coarsest_epsilon(program)
@@ -121,9 +123,13 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         else:
             reference = Reference({}, (_NO_TRAINING_CALL,))
 
+    notes = reference.not_compared
+    if cancelling:  # Such a variance is mostly rounding, which differs from program to program.
+        allowed = jax.tree.map(lambda _: np.inf, allowed)
+        notes += (f"the error with any bound, since the variance of {cancelling[0]!r} cancels",)
     error, unmatched = _compare(by_path(outputs), by_path(allowed), reference)
     frozen = model.plan(params, batch).frozen if model else ()
-    return Report(tuple(stats), frozen, error, reference.not_compared + unmatched)
+    return Report(tuple(stats), frozen, error, notes + unmatched)
 
 
 def _next_float(array: Array) -> np.ndarray:
@@ -194,15 +200,21 @@ def _not_exact(error: float, reference: Reference) -> ValueError:
     )
 
 
-def _warn_of_cancellation(plan: Plan, stats: Stats) -> None:
-    for key, layer in stats.items():
+def _cancelling_layers(plan: Plan, stats: Stats) -> list[str]:
+    """Those whose one-pass variance, `E[x²] - E[x]²`, has lost its digits in some feature."""
+
+    def cancels(layer: LayerStats) -> bool:
         mean, var = np.asarray(layer.mean), np.asarray(layer.var)
         rounding = np.finfo(mean.dtype).eps * mean**2
-        one_pass = plan.stochastic[key.partition("#")[0]].one_pass
-        if one_pass and np.any(rounding > 0.02 * (var + _USUAL_EPSILON)):
-            warnings.warn(
-                f"Layer {key!r} has features whose mean dwarfs their spread, so its one-pass "
-                "variance suffers cancellation. MCBN reproduces what training used. To mend both, "
-                "centre the inputs or train with use_fast_variance=False.",
-                stacklevel=3,
-            )
+        return bool(np.any(rounding > _NOTICEABLE_SHARE * (var + _USUAL_EPSILON)))
+
+    one_pass = [key for key in stats if plan.stochastic[key.partition("#")[0]].one_pass]
+    return [key for key in one_pass if cancels(stats[key])]
+
+
+def _warn_of_cancellation(key: str) -> None:
+    warn(
+        f"Layer {key!r} has features whose mean dwarfs their spread, so its one-pass variance "
+        "suffers cancellation. MCBN computes it as training did. To mend both, centre the inputs "
+        "or train with use_fast_variance=False."
+    )
