@@ -36,9 +36,10 @@ def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
     check_network(net)
     if net.running_stats is None:
         raise ValueError(
-            "net does not know its running statistics. Make it with from_functions(batch_stats, "
-            "apply, running_stats=...); if it wraps another network, pass that one's "
-            "`running_stats`."
+            "net has no running statistics. If the model keeps some, make it with "
+            "from_functions(batch_stats, apply, running_stats=...); if it wraps another network, "
+            "pass that one's `running_stats`. A PyTorch layer with track_running_stats=False keeps "
+            "none."
         )
     rows, _ = as_unread_rows(jax.tree.map(_without_values, x), "x")
     leaves, structure = jax.tree.flatten(rows)

@@ -23,6 +23,10 @@ class ModelError(ValueError):
     """A refusal that already names its cause and remedy, and so passes through `explained`."""
 
 
+class RowAxisError(ModelError):
+    """The model does not take the first axis of its input for rows."""
+
+
 class ArgumentsError(ModelError):
     """The model's signature does not take the arguments that it was called with."""
 
@@ -50,9 +54,9 @@ def check_network(net: object) -> None:
         )
 
 
-def missing_row_axis(name: str, rows: Inputs, symptom: str) -> ModelError:
+def missing_row_axis(name: str, rows: Inputs, symptom: str) -> RowAxisError:
     each = "batch" if name == "batches" else name  # A loader cannot be indexed.
-    return ModelError(
+    return RowAxisError(
         f"The model cannot take {name} of shape {shapes(rows)} as a batch of rows: {symptom} "
         f"{name} needs a leading row axis and the features that params were made for. For a "
         f"single row pass {each}[None]; for rows of one feature, {each}[:, None]."

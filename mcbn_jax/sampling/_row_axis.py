@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import shapes
 from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._checks.errors import ModelError, RowAxisError
 from mcbn_jax._checks.inputs import CUT_INTO_BATCHES
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._engine.probe import probe
@@ -21,11 +22,13 @@ from mcbn_jax.network import Network, Stats
 def check_row_axis(net: Network, params: Params, batch: Inputs) -> None:
     try:
         _probe.eval_shape(net, params, batch)
-    except ValueError as error:
+    except RowAxisError as error:
         raise ValueError(
             f"batches yields shape {shapes(batch)}, which the model takes as one row and not as a "
             f"batch of rows. {CUT_INTO_BATCHES}"
         ) from error
+    except ModelError:
+        pass  # It is not about the rows, and predicting will raise it.
 
 
 @functools.partial(jax.jit, static_argnums=0)

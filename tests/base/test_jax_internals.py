@@ -6,7 +6,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax._base import jax_internals
-from tests.helpers import close, problem, python
+from tests.helpers import close, normal, problem, python
 from tests.tracing import equations, jaxpr_of, untraced
 
 NOISE = mcbn.Gaussian(1.0)
@@ -47,11 +47,16 @@ def test_without_staging_the_plain_vmap_runs(no_staging, options):
 
 
 def test_without_the_trace_state_every_call_counts_as_traced(monkeypatch):
+    """The network is plain JAX, since Flax needs that internal itself."""
     monkeypatch.delattr(jax.extend.core, "get_opaque_trace_state")
     jax_internals._internal.cache_clear()
-    net, *operands = problem().args
+    net = mcbn.from_functions(
+        lambda _, batch: {"a": (batch.mean(0), batch.var(0))},
+        lambda _, stats, x: x - stats["a"].mean[None],
+    )
+    means, x = normal(5, 3), normal(2, 3, seed=1)
     assert not jax_internals.is_eager()
-    close(mcbn.sample_outputs(untraced(net), *operands), problem().oracle())
+    close(mcbn.sample_outputs(net, None, {"a": (means, means)}, x), x[None] - means[:, None])
 
 
 @pytest.mark.subprocess
