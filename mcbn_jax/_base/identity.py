@@ -115,6 +115,12 @@ class Function(Identity[Callable[..., PyTree]], Watched):
     def __repr__(self) -> str:
         return repr(self.source)
 
+    def __getattr__(self, name: str) -> object:
+        """The function's own public attributes, such as `lower` of a jitted one."""
+        if name.startswith("_") or name == "source":
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
     @staticmethod
     def _key(source: Callable[..., PyTree]) -> Hashable:
         return by_value(source)

@@ -99,3 +99,8 @@ def test_a_dropped_model_is_freed():
 def test_a_network_survives_pickling():
     net, *operands = problem().args
     close(mcbn.sample_outputs(pickle.loads(pickle.dumps(net)), *operands), problem().oracle())
+
+
+def test_a_function_keeps_its_attributes():
+    net = mcbn.from_functions(jax.jit(batch_stats), apply)
+    assert net.batch_stats.eval_shape(None, X)["a"][0].shape == (4,)
