@@ -26,6 +26,7 @@ _RUNNING_NOISE = 0.1
 _USUAL_BATCH = 32
 _VARIANCE_FACTOR = 2  # A variance must be off by this factor, beyond chance.
 _HEAVY_TAILS = 1.3  # Activations are not normal, which makes their variances noisier by this much.
+_MANY_LAYERS = 16  # With fewer, a few draws lie close together by chance too often.
 _LEAST_LIKENESS = 0.2  # The mean cosine from which consecutive batches count as alike.
 
 
@@ -123,16 +124,23 @@ def _other_variances(layers: list[_Layer], batches: Batches) -> str | None:
 
 def _small_shared_bias(layers: list[_Layer], batches: Batches) -> str | None:
     """Means over many pixels vary far less than that bound, so this uses the draws' own spread."""
-    means = np.concatenate([layer.mean for layer in layers], axis=1)
+    # Each layer in units of its own spread, or a few that vary widely would drown the others.
+    spreads = [math.sqrt(layer.mean.var(0).mean()) or math.inf for layer in layers]
+    scaled = [layer.mean / spread for layer, spread in zip(layers, spreads, strict=True)]
+    means = np.concatenate(scaled, axis=1)
     num_draws = len(means)
     # Batches that hold much of the data overlap, and so vary less than fresh ones would.
     fresh = 1 - batches.size / batches.num_rows if batches.num_rows else 1
     deviations = means - means.mean(0)
-    if num_draws < 4 or fresh < 0.5 or not deviations.any():
+    fewest = 4 if len(layers) >= _MANY_LAYERS else 6
+    if num_draws < fewest or fresh < 0.5 or not deviations.any():
         return None
     ratio = (means.mean(0) ** 2).sum() / (means.var(0, ddof=1).sum() / fresh)
     directions = _num_directions(deviations)
     from_the_draws = _f_quantile(directions, directions * (num_draws - 1)) / num_draws
+    # Dividing by an estimated spread widens a variance by this factor, as in Student's t.
+    within = np.median([_num_directions(layer.mean - layer.mean.mean(0)) for layer in layers])
+    from_the_draws /= 1 - 2 / (within * (num_draws - 1))
     lasting = _f_quantile(directions, math.inf) * _lasting_noise(batches)
     if ratio > from_the_draws + max(lasting, 1):  # An offset within the spread does little harm.
         return f"their average is off by {math.sqrt(ratio):.2g} times their own spread"
