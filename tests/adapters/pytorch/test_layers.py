@@ -99,7 +99,7 @@ def test_a_layer_without_running_statistics_can_only_be_stochastic():
     module = followed_by(nn.BatchNorm1d(3, track_running_stats=False))
     net, params = mcbn.from_torch(module, X)
     assert set(mcbn.check(net, params, X).stochastic) == {"norm", "last"}
-    with pytest.raises(ValueError, match="does not know its running statistics"):
+    with pytest.raises(ValueError, match="has no running statistics"):
         mcbn.running_stats(net, params, X)
     with pytest.raises(ValueError, match="'last' keeps no running statistics"):
         checked(module, layers=["norm"])
