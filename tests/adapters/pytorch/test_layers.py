@@ -204,3 +204,13 @@ def test_check_uses_the_given_params():
     net, params = mcbn.from_torch(Module(Module.block), X)
     other = jax.tree.map(lambda leaf: leaf * leaf, params)
     assert mcbn.check(net, other, X).round_trip_error < 1e-5
+
+
+def test_convolutions_run_with_the_channels_last():
+    """In any other layout XLA's convolution libraries are not used inside the kernel's loops."""
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 2, 2))
+    images = torch.zeros(2, 3, 5, 5).numpy()
+    net, params = mcbn.from_torch(module, images)
+    stats = mcbn.running_stats(net, params, images)
+    text = jax.jit(mcbn.sample_outputs).lower(net, params, stats, images).as_text()
+    assert text.count("stablehlo.convolution") == text.count("[b, 0, 1, f]x[0, 1, i, o]") == 2

@@ -1,5 +1,7 @@
 """Convolutions over one to three axes: strided, dilated, grouped and transposed."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -31,7 +33,7 @@ def convolution(
             (full - cut, full - cut + extra)
             for full, cut, extra in zip(reach, padding, output_padding, strict=True)
         ]
-        y = jax.lax.conv_general_dilated(
+        y = _channels_last(
             x,
             _transposed_kernel(weight, groups),
             window_strides=(1,) * num_axes,
@@ -41,7 +43,7 @@ def convolution(
             feature_group_count=groups,
         )
     else:
-        y = jax.lax.conv_general_dilated(
+        y = _channels_last(
             x,
             weight,
             window_strides=stride,
@@ -50,6 +52,19 @@ def convolution(
             feature_group_count=groups,
         )
     return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+def _channels_last(x: Array, kernel: Array, **options: Any) -> Array:
+    """`conv_general_dilated` on arrays in PyTorch's layout, computed with the channels last.
+
+    Inside a loop, XLA runs any other layout on a CPU with plain code, which is far slower.
+    """
+    window = "DHW"[-(kernel.ndim - 2) :]
+    layouts = (f"N{window}C", f"{window}IO", f"N{window}C")
+    x = jnp.moveaxis(x, 1, -1)
+    kernel = jnp.moveaxis(kernel, (0, 1), (-1, -2))
+    y = jax.lax.conv_general_dilated(x, kernel, dimension_numbers=layouts, **options)
+    return jnp.moveaxis(y, -1, 1)
 
 
 def _transposed_kernel(weight: Array, groups: int) -> Array:
