@@ -26,6 +26,7 @@ _RUNNING_NOISE = 0.1
 _USUAL_BATCH = 32
 _VARIANCE_FACTOR = 2  # A variance must be off by this factor, beyond chance.
 _HEAVY_TAILS = 1.3  # Activations are not normal, which makes their variances noisier by this much.
+_LEAST_BATCH = 8  # A smaller one shifts the means of later layers by itself.
 _MANY_LAYERS = 16  # With fewer, a few draws lie close together by chance too often.
 _LEAST_LIKENESS = 0.2  # The mean cosine from which consecutive batches count as alike.
 
@@ -133,7 +134,7 @@ def _small_shared_bias(layers: list[_Layer], batches: Batches) -> str | None:
     fresh = 1 - batches.size / batches.num_rows if batches.num_rows else 1
     deviations = means - means.mean(0)
     fewest = 4 if len(layers) >= _MANY_LAYERS else 6
-    if num_draws < fewest or fresh < 0.5 or not deviations.any():
+    if num_draws < fewest or batches.size < _LEAST_BATCH or fresh < 0.5 or not deviations.any():
         return None
     ratio = (means.mean(0) ** 2).sum() / (means.var(0, ddof=1).sum() / fresh)
     directions = _num_directions(deviations)
