@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +70,9 @@ def problem(num_outputs=3, heteroscedastic=False):
     """11 draws and 7 query rows, so that nothing divides evenly."""
     model, data = mcbn.models.MLP(num_outputs, (6, 5), heteroscedastic), normal(60, 4)
     net, params = mcbn.from_linen(model), randomized(model, data)
-    stats = mcbn.sample_stats(KEY, net, params, data, batch_size=8, num_samples=11)
+    with warnings.catch_warnings():  # The running statistics are made up.
+        warnings.filterwarnings("ignore", "The draws disagree")
+        stats = mcbn.sample_stats(KEY, net, params, data, batch_size=8, num_samples=11)
     return Problem(net, params, stats, normal(7, 4, seed=1), data)
 
 

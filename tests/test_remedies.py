@@ -25,6 +25,7 @@ from tests.sampling.rows import ROWS, numbered
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
     pytest.mark.filterwarnings("ignore:The fit reached"),
+    pytest.mark.filterwarnings("ignore:The draws disagree"),  # The running statistics are made up.
 ]
 NOISE = mcbn.Gaussian(1.0)
 CLASSES, BINARY = mcbn.Categorical(), mcbn.Bernoulli()

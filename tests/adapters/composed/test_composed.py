@@ -158,9 +158,11 @@ def verify(recipe):
         return
     assert exact, f"{recipe} is off by {error:.2g}, and check passed it."
 
-    standard = mcbn.running_stats(net, params, recipe.batch)
-    inferred = mcbn.sample_outputs(net, params, standard, recipe.batch)[0]
-    assert gap(inferred, model.run(recipe.batch, False)) < TOLERANCE, f"{recipe} infers otherwise."
+    if "local_stats_in_inference" not in recipe.names:  # It uses no running statistics there.
+        standard = mcbn.running_stats(net, params, recipe.batch)
+        inferred = mcbn.sample_outputs(net, params, standard, recipe.batch)[0]
+        expected = model.run(recipe.batch, False)
+        assert gap(inferred, expected) < TOLERANCE, f"{recipe} infers otherwise."
 
     stochastic = {key.partition("#")[0] for key in report.stochastic}
     listed = [*sorted(stochastic), *report.frozen]
@@ -191,12 +193,13 @@ def test_a_random_model_is_exact_or_refused(framework):
     holds()
 
 
-@pytest.mark.skipif(not LONG_RUN, reason="Set MCBN_EXAMPLES to run every part alone.")
 @pytest.mark.parametrize(
     ("framework", "name"),
     [(framework, name) for framework in FRAMEWORKS for name in FRAMEWORKS[framework].PARTS],
 )
 class TestEachPartAlone:
+    __test__ = LONG_RUN
+
     def test_the_framework_runs_it(self, framework, name):
         """An error in a part could otherwise pass for a refusal."""
         recipe = Recipe(framework, with_a_live_layer(framework, [name]), num_rows=12)
