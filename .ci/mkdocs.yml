@@ -9,6 +9,7 @@ nav:
   - index.md
   - method.md
   - adapters.md
+  - downloaded.md
   - pytorch.md
   - calibration.md
   - speed.md

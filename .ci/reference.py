@@ -24,6 +24,9 @@ T counts draws, N rows, D outputs and C classes. The examples assume an untraine
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     names = sorted([*mcbn_jax.__all__, *LAZY_NAMESPACES], key=str.lower)
     directives = [f"::: mcbn_jax.{name}\n" for name in names]
+    # `FitInfo` stands under `tau` too, and two headings for it would make its links ambiguous.
+    members = [name for name in mcbn_jax.calibration.__all__ if name != "FitInfo"]
+    directives[names.index("calibration")] += f"    options:\n      members: {members}\n"
     content = "\n".join([INTRODUCTION, *directives])
     files.append(File.generated(config, "reference.md", content=content))
     return files

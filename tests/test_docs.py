@@ -12,8 +12,12 @@ import pytest
 import mcbn_jax as mcbn
 from tests.helpers import KEY, ROOT, normal
 
-pytestmark = pytest.mark.usefixtures("rank_promotion")
-NEED_TORCH = ("pytorch", "downloaded")
+pytestmark = [
+    pytest.mark.usefixtures("rank_promotion"),
+    pytest.mark.filterwarnings("error:The draws disagree"),  # These models trained on their data.
+]
+NEED_TORCH = ("pytorch",)
+TESTED_ELSEWHERE = ("index", "downloaded")  # By `started`, and with its benchmark.
 
 
 def blocks(path):
@@ -48,7 +52,7 @@ def test_the_readme_runs_as_pasted():
     [
         pytest.param(page, id=page.stem, marks=[pytest.mark.torch] * (page.stem in NEED_TORCH))
         for page in sorted(ROOT.glob("docs/*.md"))
-        if blocks(page) and page.stem != "index"
+        if blocks(page) and page.stem not in TESTED_ELSEWHERE
     ],
 )
 def test_the_manual(path, started):

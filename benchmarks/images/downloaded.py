@@ -25,9 +25,10 @@ from benchmarks.common import Run, parser
 
 STANDARD = "standard pass"
 # The preprocessing that both models were trained with.
-MEAN = np.float32([0.485, 0.456, 0.406])
-STD = np.float32([0.229, 0.224, 0.225])
+MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+STD = np.array([0.229, 0.224, 0.225], np.float32)
 ROWS_PER_STEP = 80
+MEMORY_BUDGET = 2**29  # The default would fit only one photo in a tile, which is slow.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def read_photos(path: Path) -> Photos:
     with zipfile.ZipFile(path) as archive:
         rows = list(csv.DictReader(io.StringIO(archive.read("labels.csv").decode("utf-8-sig"))))
         images = [Image.open(archive.open(row["file"])).convert("RGB") for row in rows]
-    x = (np.stack(images).astype(np.float32) / 255 - MEAN) / STD
+    x = (np.array(images, np.float32) / 255 - MEAN) / STD
     return Photos(np.moveaxis(x, -1, 1), np.array([int(row["label"]) for row in rows]))
 
 
@@ -133,7 +134,7 @@ class Experiment:
             if method:
                 stats, _ = self.draws(method.last_block_only)
                 stats = mcbn.recenter(stats, standard) if method.recentered else stats
-            return mcbn.sample_outputs(net, params, stats, x)
+            return mcbn.sample_outputs(net, params, stats, x, memory_budget=MEMORY_BUDGET)
 
         parts = []
         for start in tqdm(range(0, len(self.x), ROWS_PER_STEP), desc=f"{self.name}, {title}"):
