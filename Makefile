@@ -28,7 +28,7 @@ WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_downloa
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/.extra-test-torch
 	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist loadfile --torch \
-		$(wildcard $(addprefix tests/,$(WITH_TORCH)))
+		$(addprefix tests/,$(WITH_TORCH))
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
