@@ -26,6 +26,7 @@ _RUNNING_NOISE = 0.1
 _USUAL_BATCH = 32
 _VARIANCE_FACTOR = 2  # A variance must be off by this factor, beyond chance.
 _HEAVY_TAILS = 1.3  # Activations are not normal, which makes their variances noisier by this much.
+_LEAST_OFFSET = 1.5  # In spreads. Ordinary training, with some lag or dropout, leaves up to this.
 _LEAST_BATCH = 8  # A smaller one shifts the means of later layers by itself.
 _MANY_LAYERS = 16  # With fewer, a few draws lie close together by chance too often.
 _LEAST_LIKENESS = 0.2  # The mean cosine from which consecutive batches count as alike.
@@ -143,7 +144,7 @@ def _small_shared_bias(layers: list[_Layer], batches: Batches) -> str | None:
     within = np.median([_num_directions(layer.mean - layer.mean.mean(0)) for layer in layers])
     from_the_draws /= 1 - 2 / (within * (num_draws - 1))
     lasting = _f_quantile(directions, math.inf) * _lasting_noise(batches)
-    if ratio > from_the_draws + max(lasting, 1):  # An offset within the spread does little harm.
+    if ratio > max(from_the_draws + max(lasting, 1), _LEAST_OFFSET**2):
         return f"their average is off by {math.sqrt(ratio):.2g} times their own spread"
     return None
 

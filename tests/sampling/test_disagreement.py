@@ -79,7 +79,7 @@ def over_pixels(means):
 
 def test_a_small_bias_shows_against_the_draws_own_spread():
     assert disagreement(*over_pixels(normal(8, 64)), Batches(32, 10**6)) is None
-    assert "own spread" in disagreement(*over_pixels(normal(8, 64) + 1.5), Batches(32, 10**6))
+    assert "own spread" in disagreement(*over_pixels(normal(8, 64) + 2), Batches(32, 10**6))
 
 
 def test_runs_of_one_class_show_in_their_order():
