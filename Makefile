@@ -30,7 +30,8 @@ test-torch:
 	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist loadfile --torch \
 		$(addprefix tests/,$(WITH_TORCH))
 
-lint: $(VENV)/.extra-test $(VENV)/.extra-lint
+# mypy follows imports, so it needs the packages that the source and the manual's hook import.
+lint: $(VENV)/.extra-test $(VENV)/.extra-docs $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
