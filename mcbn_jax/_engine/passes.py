@@ -178,6 +178,7 @@ class Passes:
         finish: Callable[[SummaryT, Extras], _Result],
         extras: Extras,
         copies: int = _OUTPUTS_HELD_BY_A_LIKELIHOOD,
+        all_draws: bool = False,
     ) -> _Result:
         """A result with a leading row axis, from summaries that merge over the draws.
 
@@ -186,9 +187,12 @@ class Passes:
             finish: Turns the summary of all draws into the result, for a tile of rows.
             extras: Further arrays for both.
             copies: How many arrays the size of the outputs `reduce` holds at once.
+            all_draws: Whether `reduce` needs all draws of its rows at once. Nothing then merges.
         """
         if not self.num_rows:
             return finish(reduce(self._no_outputs(), None, extras), extras)
+        if all_draws:
+            return self._by_rows(lambda out, e: finish(reduce(out, None, e), e), extras, copies)
         one_row = extras._replace(per_row=_with_leading(extras.per_row, (1,), drop=1))
         summary_bytes = num_bytes(jax.eval_shape(reduce, self._one_output(), None, one_row))
         cost = Cost(per_pair=copies * num_bytes(self.row), per_row=_SUMMARIES_HELD * summary_bytes)
@@ -211,6 +215,21 @@ class Passes:
             return _spread_rows(on_device, work, self._options.mesh, row_axis=0)
         equal_results = _spread_draws(on_device, work, draws_mesh)
         return jax.tree.map(lambda leaf: leaf[0], equal_results)
+
+    def _by_rows(
+        self, function: Callable[[Samples, Extras], _Result], extras: Extras, copies: int
+    ) -> _Result:
+        """`function` of all draws' outputs, for a tile of rows at a time."""
+        row_bytes = num_bytes(self.row)
+        cost = Cost(per_pair=row_bytes, per_row=0, stored=copies * self.num_draws * row_bytes)
+
+        def on_tile(tile: _RowTile) -> _Result:
+            return function(map_tiles(tile.evaluate, tile.draws, tile.draws_per_tile), tile.extras)
+
+        def on_device(work: _Work) -> _Result:
+            return self._over_row_tiles(on_tile, work, cost, row_axis=0)
+
+        return _spread_rows(on_device, self._work(extras), self._options.mesh, row_axis=0)
 
     def _work(self, extras: Extras) -> _Work:
         params, stats, x = self._query

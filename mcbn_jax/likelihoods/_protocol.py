@@ -1,7 +1,7 @@
 """What the rest of the library asks of a likelihood."""
 
 import abc
-from typing import Generic, cast
+from typing import Generic, Self, cast
 
 import jax
 from jaxtyping import Array
@@ -15,6 +15,7 @@ from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._checks.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._evidence import Evidence, Packed
+from mcbn_jax.network import Stats
 from mcbn_jax.predictions import Prediction
 
 PredictionT = TypeVar("PredictionT", bound=Prediction, covariant=True, default=Prediction)
@@ -48,6 +49,18 @@ class Likelihood(abc.ABC, Generic[PredictionT]):
     @abc.abstractmethod
     def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
         """`log E_t[p(y | draw t)]` of each target, for `metrics.mixture_log_likelihood`."""
+
+    @property
+    def _needs_all_draws(self) -> bool:
+        """Whether `_reduce` must get all T draws of its rows at once, and in their order."""
+        return False
+
+    def _check_draws(self, stats: Stats) -> None:
+        """Refuses draws that it was not fitted for, unless they or it are traced."""
+
+    def _for_draws(self, stats: Stats) -> Self:
+        """Itself, or under `jit` a copy that predicts NaN if `_check_draws` would refuse."""
+        return self
 
     def _read(self, samples: Samples) -> Samples:
         """The samples as float arrays. By default they must be a single array."""
