@@ -1,0 +1,81 @@
+"""Fitting `var = Σ_j weight_j * term_j` so that no term drops out. It runs on the host."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import optimize, special
+
+OBJECTIVES = ("nll", "crps")
+
+# The prior on the terms' shares of the variance is a Dirichlet that is worth this many rows a term.
+_PRIOR_ROWS = 0.5
+_LOG_RANGE = math.log(1e8)  # Of each weight, either way from the mean squared error.
+
+
+class Shares(NamedTuple):
+    """Each term's weight, and each element's loss under them, in the errors' own units."""
+
+    weights: Float[np.ndarray, " J"]
+    losses: Float[np.ndarray, " N"]
+
+
+class _Losses(NamedTuple):
+    """Each element's loss, and its derivative in the log of the variance."""
+
+    values: Float[np.ndarray, " N"]
+    slopes: Float[np.ndarray, " N"]
+
+
+def fit_shares(
+    errors: Float[np.ndarray, " N"], terms: Float[np.ndarray, "J N"], objective: str = "nll"
+) -> Shares:
+    """The weights of non-negative terms with the least loss, under a weak prior on their shares.
+
+    A term that is 0 throughout gets the weight 0. At least one must be positive throughout.
+    """
+    errors, terms = np.asarray(errors, np.float64), np.asarray(terms, np.float64)
+    unit = np.sqrt(np.mean(errors**2)) or np.finfo(np.float32).eps
+    sizes = terms.mean(1)
+    used = sizes > 0
+    weights = np.zeros(len(terms))
+    found = _minimize(errors / unit, terms[used] / sizes[used, None], objective)
+    weights[used] = found * unit**2 / sizes[used]
+    return Shares(weights, losses(errors, weights @ terms, objective))
+
+
+def losses(
+    errors: Float[np.ndarray, " N"], var: Float[np.ndarray, " N"], objective: str = "nll"
+) -> Float[np.ndarray, " N"]:
+    """Each element's negative log density, or its CRPS, under a Gaussian."""
+    return _losses(errors, var, objective).values
+
+
+def _losses(errors: np.ndarray, var: np.ndarray, objective: str) -> _Losses:
+    std = np.sqrt(var)
+    z = errors / std
+    if objective == "nll":
+        return _Losses(0.5 * (z**2 + np.log(2 * np.pi * var)), 0.5 * (1 - z**2))
+    spread = std * (math.sqrt(2 / math.pi) * np.exp(-0.5 * z**2) - 1 / math.sqrt(math.pi))
+    return _Losses(errors * special.erf(z / math.sqrt(2)) + spread, 0.5 * spread)
+
+
+def _minimize(errors: np.ndarray, terms: np.ndarray, objective: str) -> Float[np.ndarray, " J"]:
+    """For errors and terms whose typical size is 1."""
+    count = len(terms)
+    # Near its optimum the CRPS is about a quarter as curved as the NLL.
+    prior = _PRIOR_ROWS / len(errors) / (1 if objective == "nll" else 4)
+
+    def loss_and_gradient(log_weights: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = np.exp(log_weights)
+        shares = weights / weights.sum()
+        var = weights @ terms
+        values, slopes = _losses(errors, var, objective)
+        gradient = weights * (terms @ (slopes / var)) / len(errors)
+        return values.mean() - prior * np.log(shares).sum(), gradient - prior * (1 - count * shares)
+
+    start = np.full(count, -math.log(count))
+    bounds = [(-_LOG_RANGE, _LOG_RANGE)] * count
+    best = optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds)
+    return np.exp(best.x)
