@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import normal, problem, same
+from tests.helpers import close, normal, problem, same
 
 F = 2 * normal(9, 5, 3)
 
@@ -37,3 +37,70 @@ def test_results_are_immutable_and_readable():
     assert repr(problem().stats["norm_0"]).startswith("LayerStats(shape=(11, 6), mean=[")
     assert "ShapeDtypeStruct" in repr(jax.eval_shape(lambda: prediction))
     assert repr(mcbn.Bernoulli(from_logits=False)) == "Bernoulli(temperature=1, from_logits=False)"
+
+
+SPREAD = mcbn.Gaussian([1.0, 2.0, 4.0])
+SCALE, OFFSET = np.array([2.0, -3.0, 0.5]), np.array([10.0, 0.0, -1.0])
+
+
+def test_rescaling_gives_the_prediction_of_the_rescaled_targets():
+    prediction = mcbn.summarize(F, SPREAD, full_cov=True)
+    moved, noise = F * SCALE + OFFSET, SCALE**2 / [1, 2, 4]
+    cov = np.stack([np.cov(moved[:, n].T, bias=True) + np.diag(noise) for n in range(5)])
+    expected = mcbn.RegressionPrediction(moved.mean(0), moved.var(0), np.tile(noise, (5, 1)), cov)
+    close(prediction.rescale(SCALE, OFFSET), expected)
+    traced = jax.jit(mcbn.RegressionPrediction.rescale)
+    close(traced(prediction, SCALE, OFFSET), expected)
+    assert np.isnan(traced(prediction, 0 * SCALE, OFFSET).mean).all()
+    gradient = jax.jit(jax.grad(lambda scale: prediction.rescale(scale).std.sum()))(SCALE)
+    close(gradient, np.sign(SCALE) * np.asarray(prediction.std).sum(0))
+
+
+def test_rescaling_outputs_without_an_axis_by_a_scale_whose_square_is_out_of_range():
+    small = mcbn.RegressionPrediction(*np.float32([[1e-15], [1e-30], [0]]), np.float32([[[1e-30]]]))
+    large = small.rescale(-1e25)
+    close((large.mean / 1e10, large.var / 1e20), (-np.ones(1), np.ones(1)))
+    close(large.cov / 1e20, np.ones((1, 1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "match"),
+    [
+        ([1, 0, 1], 0, "scale must be finite and not zero"),
+        (np.nan, 0, "scale must be finite"),
+        (1, np.inf, "offset must be finite"),
+        ([1, 2], 0, "scale has 2 values, but the model has 3"),
+        (1, np.ones((5, 3)), "offset must be a scalar or one value per output"),
+    ],
+)
+def test_a_bad_scale_or_offset_is_refused(scale, offset, match):
+    with pytest.raises(ValueError, match=match):
+        mcbn.summarize(F, SPREAD, full_cov=True).rescale(scale, offset)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "match"),
+    [
+        (1.0, 1.7e9, "too coarse"),
+        (1e20, 0, "variance infinite"),
+        (1e-22, 0, "variance zero"),
+        (1e-50, 0, "too small"),
+        (1e50, 0, "would be infinite"),
+    ],
+)
+def test_units_that_float32_cannot_hold_need_64_bits(scale, offset, match):
+    prediction = mcbn.summarize(F, SPREAD, full_cov=True)
+    mean, std = np.asarray(prediction.mean, float), np.asarray(prediction.std)
+    with pytest.raises(ValueError, match=f"{match}.*jax_enable_x64"):
+        prediction.rescale(scale, offset)
+    with jax.enable_x64():
+        wide = prediction.rescale(scale, offset)
+        close(((np.asarray(wide.mean) - offset) / scale, np.asarray(wide.std) / scale), (mean, std))
+
+
+def test_an_offset_is_judged_by_the_typical_row():
+    mean, zeros = np.float32([0, 1, np.nan, 2]), np.zeros(4, np.float32)
+    one_sharp_row = mcbn.RegressionPrediction(mean, zeros, np.float32([1, 1e-12, np.nan, 1]))
+    same(one_sharp_row.rescale(1, 1e5).mean, mean + 1e5)
+    with pytest.raises(ValueError, match="too coarse"):
+        mcbn.RegressionPrediction(mean, zeros, zeros).rescale(1, 1e9)
