@@ -12,6 +12,8 @@ from mcbn_jax.metrics._calibration import (
     interval_width,
     reliability,
 )
+from mcbn_jax.metrics._compare import compare
+from mcbn_jax.metrics._comparison import Comparison, ScoreComparison
 from mcbn_jax.metrics._normalized import (
     constant_baseline,
     normalized_crps,
@@ -31,12 +33,15 @@ from mcbn_jax.metrics._scores import (
 )
 
 __all__ = [
+    "Comparison",
     "Reliability",
+    "ScoreComparison",
     "accuracy",
     "aurc",
     "auroc",
     "brier",
     "calibration_error",
+    "compare",
     "constant_baseline",
     "coverage",
     "crps",

@@ -1,0 +1,47 @@
+"""The scores of `_scores.py` for each element, in float64 on the host. Nothing is compiled."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+
+
+def element_scores(prediction: Prediction, y: np.ndarray) -> dict[str, np.ndarray]:
+    """Arrays with the shape of `y`. Under "rmse" are the squared errors."""
+    with np.errstate(all="ignore"):  # Masked elements may hold anything.
+        if isinstance(prediction, RegressionPrediction):
+            return _regression(prediction, y)
+        return _classification(prediction, y)
+
+
+def _regression(prediction: RegressionPrediction, y: np.ndarray) -> dict[str, np.ndarray]:
+    error = y - np.asarray(prediction.mean, float)
+    var = np.asarray(prediction.epistemic_var, float) + np.asarray(prediction.aleatoric_var)
+    std = np.sqrt(var)
+    z = error / std
+    nll = 0.5 * (z**2 + np.log(2 * math.pi * var))
+    spread = math.sqrt(2 / math.pi) * np.exp(-0.5 * z**2) - 1 / math.sqrt(math.pi)
+    crps = error * special.erf(z / math.sqrt(2)) + std * spread
+    point_mass = np.where(error == 0, -np.inf, np.inf * np.abs(error))
+    return {
+        "nll": np.where(var == 0, point_mass, nll),
+        "crps": np.where(var == 0, np.abs(error), crps),
+        "rmse": error**2,
+    }
+
+
+def _classification(prediction: ClassificationPrediction, y: np.ndarray) -> dict[str, np.ndarray]:
+    log_probs = np.asarray(prediction.log_probs, float)
+    is_binary = prediction.log_complement is not None
+    if is_binary:
+        log_probs = np.stack([np.asarray(prediction.log_complement), log_probs], axis=-1)
+    picked = np.take_along_axis(log_probs, y[..., None], axis=-1)[..., 0]
+    brier = np.expm1(picked) ** 2
+    if not is_binary:
+        is_label = np.arange(log_probs.shape[-1]) == y[..., None]
+        brier += np.where(is_label, 0, np.exp(2 * log_probs)).sum(-1)
+    is_unknown = np.isnan(log_probs).any(-1)
+    accuracy = np.where(is_unknown, np.nan, log_probs.argmax(-1) == y)
+    return {"nll": -picked, "brier": brier, "accuracy": accuracy}
