@@ -1,7 +1,8 @@
 """What the rest of the library asks of a likelihood."""
 
 import abc
-from typing import Generic, Self, cast
+from collections.abc import Mapping
+from typing import Any, Generic, Self, TypeAlias, cast
 
 import jax
 from jaxtyping import Array
@@ -19,6 +20,9 @@ from mcbn_jax.network import Stats
 from mcbn_jax.predictions import Prediction
 
 PredictionT = TypeVar("PredictionT", bound=Prediction, covariant=True, default=Prediction)
+LikelihoodTree: TypeAlias = Mapping[Any, Any] | tuple[Any, ...] | list[Any]
+"""For several heads: a likelihood in the place of each output, or None to skip it."""
+
 # A field may be given as anything array-like, and holds an array after `__post_init__`. So each
 # class declares its constructor for type checkers, and this default passes for an array.
 ONE = cast(AnyArray, 1.0)

@@ -2,12 +2,11 @@
 
 import os
 
-from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import Params
-from mcbn_jax._checks.settings import as_count
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Stats
-from mcbn_jax.storage import _archive, _format
+from mcbn_jax.storage import _files
 
 __all__ = ["load", "save"]
 
@@ -15,7 +14,7 @@ __all__ = ["load", "save"]
 def save(
     path: str | os.PathLike[str],
     stats: Stats,
-    likelihood: Likelihood | None = None,
+    likelihood: Likelihood | LikelihoodTree | None = None,
     *,
     params: Params = None,
 ) -> None:
@@ -26,7 +25,8 @@ def save(
     Args:
         path: A regular file, or where one is to be. No suffix is added.
         stats: The draws.
-        likelihood: The calibrated likelihood, if there is one.
+        likelihood: The calibrated likelihood, if there is one. For several heads, a pytree of
+            tuples, lists and dicts with strings as keys.
         params: The weights that the draws belong to. Only a fingerprint is stored.
 
     Examples:
@@ -35,14 +35,12 @@ def save(
         >>> noise
         Gaussian(tau=4, variance_scale=1)
     """
-    if not is_concrete(stats, likelihood, params):
-        raise TypeError("save writes concrete arrays. Call it outside jit.")
-    _archive.write(os.fspath(path), _format.encode(stats, likelihood, params))
+    _files.write(path, _files.Contents(stats, likelihood), params)
 
 
 def load(
     path: str | os.PathLike[str], *, params: Params = None, max_bytes: int = 2**31
-) -> tuple[Stats, Likelihood | None]:
+) -> tuple[Stats, Likelihood | LikelihoodTree | None]:
     """Reads what `save` wrote, as `(stats, likelihood)`. It runs no code from the file.
 
     Args:
@@ -51,17 +49,13 @@ def load(
         max_bytes: A file that declares more is refused before it is read. By default 2 GiB.
 
     Raises:
-        ValueError: If the file is damaged, foreign, newer than this release, too large, or of
-            other weights.
+        ValueError: If the file is damaged, foreign, newer than this release, too large, of
+            other weights, or a `Predictor`'s.
     """
-    max_bytes = as_count(max_bytes, "max_bytes")
-    if _archive.is_special(path):  # Opening a pipe would wait for a writer.
+    contents = _files.read(path, params, max_bytes)
+    if contents.predictor is not None:
         raise ValueError(
-            f"Cannot load {os.fspath(path)}: it is a pipe, a socket or a device. Pass the path of "
-            "a regular file."
+            f"Cannot load {os.fspath(path)}: it holds a Predictor, whose units and threshold "
+            "`load` would lose. Open it with `Predictor.load(path, net, params)`."
         )
-    with open(path, "rb") as file:
-        try:
-            return _format.decode(_archive.read(file, max_bytes), params)
-        except _archive.BadFileError as error:
-            raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from error.__cause__
+    return contents.stats, contents.likelihood

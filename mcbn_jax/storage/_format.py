@@ -1,34 +1,30 @@
-"""Version 1 of the format. Every later release must read it: tests/data holds such a file."""
+"""Versions 1 and 2 of the format. Every later release must read the files in tests/data."""
 
-import dataclasses
 import hashlib
-import inspect
 import json
 import re
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mcbn_jax import likelihoods
-from mcbn_jax._base.types import Params, PyTree
+from mcbn_jax._base.types import Params
 from mcbn_jax._checks.narrowing import RangeError, narrowed_rows
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._checks.warn import warn
-from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._protocol import check_likelihood
+from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.network import LayerStats, Stats
+from mcbn_jax.storage import _likelihoods
 from mcbn_jax.storage._archive import RESAVE, BadFileError
+from mcbn_jax.storage._contents import JSON, Attachment, Contents
 
 _NAME = "mcbn-jax"
-_VERSION = 1
-_LIKELIHOODS: dict[str, type[Likelihood]] = {
-    name: cls
-    for name in likelihoods.__all__
-    if not inspect.isabstract(cls := getattr(likelihoods, name))
-}
+_VERSION = 2
+_LIKELIHOODS = _likelihoods.KINDS
+# A file with one of these and no predictor is written as version 1, which every release opens.
+_IN_VERSION_1 = (None, "Bernoulli", "Categorical", "Gaussian", "Heteroscedastic")
+_PREDICTOR = "predictor/"
 _MEANS = re.compile(r"mean_\d+")
 
 
@@ -55,10 +51,11 @@ def _check_values(stats: Stats) -> None:
             raise ValueError(f"stats of layer {path!r} have a negative variance. Draw them again.")
 
 
-def encode(stats: Stats, likelihood: Likelihood | None, params: Params) -> dict[str, np.ndarray]:
+def encode(contents: Contents, params: Params) -> dict[str, np.ndarray]:
+    draws, _ = as_draws(contents.stats)
     stats = jax.tree.map(
         lambda s: np.asarray(s, np.float64 if s.dtype == np.float64 else np.float32),
-        as_draws(stats)[0],
+        draws,
     )
     if not all(isinstance(path, str) for path in stats):
         raise TypeError(f"stats must have strings as keys, but has {list(stats)}.")
@@ -68,36 +65,43 @@ def encode(stats: Stats, likelihood: Likelihood | None, params: Params) -> dict[
         for i, layer in enumerate(stats.values())
         for name, part in layer._asdict().items()
     }
-    kind = None
-    if likelihood is not None:
-        check_likelihood(likelihood)
-        kind = type(likelihood).__name__
-        if kind not in _LIKELIHOODS:
-            raise TypeError(f"save cannot store a {kind}. Pass one of {list(_LIKELIHOODS)}.")
-        arrays |= {f.name: np.asarray(getattr(likelihood, f.name)) for f in _fields(likelihood)}
-        _likelihood(kind, arrays)  # One that came out of `jit` has not been checked yet.
-    header = {
+    if contents.likelihood is not None:
+        as_likelihood(contents.likelihood)._check_draws(draws)
+    layout, fields = _likelihoods.encode(contents.likelihood)
+    arrays |= fields
+    is_version_1 = layout in _IN_VERSION_1 and contents.predictor is None
+    header: dict[str, JSON] = {
         "format": _NAME,
-        "version": _VERSION,
+        "version": 1 if is_version_1 else 2,
         "layers": list(stats),
-        "likelihood": kind,
+        "likelihood": layout,
         "fingerprint": None if params is None else fingerprint(params),
     }
+    if contents.predictor is not None:
+        header["predictor"] = contents.predictor.header
+        arrays |= _attached_arrays(contents.predictor)
     return {"header": np.array(json.dumps(header)), **arrays}
 
 
-def _fields(likelihood: PyTree) -> tuple[dataclasses.Field[object], ...]:
-    """What is stored of a likelihood, or of its class: each field, under its own name."""
-    return dataclasses.fields(likelihood)
+def _attached_arrays(predictor: Attachment) -> dict[str, np.ndarray]:
+    arrays = {_PREDICTOR + name: np.asarray(array) for name, array in predictor.arrays.items()}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biufU":  # It would be pickled, or lose its type.
+            raise TypeError(f"save cannot store {name}, of type {array.dtype}. Make it float32.")
+    return arrays
 
 
-def _likelihood(kind: str, arrays: dict[str, np.ndarray]) -> Likelihood:
-    cls = _LIKELIHOODS[kind]
-    values = {}
-    for field in _fields(cls):
-        stored = arrays[field.name]
-        values[field.name] = stored.item() if field.metadata.get("static") else stored
-    return cls(**values)
+def _attachment(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Attachment | None:
+    own = {
+        name.removeprefix(_PREDICTOR): array
+        for name, array in arrays.items()
+        if name.startswith(_PREDICTOR)
+    }
+    if "predictor" not in header and not own:
+        return None
+    if not isinstance(header["predictor"], dict):
+        raise ValueError("its header describes no predictor.")
+    return Attachment(header["predictor"], own)
 
 
 def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -116,10 +120,10 @@ def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return dict(header)
 
 
-def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | None]:
+def decode(arrays: dict[str, Any], params: Params) -> Contents:
     header = _header(arrays)
     try:
-        layers, kind, saved = header["layers"], header["likelihood"], header["fingerprint"]
+        layers, layout, saved = header["layers"], header["likelihood"], header["fingerprint"]
         stats = {
             p: LayerStats(arrays[f"mean_{i}"], arrays[f"var_{i}"]) for i, p in enumerate(layers)
         }
@@ -128,18 +132,16 @@ def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | 
         if any(leaf.dtype not in (np.float32, np.float64) for leaf in jax.tree.leaves(stats)):
             raise ValueError("its statistics are not float32 or float64.")
         _check_values(as_draws(stats)[0])
-        likelihood = None if kind is None else _likelihood(kind, arrays)
+        likelihood = _likelihoods.decode(_likelihoods.Encoded(layout, arrays))
+        predictor = _attachment(header, arrays)
     except KeyError as error:
         raise BadFileError(f"it is corrupt: {error} is missing or unknown. {RESAVE}") from error
     except RangeError as error:
         raise BadFileError(f"it needs more precision: {error}") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise BadFileError(f"it is corrupt: {error} {RESAVE}") from error
     if params is not None and saved is None:
-        warnings.warn(
-            "The file was saved without params, so it has no fingerprint to check them against.",
-            stacklevel=3,
-        )
+        warn("The file was saved without params, so it has no fingerprint to check them against.")
     elif params is not None and saved != fingerprint(params):
         raise BadFileError(
             "it was saved for other weights: the fingerprint of params differs. Pass the params "
@@ -148,9 +150,9 @@ def decode(arrays: dict[str, Any], params: Params) -> tuple[Stats, Likelihood | 
     if any(
         leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(stats)
     ):
-        _warn_of_overflow(stats)
-        return stats, likelihood  # Without 64-bit mode a device array would drop digits.
-    return jax.device_put(stats), likelihood
+        _warn_of_overflow(stats)  # They stay on the host, as a device array would drop digits.
+        return Contents(stats, likelihood, predictor)
+    return Contents(jax.device_put(stats), likelihood, predictor)
 
 
 def _warn_of_overflow(stats: Stats) -> None:

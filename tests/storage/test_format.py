@@ -6,9 +6,17 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax.storage import _files
 from tests.adapters.subjects import NNX, X
 from tests.helpers import ROOT, problem, python, same
 from tests.storage.conftest import NOISE
+
+HEADS = {"z": (NOISE, None, [mcbn.Gaussian(3.0)]), "a/b": mcbn.Bernoulli(2, from_logits=False)}
+
+
+def header_of(path):
+    with np.load(path) as file:
+        return json.loads(file["header"].item())
 
 
 def rewrite(path, header=(), **changes):
@@ -27,6 +35,8 @@ def rewrite(path, header=(), **changes):
         mcbn.Heteroscedastic(2, 3),
         mcbn.Categorical(2, from_logits=False),
         mcbn.Bernoulli(3),
+        HEADS,
+        [NOISE],
     ],
 )
 def test_a_round_trip_at_exactly_the_path(tmp_path, likelihood):
@@ -37,6 +47,7 @@ def test_a_round_trip_at_exactly_the_path(tmp_path, likelihood):
     loaded = mcbn.load(tmp_path / "draws.v1")
     assert jax.tree.structure(loaded) == jax.tree.structure((stats, likelihood))
     same(loaded, (stats, likelihood))
+    assert header_of(tmp_path / "draws.v1")["version"] == 1 + isinstance(likelihood, dict | list)
 
 
 @pytest.mark.optimized
@@ -63,6 +74,61 @@ def test_the_version_1_file_still_opens():
     assert repr(likelihood) == "Gaussian(tau=[4, inf], variance_scale=1.5)"
 
 
+def test_a_file_that_needs_nothing_new_has_the_entries_of_version_1(tmp_path):
+    weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.ones(3, np.float32)}
+    released = ROOT / "tests" / "data" / "version_1.npz"
+    mcbn.save(tmp_path / "again", *mcbn.load(released), params=weights)
+    with np.load(released) as old, np.load(tmp_path / "again") as new:
+        np.testing.assert_equal(dict(new), dict(old))
+
+
+def test_the_version_2_file_of_heads_still_opens():
+    weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3)}
+    stats, heads = mcbn.load(ROOT / "tests" / "data" / "version_2_heads.npz", params=weights)
+    same(stats, {"norm": (np.array([[0, 1], [2, 3]]), np.array([[1, 2], [3, 4]]))})
+    assert repr(heads) == (
+        "{'size': (Gaussian(tau=[4, inf], variance_scale=1.5), None, "
+        "[Heteroscedastic(variance_scale=2, noise_scale=3)]), "
+        "'class': Categorical(temperature=0.5, from_logits=False)}"
+    )
+
+
+def test_a_predictors_entries_come_back_but_not_through_load(saved):
+    arrays = {"tau": np.float64([1e300]), "report/low": np.arange(3), "header": np.array(True)}
+    attachment = _files.Attachment({"columns": ["é", 1], "level": 0.9, "none": None}, arrays)
+    _files.write(saved, _files.Contents(problem().stats, NOISE, attachment), None)
+    stats, likelihood, predictor = _files.read(saved, None, 2**20)
+    same((stats, likelihood), (problem().stats, NOISE))
+    np.testing.assert_equal(tuple(predictor), tuple(attachment))
+    assert header_of(saved)["version"] == 2
+    with pytest.raises(ValueError, match=r"Cannot load .*draws: .*Predictor\.load"):
+        mcbn.load(saved)
+    pickled = _files.Attachment({}, {"f": np.array([print])})
+    with pytest.raises(TypeError, match="cannot store predictor/f"):
+        _files.write(saved, _files.Contents(stats, NOISE, pickled), None)
+
+
+def test_what_would_not_load_or_predict_is_not_saved(saved, monkeypatch):
+    before, stats = saved.read_bytes(), problem().stats
+    for likelihood, match in [
+        ({0: NOISE}, "strings as keys"),
+        (mcbn.LayerStats(NOISE, NOISE), "in this LayerStats.*plain tuples"),
+        ({"a": mcbn.Gaussian}, r"likelihood\['a'\]: likelihood must be an instance"),
+        ([jax.tree.map(np.negative, NOISE)], "tau must be positive"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=match):
+            mcbn.save(saved, stats, likelihood)
+
+    def refuse(self, stats):
+        raise ValueError("Other draws.")
+
+    monkeypatch.setattr(mcbn.Gaussian, "_check_draws", refuse)
+    for likelihood in (NOISE, HEADS):
+        with pytest.raises(ValueError, match="Other draws"):
+            mcbn.save(saved, stats, likelihood)
+    assert saved.read_bytes() == before
+
+
 def test_the_fingerprint(saved, tmp_path):
     mcbn.load(saved, params=jax.device_get(problem().params))
     with pytest.raises(ValueError, match=r"draws: it was saved for other weights"):
@@ -79,9 +145,13 @@ def test_the_fingerprint(saved, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "match"),
     [
-        ({"header": {"version": 2}}, "version 2, which is newer.*Upgrade"),
+        ({"header": {"version": 3}}, "version 3, which is newer.*Upgrade"),
         ({"header": {"format": "other"}}, "not a file of saved draws"),
         ({"header": {"likelihood": "Poisson"}}, "'Poisson' is missing or unknown"),
+        ({"header": {"likelihood": {"set": []}}}, "describes no likelihood"),
+        ({"header": {"likelihood": {"list": ["Gaussian"]}}}, "'likelihood_0/tau' is missing"),
+        ({"header": {"predictor": 3}}, "describes no predictor"),
+        ({"predictor/scale": 1.0}, "'predictor' is missing"),
         ({"header": {"layers": ["norm_0"]}}, "does not match its arrays"),
         ({"var_0": np.full((11, 6), -1, np.float32)}, "negative variance"),
         ({"var_0": np.full((11, 6), np.nan, np.float32)}, "non-finite"),
