@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, take_rows
-from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
@@ -23,12 +23,14 @@ from mcbn_jax._engine.pieces import PieceSizes
 from mcbn_jax.kernel._predict import launch
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed
-from mcbn_jax.likelihoods._protocol import PredictionT, check_likelihood
+from mcbn_jax.likelihoods._heads import as_likelihood, check_cov_sizes, cov_rows
+from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
 from mcbn_jax.network import Network, Stats
 
 _NO_LIMIT = sys.maxsize  # For a piece's covariance. Its batch has been checked.
 
 
+@overload
 def predict_batches(
     net: Network,
     params: Params,
@@ -41,7 +43,38 @@ def predict_batches(
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
     max_result_bytes: int = MAX_RESULT_BYTES,
-) -> Iterator[PredictionT]:
+) -> Iterator[PredictionT]: ...
+
+
+@overload
+def predict_batches(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    batches: Iterable[Inputs],
+    likelihood: LikelihoodTree,
+    *,
+    full_cov: bool = False,
+    progress: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> Iterator[PyTree]: ...
+
+
+def predict_batches(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    batches: Iterable[Inputs],
+    likelihood: Likelihood | LikelihoodTree,
+    *,
+    full_cov: bool = False,
+    progress: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> Iterator[PyTree]:
     """Yields `predict` of each batch, in memory that does not grow with their number.
 
     A batch is padded or split to a size that is compiled already, as long as the stream computes
@@ -53,7 +86,7 @@ def predict_batches(
         params: Its parameters.
         stats: The draws.
         batches: Any iterable of inputs.
-        likelihood: What the outputs mean.
+        likelihood: What the outputs mean. For several heads, a pytree as in `predict`.
         full_cov: As in `predict`.
         progress: Whether to show a progress bar.
         mesh: As in `predict`.
@@ -68,7 +101,7 @@ def predict_batches(
     """
     check_network(net)
     options = as_options(mesh, memory_budget)
-    check_likelihood(likelihood)
+    likelihood = as_likelihood(likelihood)
     likelihood._check_draws(stats)
     check_batches(batches)
     cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
@@ -77,16 +110,16 @@ def predict_batches(
     likelihood = placed(likelihood, mesh)
     sizes = PieceSizes()
 
-    def start_piece(x: Inputs) -> _Piece[PredictionT]:
+    def start_piece(x: Inputs) -> _Piece:
         query = placed(Query(params, stats, x), mesh)
         return _Piece(*launch(net, options, _NO_LIMIT if full_cov else None, query, likelihood))
 
-    def start(given: Inputs) -> _Pending[PredictionT]:
+    def start(given: Inputs) -> _Pending:
         batch, num_rows = as_rows(given, "batches")
         size = sizes.next(num_rows)
         with suspecting_rows(batches, batch):
             if cov_limit is not None:
-                _check_cov_size(start_piece, batch, size, cov_limit)
+                _check_cov_size(start_piece, likelihood, batch, size, cov_limit)
             return _Pending([start_piece(x) for x in _pieces(batch, size)], num_rows)
 
     source = tqdm(batches, desc="predicting", unit="batch") if progress else iter(batches)
@@ -108,12 +141,17 @@ class _Pending(NamedTuple, Generic[PredictionT]):
 
 
 def _check_cov_size(
-    start_piece: Callable[[Inputs], _Piece[PredictionT]], batch: Inputs, size: int, limit: int
+    start_piece: Callable[[Inputs], _Piece],
+    likelihood: Likelihood,
+    batch: Inputs,
+    size: int,
+    limit: int,
 ) -> None:
     """The limit is on the batch's own rows, whatever pieces they run in."""
     piece = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), batch)
-    row = jax.eval_shape(start_piece, piece).prediction.mean.shape[1:]
-    check_cov_size(length(batch), row, limit, "pass smaller batches")
+    prediction = jax.eval_shape(start_piece, piece).prediction
+    rows = cov_rows(likelihood, prediction, leading_axes=1)
+    check_cov_sizes(length(batch), rows, limit, "pass smaller batches")
 
 
 def _one_behind(started: Iterator[_Pending[PredictionT]]) -> Iterator[_Pending[PredictionT]]:

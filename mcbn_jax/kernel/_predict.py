@@ -1,23 +1,27 @@
 """The predictive distribution, straight from the network."""
 
-import jax
+from typing import overload
+
 from jax.sharding import Mesh
 
-from mcbn_jax._base.types import Inputs, Params, Samples
+from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_size
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.final_activation import final_activation
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import Evidence, Packed, Witnessed, pack
-from mcbn_jax.likelihoods._protocol import PredictionT, check_likelihood
+from mcbn_jax.likelihoods._heads import Heads, as_likelihood, check_cov_sizes, cov_rows
+from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
 from mcbn_jax.network import Network, Stats
 
 
+@overload
 def predict(
     net: Network,
     params: Params,
@@ -30,7 +34,38 @@ def predict(
     memory_budget: int | None = None,
     tile: tuple[int, int] | None = None,
     max_result_bytes: int = MAX_RESULT_BYTES,
-) -> PredictionT:
+) -> PredictionT: ...
+
+
+@overload
+def predict(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    likelihood: LikelihoodTree,
+    *,
+    full_cov: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    tile: tuple[int, int] | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> PyTree: ...
+
+
+def predict(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    likelihood: Likelihood | LikelihoodTree,
+    *,
+    full_cov: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    tile: tuple[int, int] | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> PyTree:
     """The predictive distribution at `x`. It never holds all T outputs.
 
     With `f_t = net.apply(params, stats[t], x)`, regression gives
@@ -45,8 +80,9 @@ def predict(
         stats: T draws, from `sample_stats`, `collect_stats`, `thin` or `load`.
         x: An array or a pytree of arrays, with a leading row axis. A tuple is passed to the
             model as several arguments.
-        likelihood: What the outputs mean.
-        full_cov: For regression, also compute the covariance between outputs.
+        likelihood: What the outputs mean. For a model with several heads, a pytree with a
+            likelihood in the place of each output. None, or a key left out of a dict, skips one.
+        full_cov: For regression, also compute the covariance between outputs, within each head.
         mesh: Devices to spread the rows or the draws over. Every one gets the whole result.
         memory_budget: Bytes of temporary memory on each device. By default 64 MiB on a CPU and
             1 GiB elsewhere. A tile is never less than one draw of one row.
@@ -54,16 +90,22 @@ def predict(
         max_result_bytes: A larger covariance is refused before any work. By default 2 GiB.
 
     Returns:
-        A `RegressionPrediction` or a `ClassificationPrediction`.
+        A `RegressionPrediction` or a `ClassificationPrediction`. For several heads, a pytree of
+        them with the structure of `likelihood`, from one set of passes.
 
     Examples:
         >>> prediction = mcbn.predict(net, params, stats, x_test, mcbn.Gaussian(tau=4.0))
         >>> prediction.std.shape, prediction.aleatoric_var[0].item()
         ((5, 1), 0.25)
+        >>> two_heads = mcbn.from_functions(net.batch_stats, lambda *args: [net.apply(*args)] * 2)
+        >>> likelihoods = [mcbn.Gaussian(tau=4.0), None]
+        >>> size, skipped = mcbn.predict(two_heads, params, stats, x_test, likelihoods)
+        >>> size.std.shape, skipped
+        ((5, 1), None)
     """
     check_network(net)
     options = as_options(mesh, memory_budget, tile)
-    check_likelihood(likelihood)
+    likelihood = as_likelihood(likelihood)
     likelihood._check_draws(stats)
     cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
     if full_cov:
@@ -88,11 +130,11 @@ def launch(
     `cov_limit` is the most bytes that the covariance may take, or None for no covariance.
     """
     passes = Passes(net, query, options)
-    passes.check(likelihood)
+    _check_model(passes, likelihood)
     if cov_limit is not None:
-        row = jax.tree.leaves(passes.row)[0].shape
+        rows = cov_rows(likelihood, passes.row, leading_axes=0)
         remedy = "pass fewer rows of x at a time, as `predict_batches` does"
-        check_cov_size(passes.num_rows, row, cov_limit, remedy)
+        check_cov_sizes(passes.num_rows, rows, cov_limit, remedy)
 
     def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:
         summary = extras.shared._reduce(samples, valid, full_cov=cov_limit is not None)
@@ -105,3 +147,12 @@ def launch(
     all_draws = likelihood._needs_all_draws
     prediction, evidence = passes.fold(reduce, finish, extras, all_draws=all_draws)
     return prediction, pack(evidence)
+
+
+def _check_model(passes: Passes, likelihood: Likelihood) -> None:
+    """Each head is judged by the activation that its own output ends in."""
+    if isinstance(likelihood, Heads):
+        activations = [final_activation(output) for output in passes.program.outputs]
+        likelihood._check_models(passes.program.shapes, activations)
+    else:
+        passes.check(likelihood)

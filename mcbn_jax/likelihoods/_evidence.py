@@ -12,12 +12,14 @@ from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.types import AnyArray, PyTree
 
-Packed: TypeAlias = Float[Array, " fields"]
+Packed: TypeAlias = Float[Array, "fields *heads"]
 """The `Evidence` of all rows as one array, which takes one transfer to read."""
 
 
 class Evidence(NamedTuple):
     """On the device each field has a value for each row. On the host it has one for all rows.
+
+    For several heads, each field has a further, last axis over them.
 
     Attributes:
         low: The smallest output.
@@ -75,12 +77,12 @@ class Evidence(NamedTuple):
 
     def packed(self) -> Packed:
         whole = Evidence(
-            low=jnp.min(self.low, initial=np.inf),
-            high=jnp.max(self.high, initial=-np.inf),
-            sum_error=jnp.max(self.sum_error, initial=0),
-            has_fraction=jnp.max(self.has_fraction, initial=0),
-            num_labels=jnp.sum(self.num_labels),
-            num_saturated=jnp.sum(self.num_saturated),
+            low=jnp.min(self.low, axis=0, initial=np.inf),
+            high=jnp.max(self.high, axis=0, initial=-np.inf),
+            sum_error=jnp.max(self.sum_error, axis=0, initial=0),
+            has_fraction=jnp.max(self.has_fraction, axis=0, initial=0),
+            num_labels=jnp.sum(self.num_labels, axis=0),
+            num_saturated=jnp.sum(self.num_saturated, axis=0),
         )
         return jnp.stack(whole)
 

@@ -96,8 +96,9 @@ class Likelihood(abc.ABC, Generic[PredictionT]):
         return TypeError(
             f"{type(self).__name__} needs one array of outputs, but got a "
             f"{type(outputs).__name__}. For (mean, variance) use Heteroscedastic() and "
-            "`calibration.fit_scales`. Otherwise pass one array from `sample_outputs` to "
-            "`summarize`."
+            "`calibration.fit_scales`. For several heads, give `predict` or `summarize` a "
+            "pytree of likelihoods with the structure of the outputs, and None for a head to skip. "
+            "To fit or score a head, pass its one array from `sample_outputs`."
         )
 
     def _settle(

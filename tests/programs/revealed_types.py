@@ -1,13 +1,14 @@
 """What a type checker sees of the public functions. tests/test_types.py runs mypy on this file."""
 
 from collections.abc import Iterator
-from typing import assert_type
+from typing import Any, assert_type
 
 import jax
 import numpy as np
 
 import mcbn_jax as mcbn
 from mcbn_jax import ClassificationPrediction, RegressionPrediction, calibration
+from mcbn_jax.likelihoods._protocol import LikelihoodTree
 
 
 def predictions(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray, some: mcbn.Likelihood) -> None:
@@ -21,6 +22,17 @@ def predictions(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray, some: mcbn.
     at_once = mcbn.sample_and_predict(key, net, None, x, x, noise, batch_size=2, num_samples=2)
     assert_type(at_once, RegressionPrediction)
     assert_type(at_once.std, jax.Array)
+    assert_type(at_once.rescale([2.0, 3.0], 1.0), RegressionPrediction)
+    assert_type(mcbn.metrics.compare(at_once, at_once, x)["nll"], mcbn.metrics.ScoreComparison)
+    assert_type(mcbn.standard_error(net, None, stats, x, noise), dict[str, jax.Array])
+
+
+def heads(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray) -> None:
+    tree = {"class": mcbn.Categorical(), "size": mcbn.Gaussian(1.0)}
+    assert_type(mcbn.predict(net, None, stats, x, tree), Any)
+    assert_type(mcbn.summarize((x, x), (mcbn.Bernoulli(), None)), Any)
+    assert_type(mcbn.predict_batches(net, None, stats, [x], tree), Iterator[Any])
+    mcbn.save("draws.npz", stats, tree)
 
 
 def fits(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray, y: list[int]) -> None:
@@ -33,12 +45,12 @@ def fits(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray, y: list[int]) -> N
         tuple[mcbn.Bernoulli, calibration.FitInfo],
     )
     assert_type(calibration.fit_temperature_streaming(net, None, stats, x, y), mcbn.Categorical)
-    assert_type(mcbn.load("draws.npz"), tuple[mcbn.Stats, mcbn.Likelihood | None])
+    assert_type(mcbn.load("draws.npz"), tuple[mcbn.Stats, mcbn.Likelihood | LikelihoodTree | None])
 
 
 def mistakes(x: np.ndarray) -> None:
     """Each line must be an error, since mypy reports an ignore that is not needed."""
     print(mcbn.summarize(x, mcbn.Gaussian(1.0)).probs)  # type: ignore[attr-defined]
-    mcbn.summarize(x, mcbn.Gaussian)  # type: ignore[arg-type]
+    mcbn.summarize(x, mcbn.Gaussian)  # type: ignore[call-overload]
     mcbn.metrics.rmse(mcbn.summarize(x, mcbn.Categorical()), x)  # type: ignore[arg-type]
     calibration.fit_temperature(x, x, mcbn.Gaussian(1.0))  # type: ignore[call-overload]
