@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mcbn_jax._base.pytrees import with_values
 from mcbn_jax._base.types import ArrayLike, Samples
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.limits import MAX_GRID_POINTS
 from mcbn_jax._checks.settings import as_count, as_positive, per_output
-from mcbn_jax._fitting import FitInfo, report, variances, with_values
+from mcbn_jax._fitting import FitInfo, report, variances
 from mcbn_jax.likelihoods import Gaussian
 
 __all__ = ["FitInfo", "fit", "score"]

@@ -1,5 +1,6 @@
 """Small tools for pytrees, and frozen dataclasses as pytrees."""
 
+import copy
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -81,6 +82,13 @@ def register(cls: _Class) -> _Class:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
+
+
+def with_values(instance: _Tree, **fields: Array) -> _Tree:
+    """A copy of a registered dataclass with other values, which are not checked."""
+    changed = copy.copy(instance)
+    vars(changed).update(fields)
+    return changed
 
 
 def unsharded(tree: _Tree) -> _Tree:

@@ -1,6 +1,5 @@
 """The searches behind `tau` and `calibration`."""
 
-import copy
 import functools
 import operator
 import warnings
@@ -52,10 +51,3 @@ def report(
             )
     at_bound = functools.reduce(operator.or_, bounds.values())
     return (likelihood, FitInfo(at_bound, loss)) if full_output else likelihood
-
-
-def with_values(likelihood: _Fitted, **fields: Array) -> _Fitted:
-    """A copy with other values. They are not checked, since `report` has the better message."""
-    fitted = copy.copy(likelihood)
-    vars(fitted).update(fields)
-    return fitted

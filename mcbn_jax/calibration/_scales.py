@@ -2,8 +2,9 @@
 
 from typing import Literal, overload
 
+from mcbn_jax._base.pytrees import with_values
 from mcbn_jax._base.types import ArrayLike, Samples
-from mcbn_jax._fitting import FitInfo, report, variances, with_values
+from mcbn_jax._fitting import FitInfo, report, variances
 from mcbn_jax.likelihoods import Heteroscedastic
 
 

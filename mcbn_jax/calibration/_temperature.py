@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from typing_extensions import TypeVar
 
-from mcbn_jax._base.pytrees import is_concrete, unsharded
+from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.targets import Masked, as_labels
@@ -18,7 +18,7 @@ from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
-from mcbn_jax._fitting import FitInfo, report, temperature, with_values
+from mcbn_jax._fitting import FitInfo, report, temperature
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Categorical
 from mcbn_jax.likelihoods._classification import Classification
