@@ -1,0 +1,239 @@
+"""The likelihood that `calibration.condition` fits."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mcbn_jax._base import pytrees
+from mcbn_jax._base.pytrees import is_concrete, length, unsharded
+from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
+from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._checks.targets import Masked, as_values
+from mcbn_jax._math import densities, posterior
+from mcbn_jax._math.moments import Valid, as_vectors, outer
+from mcbn_jax._math.posterior import Features, Posterior, Predicted
+from mcbn_jax.likelihoods._protocol import Likelihood
+from mcbn_jax.likelihoods._regression import Gaussian, Heteroscedastic, Regression
+from mcbn_jax.network import Stats
+from mcbn_jax.predictions import RegressionPrediction
+
+_FIT_FIELDS = tuple(each.name for each in dataclasses.fields(Posterior))
+_POSITIVE = ("unit", "precisions", "novelty_precisions", "novelty_limits", "novelty_edge")
+_NOT_NEGATIVE = ("plain_scales", "scales", "novelty_scale")
+_EPSILON = 1e-5
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples never repeat.
+_TOLERANCE = 1e-4  # Of a checksum. Two random draws differ by about 0.1.
+_REFIT = "Pass the draws that `calibration.condition` was given, or call it again with these."
+
+
+@jax.jit
+def checksums(stats: Stats) -> Float[Array, "T 2"]:
+    """Two numbers that tell each draw from any other, and that rounding hardly moves."""
+    layers = jax.lax.stop_gradient(unsharded([stats[path] for path in sorted(stats)]))
+    means = jnp.concatenate([each.mean.reshape(len(each.mean), -1) for each in layers], axis=1)
+    var = jnp.concatenate([each.var.reshape(len(each.var), -1) for each in layers], axis=1)
+    var += _EPSILON
+    num_units = means.shape[1]
+    signs = np.cos(_GOLDEN_ANGLE * np.arange(num_units) ** 2) / math.sqrt(num_units)
+    parts = jnp.stack([jnp.arcsinh(means / jnp.sqrt(var)), jnp.log(var)], axis=1)
+    return jnp.matmul(parts, signs.astype(parts.dtype), precision="highest")
+
+
+@jax.jit
+def _match(stats: Stats, wanted: Float[Array, "T 2"]) -> Bool[Array, ""]:
+    return (jnp.abs(checksums(stats) - wanted) <= _TOLERANCE).all()
+
+
+class _AllDraws(NamedTuple):
+    """Each draw's mean, and what the draws predict before any fit."""
+
+    means: Float[Array, "T N ..."]
+    unfitted: RegressionPrediction
+
+    def merge(self, other: Self) -> Self:
+        raise AssertionError("Conditioned gets all draws at once.")
+
+
+@pytrees.register
+@dataclass(frozen=True, repr=False)
+class Conditioned(Posterior, Likelihood[RegressionPrediction]):
+    """Regression by draws that are conditioned on the training data. An extension to the paper.
+
+    `calibration.condition` makes it. It belongs to the draws that it was fitted for, in their
+    order: an eager call refuses others, and a traced one gives NaN. `summarize` sees no draws,
+    and can check only their number. The fitted arrays have a leading axis of outputs, and hold no
+    training row.
+
+    Attributes:
+        is_conditioned: For each output, False if validation showed no gain over the plain fit,
+            which it then keeps.
+        heteroscedastic: Whether the model returns `(mean, variance)`.
+    """
+
+    draw_checksums: Float[AnyArray, "T 2"]
+    heteroscedastic: bool = field(default=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        """Checks the arrays, which may come from a file, and puts them on the device."""
+        for name, shape in self._wanted_shapes().items():
+            value = as_float(getattr(self, name), name)
+            if value.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, but has {value.shape}.")
+            if is_concrete(value) and not _is_in_range(name, np.asarray(value)):
+                raise ValueError(f"{name} is out of range. Make it with `calibration.condition`.")
+            object.__setattr__(
+                self, name, value.astype(bool) if name == "is_conditioned" else value
+            )
+
+    def _wanted_shapes(self) -> dict[str, Shape]:
+        if np.ndim(self.weights) != 2:
+            raise ValueError(f"weights must have two axes, but has shape {np.shape(self.weights)}.")
+        outputs, draws = np.shape(self.weights)
+        of_one_output: dict[str, Shape] = {
+            "plain_scales": (2,),
+            "basis": (draws, draws),
+            "precisions": (draws,),
+            "weights": (draws,),
+            "knots": (posterior.NUM_KNOTS,),
+            "noise_weights": (posterior.num_noise_inputs(draws),),
+            "noise_limits": (2,),
+            "scales": (4,),
+            "novelty_precisions": (draws,),
+            "novelty_limits": (2,),
+        }
+        stacked = {name: (outputs, *of_one_output.get(name, ())) for name in _FIT_FIELDS}
+        return stacked | {"draw_checksums": (draws, 2)}
+
+    @property
+    def _unfitted(self) -> Regression:
+        return Heteroscedastic() if self.heteroscedastic else Gaussian(1.0)
+
+    @property
+    def _needs_all_draws(self) -> bool:
+        return True
+
+    def _check_count(self, count: int, name: str) -> None:
+        if count != len(self.draw_checksums):
+            raise ValueError(
+                f"{name} holds {count} draws, but this Conditioned was fitted for "
+                f"{len(self.draw_checksums)}. {_REFIT}"
+            )
+
+    def _check_draws(self, stats: Stats) -> None:
+        stats, count = as_draws(stats)
+        self._check_count(count, "stats")
+        matches = _match(stats, self.draw_checksums)
+        if is_concrete(matches) and not matches:
+            raise ValueError(
+                "stats are not the draws that this Conditioned was fitted for: they were drawn "
+                f"again, moved or reordered. {_REFIT}"
+            )
+
+    def _for_draws(self, stats: Stats) -> Self:
+        matches = _match(as_draws(stats)[0], self.draw_checksums)
+        return pytrees.with_values(self, unit=jnp.where(matches, self.unit, jnp.nan))
+
+    def _read(self, samples: Samples) -> Samples:
+        if isinstance(samples, tuple | list) and self.heteroscedastic:
+            return self._unfitted._read(samples)
+        if self.heteroscedastic or isinstance(samples, tuple | dict):
+            wanted = "(mean, variance)" if self.heteroscedastic else "one array"
+            raise TypeError(
+                f"This Conditioned was fitted for a model that returns {wanted}, but the outputs "
+                f"are a {type(samples).__name__}. Use it with the network that it was fitted for."
+            )
+        return self._unfitted._read(samples)
+
+    def _check_model(self, shapes: Shapes, activation: str | None) -> None:
+        """`_read` refuses other outputs than those of the fit."""
+
+    def _check_prediction(self, prediction: RegressionPrediction) -> None:
+        self._unfitted._check_prediction(prediction)
+
+    def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> _AllDraws:
+        samples, unfitted = self._read(samples), self._unfitted
+        self._check_count(length(samples), "samples")
+        summary = unfitted._reduce(samples, valid, full_cov)
+        means = unfitted._components(samples).means
+        return _AllDraws(means, unfitted._finish(summary, len(means)))
+
+    def _finish(self, summary: _AllDraws, num_draws: int) -> RegressionPrediction:
+        unfitted, shape = summary.unfitted, summary.unfitted.mean.shape
+        width = shape[-1] if len(shape) > 1 else 1
+        if width != len(self.unit):
+            raise ValueError(
+                f"The model has {width} output(s), but this Conditioned was fitted for "
+                f"{len(self.unit)}. Use it with the network that it was fitted for."
+            )
+        fits = Posterior(**{name: getattr(self, name) for name in _FIT_FIELDS})
+        predicted = jax.vmap(self._one_output, in_axes=(0, -1, -1, -1), out_axes=-1)(
+            fits,
+            (summary.means - unfitted.mean[None]).reshape(num_draws, -1, width),
+            unfitted.mean.reshape(-1, width),
+            unfitted.aleatoric_var.reshape(-1, width),
+        )
+        shift, epistemic, aleatoric = (jnp.reshape(part, shape) for part in predicted)
+        cov = _covariance(unfitted, epistemic, aleatoric)
+        return RegressionPrediction(unfitted.mean + shift, epistemic, aleatoric, cov)
+
+    def _one_output(
+        self,
+        fit: Posterior,
+        deviations: Float[Array, "T N"],
+        mean: Float[Array, " N"],
+        head: Float[Array, " N"],
+    ) -> Predicted:
+        """In the outputs' own units."""
+        rotated = jnp.matmul(deviations.T / fit.unit, fit.basis, precision="highest")
+        head = head / fit.unit**2 if self.heteroscedastic else head
+        features = Features(mean / fit.unit, rotated / math.sqrt(len(deviations)), head)
+        shift, epistemic, aleatoric = posterior.predict(fit, features)
+        return Predicted(shift * fit.unit, epistemic * fit.unit**2, aleatoric * fit.unit**2)
+
+    def _influence(self, samples: Samples, prediction: RegressionPrediction) -> dict[str, Array]:
+        raise TypeError(
+            "standard_error does not apply to a Conditioned, since other draws need another fit. "
+            "Call `calibration.condition` on several sets of draws, and compare the predictions."
+        )
+
+    def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
+        """The posterior is one Gaussian, not a mixture over the draws."""
+        prediction = self._finish(self._reduce(samples, None, False), length(samples))
+        targets, mask = as_values(y, prediction.mean.shape, where)
+        error = jnp.where(mask, targets - prediction.mean, 0)
+        return Masked(densities.normal_log_density(error, jnp.where(mask, prediction.var, 1)), mask)
+
+    def __repr__(self) -> str:
+        flags = self.is_conditioned
+        if not isinstance(flags, jax.Array | np.ndarray) or not is_concrete(flags):
+            return "Conditioned(...)"
+        return (
+            f"Conditioned({len(self.draw_checksums)} draws, {np.count_nonzero(flags)} of "
+            f"{flags.size} output(s) conditioned)"
+        )
+
+
+def _is_in_range(name: str, values: np.ndarray) -> bool:
+    if name in _POSITIVE and (values <= 0).any():
+        return False
+    if name in _NOT_NEGATIVE and (values < 0).any():
+        return False
+    return bool(np.isfinite(values).all())
+
+
+def _covariance(unfitted: RegressionPrediction, epistemic: Array, aleatoric: Array) -> Array | None:
+    """Each output is conditioned alone, so the outputs keep the draws' own correlation."""
+    if unfitted.cov is None:
+        return None
+    spread = unfitted.epistemic_var
+    stretch = densities.safe_sqrt(epistemic / jnp.where(spread == 0, 1, spread))
+    diagonal = jnp.broadcast_to(jnp.eye(unfitted.cov.shape[-1], dtype=bool), unfitted.cov.shape)
+    var = as_vectors(epistemic + aleatoric)[..., None]
+    return jnp.where(diagonal, var, outer(stretch) * unfitted.cov)
