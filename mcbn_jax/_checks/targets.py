@@ -31,16 +31,16 @@ def _aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
     return array.reshape(shape)
 
 
-def as_mask(where: ArrayLike | None, shape: Shape) -> AnyArray:
+def as_mask(where: ArrayLike | None, shape: Shape, name: str = "where") -> AnyArray:
     """`where`, which covers `shape` or its leading axes, broadcast to `shape`."""
     if where is None:
         return np.broadcast_to(True, shape)
-    mask = as_array(where, "where")
+    mask = as_array(where, name)
     if mask.shape == (*shape, 1):
         mask = mask.reshape(shape)
     if mask.shape != shape[: mask.ndim]:
         raise ValueError(
-            f"where has shape {mask.shape}, but must have the shape of y, {shape}, or of its "
+            f"{name} has shape {mask.shape}, but must have the shape of y, {shape}, or of its "
             "leading axes."
         )
     if not is_concrete(mask):
@@ -48,9 +48,9 @@ def as_mask(where: ArrayLike | None, shape: Shape) -> AnyArray:
         return jnp.broadcast_to(mask != 0, shape)
     host = np.asarray(mask)
     if host.dtype != bool and not np.isin(host, (0, 1)).all():
-        raise ValueError("where must be a boolean mask, not weights or indices.")
+        raise ValueError(f"{name} must be a boolean mask, not weights or indices.")
     if host.size and not host.any():
-        raise ValueError("where leaves out every element. It is True for the ones to keep.")
+        raise ValueError(f"{name} leaves out every element. It is True for the ones to keep.")
     return np.broadcast_to(host.reshape(host.shape + (1,) * (len(shape) - host.ndim)) != 0, shape)
 
 

@@ -1,7 +1,8 @@
-"""Temperatures, variance scales and the batch size, chosen on validation data."""
+"""Fits on validation data: conditioning, temperatures, variance scales and the batch size."""
 
 from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._batch_size import BatchSizeChoice, choose_batch_size
+from mcbn_jax.calibration._condition import condition
 from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature, fit_temperature_streaming
 
@@ -9,6 +10,7 @@ __all__ = [
     "BatchSizeChoice",
     "FitInfo",
     "choose_batch_size",
+    "condition",
     "fit_scales",
     "fit_temperature",
     "fit_temperature_streaming",
