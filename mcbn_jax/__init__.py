@@ -9,9 +9,17 @@ from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, 
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.kernel import predict, sample_outputs, standard_error, summarize
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Conditioned,
+    Gaussian,
+    Heteroscedastic,
+    Likelihood,
+)
 from mcbn_jax.network import LayerStats, Network, Stats, from_functions
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+from mcbn_jax.predictor import FitReport, Predictor, fit
 from mcbn_jax.sampling import collect_stats, sample_and_predict, sample_stats
 from mcbn_jax.storage import load, save
 from mcbn_jax.streaming import predict_batches
@@ -27,12 +35,15 @@ __all__ = [
     "Bernoulli",
     "Categorical",
     "ClassificationPrediction",
+    "Conditioned",
+    "FitReport",
     "Gaussian",
     "Heteroscedastic",
     "LayerStats",
     "Likelihood",
     "Network",
     "Prediction",
+    "Predictor",
     "RegressionPrediction",
     "Report",
     "Stats",
@@ -40,6 +51,7 @@ __all__ = [
     "check",
     "collect_stats",
     "conformal",
+    "fit",
     "from_equinox",
     "from_functions",
     "from_haiku",

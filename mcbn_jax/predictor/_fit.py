@@ -1,0 +1,166 @@
+"""One call from a trained network to a calibrated predictor."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import tqdm
+
+from mcbn_jax._base.pytrees import length
+from mcbn_jax._base.types import ArrayLike, Inputs, Params
+from mcbn_jax._checks.errors import check_network
+from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._checks.warn import warn
+from mcbn_jax._engine.options import as_options
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import PredictionT
+from mcbn_jax.network import Network
+from mcbn_jax.predictor import _job, _training
+from mcbn_jax.predictor._choice import choose
+from mcbn_jax.predictor._findings import Note, in_words
+from mcbn_jax.predictor._held_out import conclude
+from mcbn_jax.predictor._model import Keywords, Model
+from mcbn_jax.predictor._predictor import Predictor
+from mcbn_jax.predictor._probe import made_up_rows
+from mcbn_jax.predictor._report import FitReport
+from mcbn_jax.predictor._reporting import report_on
+from mcbn_jax.predictor._warnings import held_warnings
+from mcbn_jax.sampling._batch_stats import NO_VARIANCE
+
+_DISAGREEMENT = "The draws disagree"
+_TOO_SMALL = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD
+
+
+def fit(
+    key: PRNGKeyArray,
+    net: Network,
+    params: Params,
+    x_train: Inputs | Iterable[Inputs],
+    x_val: Inputs,
+    y_val: ArrayLike,
+    likelihood: Likelihood[PredictionT] | type[Likelihood[PredictionT]],
+    *,
+    batch_size: int,
+    y_train: ArrayLike | None = None,
+    num_samples: int | None = None,
+    level: float = 0.9,
+    where: ArrayLike | None = None,
+    where_train: ArrayLike | None = None,
+    target_scale: ArrayLike = 1.0,
+    target_offset: ArrayLike = 0.0,
+    progress: bool = True,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+) -> Predictor[PredictionT]:
+    """Chooses and calibrates the best way to predict with a trained network, and reports on it.
+
+    The candidates are the standard pass, plain draws, recentered draws and, given `y_train`, draws
+    conditioned on it. The standard pass stays unless one of the others beats it beyond noise.
+    Half of the validation rows choose and calibrate, a quarter sets the conformal threshold, and a
+    quarter is held out for the report. It is an extension to the paper, and cannot be traced.
+
+    Args:
+        key: A random key, for the draws and for splitting the validation rows.
+        net: The network.
+        params: Its parameters, which stay as they are.
+        x_train: The training inputs, as for `sample_stats`, or a loader of shuffled batches.
+        x_val: Inputs that the model was not trained on. Several hundred rows do well.
+        y_val: Their targets or labels.
+        likelihood: `Gaussian`, `Heteroscedastic`, `Categorical` or `Bernoulli`, as a class or an
+            instance. Of an instance only `from_logits` is kept.
+        batch_size: The size used in training.
+        y_train: For a regression, the training targets. They often help most of all.
+        num_samples: The number of draws before any thinning. By default 128, or as many as a
+            shorter loader yields.
+        level: The coverage of `interval` and `label_sets`.
+        where: Which of `y_val` to use, with its shape or that of its leading axes.
+        where_train: The same for `y_train`.
+        target_scale: For a regression, the targets and all results are in the units
+            `outputs * target_scale + target_offset`. A scalar, or one value per output.
+        target_offset: See `target_scale`.
+        progress: Whether to show a progress bar.
+        mesh: As in `predict`.
+        memory_budget: As in `predict`.
+
+    Examples:
+        >>> key = jax.random.key(0)
+        >>> x_val = jax.random.normal(key, (100, 3))
+        >>> predictor = mcbn.fit(
+        ...     key, net, params, x_train, x_val, x_val[:, 0], mcbn.Gaussian,
+        ...     batch_size=32, num_samples=16, progress=False,
+        ... )
+        >>> low, high = predictor.interval(x_test)
+        >>> low.shape, predictor.report.comparison.num_rows
+        ((5, 1), 25)
+    """
+    key = as_key(key)
+    check_network(net)
+    as_options(mesh, memory_budget)
+    template = _job.as_template(likelihood)
+    data = _job.Data(
+        x_train, y_train, where_train, x_val, y_val, where, target_scale, target_offset
+    )
+    _job.check_eager(key, params, data, level)
+    level = _job.as_level(level)
+    batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
+    if num_samples is not None:
+        num_samples = as_count(num_samples, "num_samples", 2, "One draw has no spread.")
+    model = Model(net, params, Keywords(mesh=mesh, memory_budget=memory_budget))
+    job = _job.read(key, model, data, template, batch_size)
+    units = None if job.units is None else job.units.for_jax()
+
+    with _shown_steps(progress) as announce:
+        announce("drawing")
+        with held_warnings() as of_drawing:
+            stats = _training.draw(key, model, job.training, batch_size, num_samples)
+        choice = choose(job.tuner, stats, job.labelled, announce)
+        announce("scoring")
+        outcome = conclude(job.tuner, choice, job.parts, units, level)
+
+    notes = Note(0)
+    if any(message.startswith(_DISAGREEMENT) for message in of_drawing):
+        notes |= Note.DRAWS_DISAGREE
+    if num_samples is None and length(stats) < _training.DEFAULT_DRAWS:
+        notes |= Note.SHORT_LOADER
+    if y_train is not None and units is None:
+        notes |= Note.Y_TRAIN_UNUSED
+    report = report_on(job, choice, outcome, level, notes)
+    _pass_on([*of_drawing, *outcome.chosen.warnings], report)
+
+    real_rows = [job.training.rows, *(part.x for part in job.parts)]
+    return Predictor(
+        net=net,
+        params=params,
+        stats=outcome.chosen.stats,
+        likelihood=cast(Likelihood[PredictionT], outcome.chosen.likelihood),
+        threshold=outcome.threshold,
+        level=report._findings.level,
+        units=units,
+        report=report,
+        _probe=made_up_rows(job.parts.tuning.x, real_rows),
+        columns=job.training.columns,
+    )
+
+
+@contextmanager
+def _shown_steps(progress: bool) -> Iterator[Callable[[str], None]]:
+    """Gives a function that announces the next step. How many there are depends on the results."""
+    layout = "fitting: step {n}{postfix} [{elapsed}]"
+    with tqdm(bar_format=layout, disable=not progress) as bar:
+
+        def announce(step: str) -> None:
+            bar.n += 1
+            bar.set_postfix_str(step)
+
+        yield announce
+        bar.set_postfix_str("done", refresh=False)
+
+
+def _pass_on(held_back: list[str], report: FitReport) -> None:
+    """Warns of each thing once. That the draws disagree needs no action, and is only a note."""
+    too_small = in_words(report._notes & _TOO_SMALL, report._findings)
+    for message in dict.fromkeys([*held_back, *too_small]):
+        if not message.startswith(_DISAGREEMENT):
+            warn(message)

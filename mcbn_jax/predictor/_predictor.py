@@ -1,0 +1,164 @@
+"""The frozen bundle that `fit` returns."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float
+
+from mcbn_jax import conformal
+from mcbn_jax._base import pytrees
+from mcbn_jax._base.display import brief
+from mcbn_jax._base.pytrees import is_concrete, length
+from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax.kernel import predict
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import PredictionT
+from mcbn_jax.network import Network, Stats
+from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.predictor import _saving
+from mcbn_jax.predictor._columns import Columns, lined_up
+from mcbn_jax.predictor._report import FitReport
+from mcbn_jax.predictor._units import Units, in_units
+
+_interval = jax.jit(conformal.interval)
+_label_sets = jax.jit(conformal.label_sets)
+
+
+@pytrees.register
+@dataclass(frozen=True, repr=False, eq=False)
+class Predictor(Generic[PredictionT]):
+    """A network with calibrated uncertainty. Get one from `fit` or `Predictor.load`.
+
+    It is an immutable pytree, so it passes through `jit` as an argument or by closure.
+
+    Attributes:
+        net: The network.
+        params: Its parameters.
+        stats: The chosen draws. The standard pass is a set of one.
+        likelihood: The calibrated likelihood, in the units of the model's outputs.
+        threshold: The conformal threshold.
+        level: The coverage that the threshold was set for.
+        units: For a regression, the `scale` and `offset` that take outputs to the targets' units.
+        report: What was chosen, and whether it helps.
+        columns: For each array of the inputs, the names of its columns or None.
+    """
+
+    net: Network
+    params: Params
+    stats: Stats
+    likelihood: Likelihood[PredictionT]
+    threshold: Float[AnyArray, "..."]
+    level: Float[AnyArray, ""]
+    units: Units | None
+    report: FitReport
+    _probe: Inputs  # Made-up rows, by which `load` tells this network from another.
+    columns: Columns = field(metadata={"static": True})
+
+    def predict(
+        self,
+        x: Inputs,
+        *,
+        full_cov: bool = False,
+        mesh: Mesh | None = None,
+        memory_budget: int | None = None,
+        tile: tuple[int, int] | None = None,
+        max_result_bytes: int = MAX_RESULT_BYTES,
+    ) -> PredictionT:
+        """The predictive distribution at `x`, in the targets' units.
+
+        A DataFrame's columns are taken by name. The keywords are those of `mcbn.predict`.
+        """
+        prediction = predict(
+            self.net,
+            self.params,
+            self.stats,
+            lined_up(x, self.columns, "x"),
+            self.likelihood,
+            full_cov=full_cov,
+            mesh=mesh,
+            memory_budget=memory_budget,
+            tile=tile,
+            max_result_bytes=max_result_bytes,
+        )
+        return in_units(prediction, self.units)
+
+    def interval(
+        self: "Predictor[RegressionPrediction]",
+        x: Inputs,
+        *,
+        mesh: Mesh | None = None,
+        memory_budget: int | None = None,
+    ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
+        """Conformal intervals `(low, high)`, which hold a target with probability `level`."""
+        if self.units is None:
+            raise TypeError("interval is for regression. For a classifier call label_sets(x).")
+        return _interval(self.predict(x, mesh=mesh, memory_budget=memory_budget), self.threshold)
+
+    def label_sets(
+        self: "Predictor[ClassificationPrediction]",
+        x: Inputs,
+        *,
+        mesh: Mesh | None = None,
+        memory_budget: int | None = None,
+    ) -> Bool[Array, "N ... C"]:
+        """Conformal sets of labels, as a mask. They hold the true one with probability `level`."""
+        if self.units is not None:
+            raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
+        return _label_sets(self.predict(x, mesh=mesh, memory_budget=memory_budget), self.threshold)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all but the network and its weights as one `.npz` file, at exactly `path`.
+
+        The write is atomic, and the file holds no row of the training or validation data.
+        """
+        if not is_concrete(self):
+            raise TypeError("save writes concrete arrays. Call it outside jit.")
+        fields = {name: getattr(self, name) for name in _saving.Saved._fields if name != "probe"}
+        _saving.save(path, self.net, self.params, _saving.Saved(**fields, probe=self._probe))
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str],
+        net: Network,
+        params: Params,
+        *,
+        example: Inputs = None,
+        tolerance: float | None = None,
+        max_bytes: int = 2**31,
+    ) -> "Predictor[Any]":
+        """Reads what `save` wrote. It runs no code from the file.
+
+        Args:
+            path: The file.
+            net: The network. It must give the saved outputs for a few made-up rows in the file.
+            params: The weights that the predictor was fitted with.
+            example: Any inputs of the model. Only inputs in custom pytree classes need it.
+            tolerance: How far those outputs may differ, as a share of the largest. By default
+                1e-4, or 0.03 for a network that computes in half precision.
+            max_bytes: As in `mcbn.load`.
+
+        Raises:
+            ValueError: If the file is damaged or no predictor's, or is of other weights or of a
+                network that computes something else.
+        """
+        fields = _saving.load(path, net, params, example, tolerance, max_bytes)._asdict()
+        return Predictor(net, params, _probe=fields.pop("probe"), **fields)
+
+    def __repr__(self) -> str:
+        if not is_concrete(self):
+            return "Predictor(traced)"
+        rows = {
+            "choice": self.report.choice,
+            "verdict": self.report.verdict,
+            "passes": length(self.stats),
+            "likelihood": self.likelihood,
+            "level": brief(self.level),
+            "threshold": brief(self.threshold),
+        }
+        if self.units is not None and not self.units.is_identity:
+            rows["units"] = f"outputs * {brief(self.units.scale)} + {brief(self.units.offset)}"
+        return "\n".join(["Predictor", *(f"  {name:10}  {value}" for name, value in rows.items())])

@@ -1,0 +1,74 @@
+"""The targets' own units: `outputs * scale + offset`."""
+
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
+from jaxtyping import Float
+
+from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
+from mcbn_jax._checks.inputs import as_array
+from mcbn_jax._checks.narrowing import narrowed
+from mcbn_jax._checks.settings import as_positive
+from mcbn_jax.predictions import Prediction, RegressionPrediction
+
+_Prediction = TypeVar("_Prediction", bound=Prediction)
+
+
+class Units(NamedTuple):
+    """Each is a scalar or has one value per output."""
+
+    scale: AnyArray
+    offset: AnyArray
+
+    def __repr__(self) -> str:
+        return named_tuple(self)
+
+    @property
+    def is_identity(self) -> bool:
+        return bool(np.all(np.asarray(self.scale) == 1) and not np.asarray(self.offset).any())
+
+    def undo(self, y: np.ndarray) -> Float[np.ndarray, "N ..."]:
+        """Targets in the units of the model's outputs, in float64."""
+        return (y.astype(np.float64) - np.asarray(self.offset)) / np.asarray(self.scale)
+
+    def for_jax(self) -> "Units":
+        return Units(narrowed(self.scale, "target_scale"), narrowed(self.offset, "target_offset"))
+
+
+def num_outputs(shape: Shape) -> int:
+    """D, for outputs of shape [N], or [N, ..., D]."""
+    return shape[-1] if len(shape) > 1 else 1
+
+
+def for_each_output(values: np.ndarray) -> np.ndarray:
+    """A scalar for a single output, as the fits give it."""
+    return values.reshape(()) if values.size == 1 else values
+
+
+def as_units(scale: ArrayLike, offset: ArrayLike, count: int) -> Units:
+    """Float64 values for each of `count` outputs."""
+    units = Units(_read(scale, "target_scale", count), _read(offset, "target_offset", count))
+    as_positive(units.scale, "target_scale")
+    if not np.isfinite(units.offset).all():
+        raise ValueError(f"target_offset must be finite, but got {units.offset}.")
+    return units
+
+
+def _read(value: ArrayLike, name: str, count: int) -> np.ndarray:
+    array = np.asarray(as_array(value, name), np.float64)
+    if array.size not in (1, count) or array.squeeze().ndim > 1:
+        raise ValueError(
+            f"{name} has shape {array.shape}, but the model has {count} output(s). Pass a scalar, "
+            "or one value per output."
+        )
+    return for_each_output(np.broadcast_to(array.reshape(-1), count).copy())
+
+
+def in_units(prediction: _Prediction, units: Units | None) -> _Prediction:
+    """The prediction in the targets' units. A classifier has none."""
+    if units is None or (is_concrete(units) and units.is_identity):
+        return prediction
+    assert isinstance(prediction, RegressionPrediction)
+    return cast(_Prediction, prediction.rescale(units.scale, units.offset))
