@@ -7,11 +7,13 @@ theme:
   font: false
 nav:
   - index.md
+  - predictor.md
   - method.md
   - adapters.md
   - downloaded.md
   - pytorch.md
   - calibration.md
+  - conditioning.md
   - speed.md
   - serving.md
   - results.md
