@@ -1,6 +1,7 @@
 """MCBN on data that ships with scikit-learn. Run it with `python -m mcbn_jax.demo`."""
 
 import argparse
+import textwrap
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -19,18 +20,28 @@ _BATCH_SIZE = 32
 _KNOWN_DIGITS = 7
 
 
-def _split(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Half for training, a quarter for validation and a quarter for testing."""
+def _split(
+    x: np.ndarray, y: np.ndarray, training: float = 0.5, validation: float = 0.25
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """These shares of the rows, and the rest for testing."""
     order = np.random.default_rng(0).permutation(len(x))
-    return [(x[rows], y[rows]) for rows in np.split(order, [len(x) // 2, 3 * len(x) // 4])]
+    ends = [int(training * len(x)), int((training + validation) * len(x))]
+    return [(x[rows], y[rows]) for rows in np.split(order, ends)]
 
 
 def _trained(
     model: "mcbn.models.MLP", x: np.ndarray, y: np.ndarray, **recipe: Any
-) -> tuple[mcbn.Network, Params, mcbn.Stats]:
-    train_key, draw_key = jax.random.split(jax.random.key(0))
+) -> tuple[mcbn.Network, Params]:
+    train_key, _ = jax.random.split(jax.random.key(0))
     params, _ = mcbn.training.fit(train_key, model, x, y, batch_size=_BATCH_SIZE, **recipe)
-    net = mcbn.from_linen(model)
+    return mcbn.from_linen(model), params
+
+
+def _drawn(
+    model: "mcbn.models.MLP", x: np.ndarray, y: np.ndarray, **recipe: Any
+) -> tuple[mcbn.Network, Params, mcbn.Stats]:
+    net, params = _trained(model, x, y, **recipe)
+    _, draw_key = jax.random.split(jax.random.key(0))
     stats = mcbn.sample_stats(draw_key, net, params, x, batch_size=_BATCH_SIZE, num_samples=200)
     return net, params, stats
 
@@ -39,7 +50,7 @@ def _curve(ax: "Axes") -> None:
     rng = np.random.default_rng(0)
     x = rng.uniform(-2, 2, (400, 1))
     train, (x_val, y_val), _ = _split(x, np.sin(1.5 * x) + 0.25 * rng.normal(size=x.shape))
-    model = _trained(mcbn.models.MLP(), *train, num_epochs=100, l2=1e-5)
+    model = _drawn(mcbn.models.MLP(), *train, num_epochs=100, l2=1e-5)
     noise = mcbn.tau.fit(mcbn.sample_outputs(*model, x_val), y_val, fit_scale=False)
     grid = np.linspace(-6, 6, 300)[:, None]
     ax.scatter(*train, s=5, color="0.3", lw=0, zorder=3, label="training data")
@@ -48,20 +59,34 @@ def _curve(ax: "Axes") -> None:
 
 
 def _diabetes(datasets: ModuleType, ax: "Axes") -> str:
-    (x, y), (x_val, y_val), (x_test, y_test) = _split(*datasets.load_diabetes(return_X_y=True))
-    y_val, y_test, y = ((part - y.mean()) / y.std() for part in (y_val, y_test, y))
+    # `fit` splits the validation rows three ways, so they get a larger share.
+    diabetes = datasets.load_diabetes()
+    parts = _split(diabetes.data, diabetes.target, training=0.4, validation=0.4)
+    (x, y), (x_val, y_val), (x_test, y_test) = parts
     x_val, x_test, x = ((part - x.mean(0)) / x.std(0) for part in (x_val, x_test, x))
-    model = _trained(mcbn.models.MLP(), x, y, num_epochs=10, l2=1e-2)
-    noise = mcbn.tau.fit(mcbn.sample_outputs(*model, x_val), y_val, fit_scale=False)
-    prediction = mcbn.predict(*model, x_test, noise)
-    coverage = mcbn.metrics.coverage(prediction.interval(0.9), y_test)
+    net, params = _trained(mcbn.models.MLP(), x, (y - y.mean()) / y.std(), num_epochs=10, l2=1e-2)
+    predictor = mcbn.fit(
+        jax.random.key(1),
+        net,
+        params,
+        x,
+        x_val,
+        y_val,
+        mcbn.Gaussian,
+        batch_size=_BATCH_SIZE,
+        y_train=y,
+        target_scale=y.std(),
+        target_offset=y.mean(),
+    )
+    prediction = predictor.predict(x_test)
+    coverage = mcbn.metrics.coverage(predictor.interval(x_test), y_test)
     mcbn.plot.reliability(prediction, y_test, num_bins=9, ax=ax)
     ax.set_title(f"Diabetes: 90% intervals cover {coverage:.0%}")
     return (
-        "Diabetes progression, standardized\n"
-        f"  fitted tau {noise.tau:.2f}\n"
-        f"  test RMSE {mcbn.metrics.rmse(prediction, y_test):.2f}\n"
-        f"  coverage of the 90% intervals on {len(y_test)} test rows: {coverage:.3f}"
+        "Diabetes progression, in its own units: the report of mcbn.fit\n"
+        f"{textwrap.indent(str(predictor.report), '  ')}\n"
+        f"  On {len(y_test)} test rows the intervals cover {coverage:.1%}, and the RMSE is "
+        f"{mcbn.metrics.rmse(prediction, y_test):.1f}.\n"
     )
 
 
@@ -70,7 +95,7 @@ def _digits(datasets: ModuleType, ax: "Axes") -> str:
     (x, y), _, (x_test, y_test) = _split(images / 16, labels)
     seen, withheld = y < _KNOWN_DIGITS, y_test >= _KNOWN_DIGITS
     classifier = mcbn.models.MLP(_KNOWN_DIGITS)
-    model = _trained(classifier, x[seen], y[seen], num_epochs=60, l2=1e-4, loss="cross_entropy")
+    model = _drawn(classifier, x[seen], y[seen], num_epochs=60, l2=1e-4, loss="cross_entropy")
     prediction = mcbn.predict(*model, x_test, mcbn.Categorical())
     information = np.asarray(prediction.mutual_information)
     auroc = mcbn.metrics.auroc(information, withheld)
