@@ -21,7 +21,6 @@ from mcbn_jax.storage._contents import JSON, Attachment, Contents
 
 _NAME = "mcbn-jax"
 _VERSION = 2
-_LIKELIHOODS = _likelihoods.KINDS
 # A file with one of these and no predictor is written as version 1, which every release opens.
 _IN_VERSION_1 = (None, "Bernoulli", "Categorical", "Gaussian", "Heteroscedastic")
 _PREDICTOR = "predictor/"

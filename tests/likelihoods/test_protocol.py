@@ -12,7 +12,7 @@ import mcbn_jax as mcbn
 from mcbn_jax._base import pytrees
 from mcbn_jax._checks.targets import Masked, as_values
 from mcbn_jax._math.moments import Moments
-from mcbn_jax.storage import _format
+from mcbn_jax.storage import _likelihoods
 from tests.helpers import close, problem, same
 
 
@@ -62,7 +62,7 @@ def test_it_predicts_streams_and_scores():
 def test_it_is_saved_once_it_is_exported(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="cannot store a Poisson"):
         mcbn.save(tmp_path / "draws", problem().stats, Poisson(2))
-    monkeypatch.setitem(_format._LIKELIHOODS, "Poisson", Poisson)
+    monkeypatch.setitem(_likelihoods.KINDS, "Poisson", Poisson)
     mcbn.save(tmp_path / "draws", problem().stats, Poisson(2))
     _, loaded = mcbn.load(tmp_path / "draws")
     assert repr(loaded) == "Poisson(exposure=2)"
