@@ -1,11 +1,11 @@
 """Choosing one output's `Posterior` on validation data. It runs on the host, in float64."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._fitting.noise import Noise, fit_noise
@@ -19,9 +19,8 @@ _NOVELTY_RIDGE = 0.03
 # Quantiles of the validation rows' novelty: where the guard may set in, and where the data end.
 _ONSETS = (0.5, 0.8, 0.95)
 _FIRST, _HIGH, _LAST = 0.01, 0.95, 0.99
-# An earlier guard is worth this much validation loss, in nats: in all, and for each element.
-_GUARD_TOLERANCE, _GUARD_TOLERANCE_EACH = 2.0, 0.005
-_LEAST_GAIN = 1.0  # Over the plain fit, in nats in all.
+_CHANCE = 2.0  # A difference of this many nats, over all validation rows, may well be chance.
+_GUARD_TOLERANCE = 0.005  # An earlier guard is also worth this many nats for each element.
 _NOISE_FLOOR = 0.1  # Of the model's mean noise. It bounds the weight of any one row.
 _MAX_LEVERAGE = 0.999
 _TINY = 1e-12
@@ -115,34 +114,47 @@ class Search:
         self._plain = self._fit_shares(self._val_errors, [self._val.spread, self._val.head])
 
     def best(self) -> Posterior:
-        """The best candidate under its guard, or the plain fit if that is as good."""
-        chosen = min(self._candidates(), key=lambda candidate: candidate.loss)
-        guarded = [self._guarded(chosen.fit, onset) for onset in _ONSETS]
-        plain = self._scored(dataclasses.replace(chosen.fit, is_conditioned=np.array(False)))
-        count = len(self._val_errors)
-        nat = 1 if self._objective == "nll" else plain.loss / count / 2
-        tolerance = nat * (_GUARD_TOLERANCE + _GUARD_TOLERANCE_EACH * count)
-        least = min(each.loss for each in guarded)
-        most = min(least + tolerance, plain.loss - nat * _LEAST_GAIN)
-        return next((each.fit for each in guarded if each.loss <= most), plain.fit)
-
-    def _candidates(self) -> Iterator[_Scored]:
-        """For each k, with the draws' own mean and with the corrected one."""
-        unchanged = np.zeros_like(self._projection)
+        """The consensus of the candidates under its guard, or the plain fit if none beats that."""
         own_noise = fit_noise(self._train_inputs, self._train_errors)
-        for ridge in _RIDGES:
-            precisions = self._eigenvalues + ridge
-            yield self._candidate(precisions, unchanged, own_noise)
-            weights = self._projection / precisions
-            noise = fit_noise(self._train_inputs, self._left_out(precisions, weights))
-            yield self._candidate(precisions, weights, noise)
+        uncorrected = [self._candidate(ridge, 0, own_noise).loss for ridge in _RIDGES]
+        corrected = [self._candidate(ridge, 1, self._noise(ridge, 1)).loss for ridge in _RIDGES]
+        candidates = np.array([uncorrected, corrected])
+        fit = self._consensus(candidates)
+        plain = self._scored(dataclasses.replace(fit, is_conditioned=np.array(False)))
+        if candidates.min() >= plain.loss:
+            return plain.fit
+        guarded = [self._guarded(fit, onset) for onset in _ONSETS]
+        least = min(plain.loss, *(each.loss for each in guarded))
+        tolerance = self._nat * (_CHANCE + _GUARD_TOLERANCE * len(self._val_errors))
+        return next((each.fit for each in guarded if each.loss <= least + tolerance), plain.fit)
 
-    def _left_out(self, precisions: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Each training residual, had its row been left out of the conditioning."""
+    @property
+    def _nat(self) -> float:
+        """How much of the objective is worth about one nat of likelihood."""
+        return 1.0 if self._objective == "nll" else self._plain.losses.mean() / 2
+
+    def _consensus(self, candidates: Float[np.ndarray, "2 K"]) -> Posterior:
+        """Averages k, and whether to correct the mean, by the candidates' validation losses.
+
+        On a small validation set that does better than taking the best one.
+        """
+        votes = special.softmax(-candidates / (self._nat * _CHANCE))
+        ridge = np.exp(votes.sum(0) @ np.log(_RIDGES))
+        share = votes[1].sum()
+        return self._candidate(ridge, share, self._noise(ridge, share)).fit
+
+    def _noise(self, ridge: float, share: float) -> Noise:
+        """Fitted to each training residual, had its row been left out of the conditioning."""
+        precisions = self._eigenvalues + ridge
         leverage = np.minimum(self._train_weights * self._train.leverage(precisions), _MAX_LEVERAGE)
-        return (self._train_errors - self._train.dot(weights)) / (1 - leverage)
+        residuals = self._train_errors - self._train.dot(self._projection / precisions)
+        left_out = share * residuals / (1 - leverage) + (1 - share) * self._train_errors
+        return fit_noise(self._train_inputs, left_out)
 
-    def _candidate(self, precisions: np.ndarray, weights: np.ndarray, noise: Noise) -> _Scored:
+    def _candidate(self, ridge: float, share: float, noise: Noise) -> _Scored:
+        """With k = `ridge` and this share of the mean's correction, scored without a guard."""
+        precisions = self._eigenvalues + ridge
+        weights = share * self._projection / precisions
         val, ones = self._val, np.ones_like(self._val_errors)
         errors = self._val_errors - val.dot(weights)
         head = val.head if self._has_head else 0 * ones

@@ -89,7 +89,7 @@ class Posterior:
         plain_scales: The plain fit's weights of the draws' variance, and of the noise.
         basis: The eigenvectors of ΦᵀΦ, as columns, the largest first.
         precisions: The eigenvalues of `A = ΦᵀΦ + k I`.
-        weights: `A⁻¹ Φᵀ (y - mean)` in that basis, or 0 if the mean is not corrected.
+        weights: `A⁻¹ Φᵀ (y - mean)` in that basis, times the share of it that is applied.
         knots: Of the noise function's spline.
         noise_weights: Of the noise function's inputs.
         noise_limits: The least and the largest log of the noise function.
