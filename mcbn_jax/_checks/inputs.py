@@ -1,7 +1,7 @@
 """Reading arrays in their many forms, and pytrees of them as rows."""
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,6 +99,13 @@ def _rows(structure: PyTreeDef, leaves: list[AnyArray], name: str) -> tuple[Inpu
             'graph (nodes, senders, receivers), see "Graphs" in docs/adapters.md.'
         )
     return rows, lengths.pop()[0]
+
+
+def is_iterable_of_batches(x: object) -> bool:
+    """Whether it can be iterated, and is neither an array nor a pytree of them."""
+    is_array = hasattr(x, "shape") or hasattr(x, "__array__")
+    is_container = jax.tree_util.is_tree_node(type(x)) or isinstance(x, tuple | Mapping | str)
+    return isinstance(x, Iterable) and not is_array and not is_container
 
 
 def check_batches(batches: object) -> None:

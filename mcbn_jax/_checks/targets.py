@@ -19,7 +19,7 @@ class Masked(NamedTuple):
     mask: Bool[Array, "..."]
 
 
-def _aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
+def aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
     """Adds or drops a last axis of one element, and never broadcasts."""
     array = as_array(y, name)
     if shape not in (array.shape, (*array.shape, 1)) and array.shape != (*shape, 1):
@@ -81,7 +81,7 @@ def as_values(
 
     `maskable` says whether the user's call takes `where`, so that a refusal may suggest it.
     """
-    array = _aligned(y, shape, name)
+    array = aligned(y, shape, name)
     if is_concrete(array, where):
         host = np.asarray(array)
         kept = as_mask(where, shape)
@@ -111,7 +111,7 @@ def as_labels(
 
     A traced label that is out of range becomes `num_classes`, which `pick` turns into NaN.
     """
-    array = _aligned(y, shape, name, " For one-hot labels pass y.argmax(-1).")
+    array = aligned(y, shape, name, " For one-hot labels pass y.argmax(-1).")
 
     def invalid(labels: AnyArray) -> AnyArray:
         with np.errstate(over="ignore"):

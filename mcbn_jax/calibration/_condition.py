@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from mcbn_jax._base.pytrees import is_concrete, num_bytes, take_rows
 from mcbn_jax._base.types import ArrayLike, Inputs, Params, Shape, Shapes
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
@@ -59,8 +59,8 @@ def condition(
         var(x) = a φ(x)ᵀ A⁻¹ φ(x) + b noise(x) + c
 
     where `noise` is a function fitted to the training residuals. The validation rows choose k, a,
-    b and c, and whether to correct the mean. Away from the data the variance is at least that of
-    the plain fit, and an output keeps the plain fit if validation shows no gain.
+    b and c, and how much of the mean's correction to apply. Away from the data the variance is at
+    least that of the plain fit, and an output keeps the plain fit if validation shows no gain.
 
     The rows are streamed once, so the memory follows T², not their number. It runs outside `jit`.
 
@@ -95,6 +95,11 @@ def condition(
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
     stats, num_draws = as_draws(stats)
     as_count(num_draws, "The number of draws in stats", 2, "Draw more, such as 64.")
+    if is_iterable_of_batches(x_train) or is_iterable_of_batches(x_val):
+        raise TypeError(
+            "x_train and x_val must line up with their targets, so they cannot be loaders. Pass "
+            "arrays or memory maps."
+        )
     if not is_concrete(params, stats, x_train, y_train, x_val, y_val, where, where_train):
         raise TypeError("condition streams rows through the host. Call it outside jit.")
     x_train, num_train = as_unread_rows(x_train, "x_train")

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Samples, Shape
-from mcbn_jax._checks.targets import _aligned, as_mask
+from mcbn_jax._checks.targets import aligned, as_mask
 from mcbn_jax._fitting.conditioning import Elements
 
 
@@ -33,7 +33,7 @@ class Labelled(NamedTuple):
     @classmethod
     def of(cls, x: Inputs, y: ArrayLike, where: ArrayLike | None, row: Shape, names: Names) -> Self:
         shape = (length(x), *row)
-        labelled = cls(x, _aligned(y, shape, names.y), as_mask(where, shape, names.where), names)
+        labelled = cls(x, aligned(y, shape, names.y), as_mask(where, shape, names.where), names)
         if not labelled.counts.all():
             raise ValueError(
                 f"{names.y} has no target for output {labelled.counts.argmin()}, so there is "

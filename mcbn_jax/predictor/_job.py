@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.jax_internals import is_tracer
 from mcbn_jax._base.types import ArrayLike, Inputs, PyTree, Shapes
-from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.settings import check_level
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
@@ -60,7 +60,7 @@ class Job(NamedTuple):
 
 def check_eager(key: PRNGKeyArray, *arguments: PyTree) -> None:
     """Under `jit` even an operation on a concrete key is traced."""
-    leaves = jax.tree.leaves(arguments, is_leaf=_training.is_iterable_of_batches)
+    leaves = jax.tree.leaves(arguments, is_leaf=is_iterable_of_batches)
     if any(map(is_tracer, [jax.random.key_data(key), *leaves])):
         raise TypeError(
             "fit makes choices by the values that it finds, so it cannot be traced. Call it "
@@ -130,7 +130,7 @@ def read(key: PRNGKeyArray, model: Model, data: Data, template: Likelihood, batc
 
 
 def _check_combination(data: Data, is_classifier: bool) -> None:
-    if _training.is_iterable_of_batches(data.x_val):
+    if is_iterable_of_batches(data.x_val):
         raise TypeError(
             f"x_val must hold rows, but is a {type(data.x_val).__name__}. Only x_train may be a "
             "loader. Join the validation batches with np.concatenate."

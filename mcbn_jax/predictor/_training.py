@@ -1,7 +1,7 @@
 """The training inputs, as arrays or as a loader, and the draws from them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.pytrees import copy_host_arrays, shapes
 from mcbn_jax._base.types import Inputs
-from mcbn_jax._checks.inputs import _is_list_of_numbers, as_unread_rows
+from mcbn_jax._checks.inputs import _is_list_of_numbers, as_unread_rows, is_iterable_of_batches
 from mcbn_jax.network import Stats
 from mcbn_jax.predictor._columns import Columns, columns_of, lined_up
 from mcbn_jax.predictor._model import Model
@@ -35,13 +35,6 @@ class Training(NamedTuple):
 
 def _structure(x: Inputs) -> PyTreeDef:
     return jax.tree.structure(x, is_leaf=_is_list_of_numbers)
-
-
-def is_iterable_of_batches(x: object) -> bool:
-    """Whether it can be iterated, and is neither an array nor a pytree of them."""
-    is_array = hasattr(x, "shape") or hasattr(x, "__array__")
-    is_container = jax.tree_util.is_tree_node(type(x)) or isinstance(x, tuple | Mapping | str)
-    return isinstance(x, Iterable) and not is_array and not is_container
 
 
 def is_loader(x_train: object, x_val: Inputs) -> bool:

@@ -11,7 +11,7 @@ from mcbn_jax._base.pytrees import length, num_bytes, take_rows
 from mcbn_jax._base.types import ArrayLike, Inputs, Shape, Shapes
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.narrowing import narrowed_rows
-from mcbn_jax._checks.targets import _aligned, as_labels, as_mask, as_values
+from mcbn_jax._checks.targets import aligned, as_labels, as_mask, as_values
 from mcbn_jax._checks.warn import warn
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.predictions import Prediction, RegressionPrediction
@@ -80,11 +80,8 @@ def read_validation(x: Inputs, y: ArrayLike, where: ArrayLike | None, prediction
 def read_training(x: Inputs, y: ArrayLike, where: ArrayLike | None, prediction: Shapes) -> Rows:
     """Checked rows of a regression. Nothing is copied."""
     shape = _target_shape(prediction, length(x))
-    y = np.asarray(_aligned(y, shape, "y_train"))
-    try:
-        mask = np.asarray(as_mask(where, shape))
-    except ValueError as error:
-        raise ValueError(str(error).replace("where", "where_train", 1)) from None
+    y = np.asarray(aligned(y, shape, "y_train"))
+    mask = np.asarray(as_mask(where, shape, "where_train"))
     if not np.isfinite(y).all(where=mask):
         raise ValueError(
             "y_train must be finite. Drop the NaN and infinite ones, or mask them with "
