@@ -9,10 +9,19 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from benchmarks.common import Run, parser
-from benchmarks.uci import networks, paper, report, sensitivity, standard, thinning
+from benchmarks.uci import (
+    extrapolation,
+    matched,
+    networks,
+    paper,
+    report,
+    sensitivity,
+    standard,
+    thinning,
+)
 from benchmarks.uci.data import NAMES, Data
 
-PARTS = ("paper", "standard", "sensitivity", "thinning")
+PARTS = ("paper", "matched", "standard", "extrapolation", "sensitivity", "thinning")
 
 
 def main() -> None:
@@ -23,9 +32,11 @@ def main() -> None:
     run, names = Run("uci", args), args.sets or (["yacht"] if args.quick else NAMES)
     by_paper = paper.QUICK if args.quick else paper.Protocol()
     by_standard = standard.QUICK if args.quick else standard.Protocol()
+    by_extrapolation = extrapolation.QUICK if args.quick else extrapolation.Protocol()
     warnings.filterwarnings("ignore", "The fit reached a bound")
 
     jobs: list[tuple[str, str, str, Callable[[], Any]]] = []
+    compute: Callable[[], Any]
     for name in names:
         data = Data.read(args.data, name)
         for split in range(by_paper.splits):
@@ -35,6 +46,9 @@ def main() -> None:
             if "paper" in args.parts:
                 jobs += [(e.method, name, f"{e.name}/scores", e.scores) for e in (mcbn, dropout)]
                 jobs.append(("rebatched", name, f"{mcbn.name}/rebatched", mcbn.rebatched))
+            if "matched" in args.parts:
+                compute = functools.partial(matched.scores, mcbn, dropout)
+                jobs.append(("matched", name, f"{mcbn.name}/matched", compute))
             if "sensitivity" in args.parts and name in sensitivity.NAMES:
                 compute = functools.partial(sensitivity.scores, mcbn)
                 jobs.append(("sensitivity", name, f"{mcbn.name}/sensitivity", compute))
@@ -42,8 +56,11 @@ def main() -> None:
                 compute = functools.partial(thinning.errors, mcbn)
                 jobs.append(("thinning", name, f"{mcbn.name}/thinning", compute))
         for split in range(by_standard.num_splits(name) if "standard" in args.parts else 0):
-            compute = functools.partial(standard.scores, run, by_standard, data, split)
-            jobs.append(("standard", name, f"{name}/standard{split}/scores", compute))
+            experiment = standard.Experiment(run, by_standard, data, split)
+            jobs.append(("standard", name, f"{experiment.name}/methods", experiment.scores))
+        for split in range(by_extrapolation.splits if "extrapolation" in args.parts else 0):
+            compute = functools.partial(extrapolation.scores, run, by_extrapolation, data, split)
+            jobs.append(("extrapolation", name, f"{name}/extrapolation{split}/methods", compute))
 
     results: dict[str, dict[str, list[Any]]] = {}
     for kind, name, step, job in (bar := tqdm(jobs, unit="split")):
@@ -57,6 +74,10 @@ def main() -> None:
         report.paper(run, results["mcbn"], results["dropout"], results["rebatched"])
     if "standard" in args.parts:
         report.standard(run, results["standard"])
+    if "matched" in results:
+        matched.report(run, results["matched"])
+    if "extrapolation" in results:
+        extrapolation.report(run, results["extrapolation"])
     if "sensitivity" in results:
         sensitivity.report(run, results["sensitivity"])
     if "thinning" in results:
@@ -65,6 +86,7 @@ def main() -> None:
         seeds="split k of the paper's protocol has seed k; grid networks have seed 0",
         paper=asdict(by_paper),
         standard=asdict(by_standard),
+        extrapolation=asdict(by_extrapolation),
         epochs=networks.EPOCHS,
     )
 

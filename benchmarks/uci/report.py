@@ -7,7 +7,10 @@ import numpy as np
 from benchmarks.common import Run, mean_and_error
 from benchmarks.uci.data import NAMES
 
+Scores: TypeAlias = dict[str, dict[str, float]]
+"""One split's results, by method and score."""
 Results: TypeAlias = dict[str, list[Any]]
+"""Each data set's splits."""
 
 
 def _published(*values: float) -> dict[str, float]:
@@ -30,14 +33,19 @@ DROPOUT = _published(-2.40, -2.93, -1.21, 1.14, -2.80, -2.87, -0.93, -1.25)
 ENSEMBLES = _published(-2.41, -3.06, -1.38, 1.20, -2.79, -2.83, -0.94, -1.18)
 
 
-def _cell(splits: list[Any], row: str, score: str, digits: int | None = None) -> str:
+def cell(splits: list[Any], row: str, score: str, digits: int | None = None) -> str:
     return mean_and_error((split[row][score] for split in splits), digits)
 
 
-def _ahead(results: Results, row: str, score: str, marks: dict[str, float]) -> str:
-    """On how many data sets the mean score over the splits is above that set's mark: `5 of 8`."""
-    means = {name: np.mean([s[row][score] for s in splits]) for name, splits in results.items()}
-    count = sum(mean > marks[name] for name, mean in means.items())
+def means(results: Results, row: str, score: str) -> dict[str, float]:
+    return {name: np.mean([s[row][score] for s in splits]) for name, splits in results.items()}
+
+
+def ahead(results: Results, row: str, score: str, marks: dict[str, float], sign: int = 1) -> str:
+    """On how many data sets the mean score is above that set's mark, or with sign -1 below it."""
+    count = sum(
+        sign * (mean - marks[name]) > 0 for name, mean in means(results, row, score).items()
+    )
     return f"{count} of {len(results)}"
 
 
@@ -51,7 +59,7 @@ def paper(run: Run, mcbn: Results, dropout: Results, rebatched: Results) -> None
         theirs = PAPER[score.removesuffix("_mixture")]
         table = [
             {"": name}
-            | {title: _cell(results[name], row, score) for title, (results, row) in rows.items()}
+            | {title: cell(results[name], row, score) for title, (results, row) in rows.items()}
             | {
                 "paper's MCBN": f"{theirs[0][name]:.2f}",
                 "paper's dropout": f"{theirs[1][name]:.2f}",
@@ -70,7 +78,7 @@ def paper(run: Run, mcbn: Results, dropout: Results, rebatched: Results) -> None
         "raw",
         [
             {"": name, "method": title}
-            | {c: _cell(results[name], row, s) for c, s in columns.items()}
+            | {c: cell(results[name], row, s) for c, s in columns.items()}
             for name in mcbn
             for title, (results, row) in rows.items()
         ],
@@ -82,11 +90,11 @@ def paper(run: Run, mcbn: Results, dropout: Results, rebatched: Results) -> None
             {
                 "": name,
                 "batch, τ alone": _sizes(splits, "published"),
-                "CRPS %, τ alone": _cell(splits, "published", "ncrps"),
+                "CRPS %, τ alone": cell(splits, "published", "ncrps"),
                 "batch, with scale": _sizes(splits, "scaled"),
-                "CRPS %, with scale": _cell(splits, "scaled", "ncrps"),
-                "PLL %, with scale": _cell(splits, "scaled", "npll"),
-                "raw CRPS, with scale": _cell(splits, "scaled", "crps"),
+                "CRPS %, with scale": cell(splits, "scaled", "ncrps"),
+                "PLL %, with scale": cell(splits, "scaled", "npll"),
+                "raw CRPS, with scale": cell(splits, "scaled", "crps"),
             }
             for name, splits in rebatched.items()
         ],
@@ -106,10 +114,10 @@ def _conformal(run: Run, results: Results) -> None:
         rows.append(
             {
                 "": name,
-                "coverage": _cell(splits, "conformal", "coverage", 3),
+                "coverage": cell(splits, "conformal", "coverage", 3),
                 "binomial standard error": f"{error:.3f}",
                 "errors from 0.9": f"{(coverage - 0.9) / error:+.1f}",
-                "width": _cell(splits, "conformal", "width"),
+                "width": cell(splits, "conformal", "width"),
                 "median variance scale": f"{np.median([split['scale'] for split in splits]):.2g}",
             }
         )
@@ -117,25 +125,55 @@ def _conformal(run: Run, results: Results) -> None:
 
 
 def standard(run: Run, results: Results) -> None:
-    methods = {"MCBN": "mcbn", "one standard pass": "single", "ensemble of five": "ensemble"}
-    best = {name: max(DROPOUT[name], ENSEMBLES[name]) for name in NAMES}
+    titles = {
+        "standard pass": "single",
+        "MCBN with scale": "mcbn",
+        "conditioned": "conditioned",
+        "`mcbn.fit`": "fit",
+        "ensemble of five": "ensemble",
+    }
+
+    def columns(splits: list[Scores], score: str, digits: int | None = None) -> dict[str, str]:
+        return {title: cell(splits, method, score, digits) for title, method in titles.items()}
+
+    def counts(marks: dict[str, float]) -> dict[str, str]:
+        return {title: ahead(results, method, "pll", marks) for title, method in titles.items()}
+
+    def gap(splits: list[Scores], method: str, other: str) -> str:
+        return mean_and_error((s[method]["pll"] - s[other]["pll"] for s in splits), 3)
+
     table = [
         {"": name}
-        | {title: _cell(splits, method, "pll", 2) for title, method in methods.items()}
+        | columns(splits, "pll", 2)
         | {
             "published dropout": f"{DROPOUT[name]:.2f}",
             "published ensembles": f"{ENSEMBLES[name]:.2f}",
         }
         for name, splits in results.items()
     ]
-    ahead = {title: _ahead(results, method, "pll", best) for title, method in methods.items()}
-    run.table("standard_pll", [*table, {"": "ahead of both"} | ahead])
+    over_ours = counts(means(results, "ensemble", "pll")) | {"ensemble of five": ""}
+    over_published = counts({name: max(DROPOUT[name], ENSEMBLES[name]) for name in NAMES})
+    table.append({"": "ahead of our ensemble"} | over_ours)
+    table.append({"": "ahead of both published"} | over_published)
+    run.table("standard_pll", table)
+    run.table(
+        "standard_gaps",
+        [
+            {
+                "": name,
+                "conditioned less MCBN with scale": gap(splits, "conditioned", "mcbn"),
+                "conditioned less ensemble": gap(splits, "conditioned", "ensemble"),
+                "`mcbn.fit` less standard pass": gap(splits, "fit", "single"),
+                "conditioned, 90% coverage": cell(splits, "conditioned", "coverage", 3),
+            }
+            for name, splits in results.items()
+        ],
+    )
+    heads = means(results, "choice", "heteroscedastic")
     run.table(
         "standard_rmse",
         [
-            {"": name}
-            | {title: _cell(splits, method, "rmse") for title, method in methods.items()}
-            | {"variance head chosen": f"{np.mean([s['heteroscedastic'] for s in splits]):.0%}"}
+            {"": name} | columns(splits, "rmse") | {"variance head chosen": f"{heads[name]:.0%}"}
             for name, splits in results.items()
         ],
     )

@@ -1,23 +1,23 @@
 """The standard 90/10 splits: one MCBN network against a deep ensemble of five.
 
 The last 15% of a split's training rows choose the head and the hyper-parameters by MCBN's
-likelihood, and calibrate both methods. The ensemble is the chosen network and four more seeds.
+likelihood, and calibrate every method. The ensemble is the chosen network and four more seeds.
 """
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-import mcbn_jax as mcbn
 from benchmarks.common import Run
-from benchmarks.uci import networks
+from benchmarks.uci import methods, networks
 from benchmarks.uci.data import Data, Part, standard_splits
 from benchmarks.uci.networks import Setting
-from mcbn_jax import metrics
+from benchmarks.uci.report import Scores
+from mcbn_jax._base.types import Params
 
 
 @dataclass(frozen=True)
@@ -39,48 +39,67 @@ class Protocol:
 QUICK = Protocol(2, 2, 20, 20, batch_sizes=(32,), epoch_divisors=(40,), heads=(True,))
 
 
-def _calibrated(samples: Any, y: np.ndarray) -> tuple[Any, float]:
-    fit: Any = mcbn.calibration.fit_scales if isinstance(samples, tuple) else mcbn.tau.fit
-    likelihood, info = fit(samples, y, full_output=True)
-    return likelihood, float(info.loss)
+class Candidate(NamedTuple):
+    setting: Setting
+    l2: float
+    variables: Params
 
 
-def scores(run: Run, protocol: Protocol, data: Data, split: int) -> dict[str, Any]:
-    *_, (rows, test_rows) = standard_splits(len(data.x), split + 1)
-    train_rows, val_rows = np.split(rows, [round(0.85 * len(rows))])
-    val, test = Part.of(data, train_rows, val_rows), Part.of(data, train_rows, test_rows)
+class Experiment:
+    """One split. Networks are trained on first use, and kept by `run`."""
 
-    def trained(setting: Setting, seeds: Any, l2s: Any) -> list[Any]:
-        name = f"{data.name}/standard{split}/{setting}-seed{seeds[0]}-l2{l2s[0]:g}"
-        return list(
-            run.step(name, functools.partial(networks.train, data, val, setting, seeds, l2s))
+    def __init__(self, run: Run, protocol: Protocol, data: Data, split: int) -> None:
+        self.run, self.protocol, self.data = run, protocol, data
+        self.name = f"{data.name}/standard{split}"
+        *_, (rows, test_rows) = standard_splits(len(data.x), split + 1)
+        train_rows, val_rows = np.split(rows, [round(0.85 * len(rows))])
+        self.val = Part.of(data, train_rows, val_rows)
+        self.test = Part.of(data, train_rows, test_rows)
+
+    def _trained(
+        self, setting: Setting, seeds: Sequence[int], l2s: Sequence[float]
+    ) -> list[Params]:
+        name = f"{self.name}/{setting}-seed{seeds[0]}-l2{l2s[0]:g}"
+        train = functools.partial(networks.train, self.data, self.val, setting, seeds, l2s)
+        return list(self.run.step(name, train))
+
+    def _candidates(self) -> list[Candidate]:
+        protocol, found = self.protocol, []
+        grid = itertools.product(protocol.epoch_divisors, protocol.batch_sizes, protocol.heads)
+        for divisor, size, head in grid:
+            epochs = networks.EPOCHS[self.data.name] // divisor
+            setting = Setting(epochs, size, heteroscedastic=head)
+            trained = self._trained(setting, (0, 0), protocol.l2s)
+            found += [Candidate(setting, *pair) for pair in zip(protocol.l2s, trained, strict=True)]
+        return found
+
+    def _loss(self, candidate: Candidate) -> float:
+        draws = self.protocol.choosing_draws
+        samples = networks.samples(
+            self.data, self.val, candidate.setting, candidate.variables, 0, draws
         )
+        return methods.calibrate(samples, self.val.y).loss
 
-    candidates = []
-    for divisor, size, head in itertools.product(
-        protocol.epoch_divisors, protocol.batch_sizes, protocol.heads
-    ):
-        setting = Setting(networks.EPOCHS[data.name] // divisor, size, heteroscedastic=head)
-        for l2, variables in zip(protocol.l2s, trained(setting, (0, 0), protocol.l2s), strict=True):
-            samples = networks.samples(data, val, setting, variables, 0, protocol.choosing_draws)
-            candidates.append((_calibrated(samples, val.y)[1], setting, l2, variables))
-    _, setting, l2, first = min(candidates, key=lambda candidate: candidate[0])
-    members = [first, *(v for s in protocol.member_seeds for v in trained(setting, s, (l2, l2)))]
+    @functools.cached_property
+    def choice(self) -> Candidate:
+        candidates = self._candidates()
+        losses = self.run.step(f"{self.name}/losses", lambda: list(map(self._loss, candidates)))
+        return candidates[int(np.argmin(losses))]
 
-    def passes(part: Part, networks_used: list[Any]) -> Any:
-        outputs = [networks.standard_pass(setting.model(data), v, part.x) for v in networks_used]
-        return part.in_units(jax.tree.map(lambda *leaves: np.stack(leaves), *outputs))
+    def members(self) -> list[Params]:
+        setting, l2, first = self.choice
+        others = [self._trained(setting, seeds, (l2, l2)) for seeds in self.protocol.member_seeds]
+        return [first, *itertools.chain(*others)]
 
-    methods = {
-        "mcbn": lambda part: networks.samples(data, part, setting, first, 0, protocol.draws),
-        "single": lambda part: passes(part, [first]),
-        "ensemble": lambda part: passes(part, members),
-    }
-    result: dict[str, Any] = {"heteroscedastic": setting.heteroscedastic}
-    for method, sample in methods.items():
-        prediction = mcbn.summarize(sample(test), _calibrated(sample(val), val.y)[0])
-        result[method] = {
-            "pll": float(metrics.log_likelihood(prediction, test.y)),
-            "rmse": float(metrics.rmse(prediction, test.y)),
+    def scores(self) -> Scores:
+        setting, _, first = self.choice
+        model = methods.Trained(self.data, self.val, setting, first)
+        compared = {
+            "single": methods.ensemble(model, [first]),
+            "mcbn": methods.sampled(model, self.protocol.draws),
+            "conditioned": methods.conditioned(model, self.protocol.draws),
+            "fit": methods.one_call(model),
+            "ensemble": methods.ensemble(model, self.members()),
         }
-    return result
+        result = {name: methods.scores(method, self.test) for name, method in compared.items()}
+        return result | {"choice": {"heteroscedastic": float(setting.heteroscedastic)}}
