@@ -142,6 +142,30 @@ class Experiment:
             parts.append(self.run.step(f"{self.name}/{title}-{start}", step))
         return np.concatenate(parts, axis=1)
 
+    def one_call(self) -> dict[str, object]:
+        """What `mcbn.fit` makes of the same photos, and its scores on the scored ones."""
+        x_val, x = np.split(self.x, [self.num_calibrating])
+        y_val, y = np.split(self.y, [self.num_calibrating])
+        predictor = mcbn.fit(
+            jax.random.key(self.protocol.seed),
+            *self.network(False),
+            self.x_draw,
+            x_val,
+            y_val,
+            mcbn.Categorical,
+            batch_size=self.protocol.batch_size,
+            num_samples=self.protocol.num_draws,
+            memory_budget=MEMORY_BUDGET,
+        )
+        prediction = predictor.predict(x, memory_budget=MEMORY_BUDGET)
+        sets = mcbn.conformal.label_sets(prediction, predictor.threshold)
+        return {
+            "choice": predictor.report.choice,
+            "accuracy": float(mcbn.metrics.accuracy(prediction, y)),
+            "nll": float(mcbn.metrics.nll(prediction, y)),
+            "coverage": float(mcbn.metrics.coverage(sets, y)),
+        }
+
 
 class Scores(NamedTuple):
     """`hits` and `losses` have an entry for each scored photo."""
@@ -200,18 +224,30 @@ def table_rows(
     return rows
 
 
+def one_call_row(experiment: Experiment) -> dict[str, str]:
+    found = experiment.run.step(f"{experiment.name}/fit", experiment.one_call)
+    return {
+        "model": experiment.name.partition(".")[0],
+        "choice": found["choice"],
+        "accuracy %": f"{100 * found['accuracy']:.1f}",
+        "NLL": f"{found['nll']:.3f}",
+        "coverage of the 90% label sets, %": f"{100 * found['coverage']:.1f}",
+    }
+
+
 def main() -> None:
     args = parser(__doc__).parse_args()
     run = Run("downloaded", args)
     protocol = QUICK if args.quick else Protocol()
     photos = read_photos(args.data / "photos.zip")
-    tables: dict[str, list[dict[str, str]]] = {"plain": [], "tempered": []}
+    tables: dict[str, list[dict[str, str]]] = {"plain": [], "tempered": [], "fit": []}
     warned = {}
     for name in protocol.models:
         experiment = Experiment(run, protocol, name, photos)
         logits = {title: experiment.logits(title) for title in (STANDARD, *METHODS)}
         tables["plain"] += table_rows(experiment, logits, tempered=False)
         tables["tempered"] += table_rows(experiment, logits, tempered=True)
+        tables["fit"].append(one_call_row(experiment))
         warned[name] = {"all layers": experiment.draws(False)[1]}
         warned[name]["last block"] = experiment.draws(True)[1]
     for title, rows in tables.items():
