@@ -247,7 +247,8 @@ def main() -> None:
         logits = {title: experiment.logits(title) for title in (STANDARD, *METHODS)}
         tables["plain"] += table_rows(experiment, logits, tempered=False)
         tables["tempered"] += table_rows(experiment, logits, tempered=True)
-        tables["fit"].append(one_call_row(experiment))
+        if name == protocol.models[0]:
+            tables["fit"].append(one_call_row(experiment))
         warned[name] = {"all layers": experiment.draws(False)[1]}
         warned[name]["last block"] = experiment.draws(True)[1]
     for title, rows in tables.items():

@@ -33,9 +33,9 @@ def _fold_scores(mcbn: Experiment, dropout: Experiment, k: int) -> Scores:
         Trained(each.data, val, each.choice[0], each.fold_network(k)) for each in (mcbn, dropout)
     )
     fits = {
-        "mcbn": functools.partial(methods.sampled, normalized, draws),
+        "mcbn": functools.partial(methods.calibrated, methods.sampler(normalized, draws), val),
         "conditioned": functools.partial(methods.conditioned, normalized, draws),
-        "dropout": functools.partial(methods.sampled, dropped, draws),
+        "dropout": functools.partial(methods.calibrated, methods.sampler(dropped, draws), val),
     }
     return {name: _method_scores(fit("crps"), fit("nll"), val, test) for name, fit in fits.items()}
 

@@ -13,6 +13,8 @@ from benchmarks.uci.networks import Setting
 from mcbn_jax import metrics
 from mcbn_jax._base.types import Params, Samples
 
+Sampler: TypeAlias = Callable[[Part], Samples]
+"""The outputs of every pass over a part's held-out rows, in the data's units."""
 Method: TypeAlias = Callable[[Part], mcbn.RegressionPrediction]
 """Predicts a part's held-out rows, in the data's units."""
 
@@ -38,18 +40,28 @@ def calibrate(samples: Samples, y: np.ndarray, objective: str = "nll") -> Calibr
     return Calibrated(likelihood, float(info.loss))
 
 
-def _from_samples(sample: Callable[[Part], Samples], val: Part, objective: str) -> Method:
+def calibrated(sample: Sampler, val: Part, objective: str = "nll") -> Method:
     likelihood = calibrate(sample(val), val.y, objective).likelihood
     return lambda part: mcbn.summarize(sample(part), likelihood)
 
 
-def sampled(model: Trained, draws: int, objective: str = "nll") -> Method:
-    """MCBN with the scale, or Monte Carlo dropout if the network has dropout."""
+def sampler(model: Trained, draws: int) -> Sampler:
+    """MCBN, or Monte Carlo dropout if the network has dropout. It samples each part once."""
+    found: dict[bytes, Samples] = {}
 
     def sample(part: Part) -> Samples:
-        return networks.samples(model.data, part, model.setting, model.variables, 0, draws)
+        rows = part.x.tobytes()
+        if rows not in found:
+            found[rows] = networks.samples(
+                model.data, part, model.setting, model.variables, 0, draws
+            )
+        return found[rows]
 
-    return _from_samples(sample, model.val, objective)
+    return sample
+
+
+def sampled(model: Trained, draws: int) -> Method:
+    return calibrated(sampler(model, draws), model.val)
 
 
 def ensemble(model: Trained, members: Sequence[Params]) -> Method:
@@ -60,7 +72,7 @@ def ensemble(model: Trained, members: Sequence[Params]) -> Method:
         outputs = [networks.standard_pass(module, variables, part.x) for variables in members]
         return part.in_units(jax.tree.map(lambda *leaves: np.stack(leaves), *outputs))
 
-    return _from_samples(sample, model.val, "nll")
+    return calibrated(sample, model.val)
 
 
 def conditioned(model: Trained, draws: int, objective: str = "nll") -> Method:
