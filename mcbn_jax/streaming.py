@@ -101,8 +101,7 @@ def predict_batches(
     """
     check_network(net)
     options = as_options(mesh, memory_budget)
-    likelihood = as_likelihood(likelihood)
-    likelihood._check_draws(stats)
+    likelihood = as_likelihood(likelihood)._for_draws(stats)
     check_batches(batches)
     cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
     # Host arrays would be sent again with every batch.

@@ -79,7 +79,7 @@ class Predicted(NamedTuple):
 
 
 @pytrees.register
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Posterior:
     """The fit of one output. docs/conditioning.md derives it.
 

@@ -105,8 +105,7 @@ def predict(
     """
     check_network(net)
     options = as_options(mesh, memory_budget, tile)
-    likelihood = as_likelihood(likelihood)
-    likelihood._check_draws(stats)
+    likelihood = as_likelihood(likelihood)._for_draws(stats)
     cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
     if full_cov:
         rehearse(lambda query: launch(net, options, cov_limit, query, likelihood), params, stats, x)
@@ -143,7 +142,7 @@ def launch(
     def finish(seen: Witnessed, extras: Extras) -> tuple[PredictionT, Evidence | None]:
         return extras.shared._finish(seen.summary, passes.num_draws), seen.evidence
 
-    extras = Extras(shared=likelihood._for_draws(query.stats))
+    extras = Extras(shared=likelihood)
     all_draws = likelihood._needs_all_draws
     prediction, evidence = passes.fold(reduce, finish, extras, all_draws=all_draws)
     return prediction, pack(evidence)

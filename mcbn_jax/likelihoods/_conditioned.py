@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -62,7 +63,7 @@ class _AllDraws(NamedTuple):
 
 
 @pytrees.register
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Conditioned(Posterior, Likelihood[RegressionPrediction]):
     """Regression by draws that are conditioned on the training data. An extension to the paper.
 
@@ -126,19 +127,23 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
                 f"{len(self.draw_checksums)}. {_REFIT}"
             )
 
-    def _check_draws(self, stats: Stats) -> None:
+    def _for_draws(self, stats: Stats) -> Self:
+        arrays = jax.tree.leaves(stats)
+        if _are_the_same(_ACCEPTED.get(self, []), arrays):
+            return self
         stats, count = as_draws(stats)
         self._check_count(count, "stats")
         matches = _match(stats, self.draw_checksums)
-        if is_concrete(matches) and not matches:
+        if not is_concrete(matches):
+            return pytrees.with_values(self, unit=jnp.where(matches, self.unit, jnp.nan))
+        if not matches:
             raise ValueError(
                 "stats are not the draws that this Conditioned was fitted for: they were drawn "
                 f"again, moved or reordered. {_REFIT}"
             )
-
-    def _for_draws(self, stats: Stats) -> Self:
-        matches = _match(as_draws(stats)[0], self.draw_checksums)
-        return pytrees.with_values(self, unit=jnp.where(matches, self.unit, jnp.nan))
+        if is_concrete(arrays) and all(isinstance(array, jax.Array) for array in arrays):
+            _ACCEPTED[self] = list(map(weakref.ref, arrays))
+        return self
 
     def _read(self, samples: Samples) -> Samples:
         if isinstance(samples, tuple | list) and self.heteroscedastic:
@@ -218,6 +223,16 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
             f"Conditioned({len(self.draw_checksums)} draws, {np.count_nonzero(flags)} of "
             f"{flags.size} output(s) conditioned)"
         )
+
+
+# The draws that each likelihood last accepted. Device arrays cannot change, so one check will do.
+_ACCEPTED = weakref.WeakKeyDictionary[Conditioned, list[weakref.ref[Array]]]()
+
+
+def _are_the_same(known: list[weakref.ref[Array]], arrays: list[AnyArray]) -> bool:
+    if not known or len(known) != len(arrays):
+        return False
+    return all(reference() is array for reference, array in zip(known, arrays, strict=True))
 
 
 def _is_in_range(name: str, values: np.ndarray) -> bool:

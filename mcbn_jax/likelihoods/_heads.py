@@ -96,9 +96,6 @@ class Heads(Likelihood[Any]):
     def _needs_all_draws(self) -> bool:
         return any(head._needs_all_draws for head in self._heads)
 
-    def _check_draws(self, stats: Stats) -> None:
-        self._each(lambda head: head._check_draws(stats))
-
     def _for_draws(self, stats: Stats) -> Self:
         return type(self)(self._as_tree(self._each(lambda head: head._for_draws(stats))))
 

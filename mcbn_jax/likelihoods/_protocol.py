@@ -59,11 +59,8 @@ class Likelihood(abc.ABC, Generic[PredictionT]):
         """Whether `_reduce` must get all T draws of its rows at once, and in their order."""
         return False
 
-    def _check_draws(self, stats: Stats) -> None:
-        """Refuses draws that it was not fitted for, unless they or it are traced."""
-
     def _for_draws(self, stats: Stats) -> Self:
-        """Itself, or under `jit` a copy that predicts NaN if `_check_draws` would refuse."""
+        """Itself. It refuses draws that it was not fitted for, or under `jit` then predicts NaN."""
         return self
 
     def _read(self, samples: Samples) -> Samples:

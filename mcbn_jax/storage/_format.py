@@ -65,7 +65,7 @@ def encode(contents: Contents, params: Params) -> dict[str, np.ndarray]:
         for name, part in layer._asdict().items()
     }
     if contents.likelihood is not None:
-        as_likelihood(contents.likelihood)._check_draws(draws)
+        as_likelihood(contents.likelihood)._for_draws(draws)
     layout, fields = _likelihoods.encode(contents.likelihood)
     arrays |= fields
     is_version_1 = layout in _IN_VERSION_1 and contents.predictor is None

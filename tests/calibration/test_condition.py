@@ -240,7 +240,8 @@ def test_the_gradient_matches_finite_differences():
 def test_other_draws_are_refused_or_give_nan(tmp_path):
     reordered = jax.tree.map(lambda leaf: leaf[::-1], STATS)
     moved = jax.tree.map(lambda leaf: 1.01 * leaf, STATS)
-    for stats in (reordered, moved):
+    predict(fitted(), stats=jax.device_put(STATS))  # Accepting some draws admits no others.
+    for stats in jax.device_put((reordered, moved)):
         with pytest.raises(ValueError, match="not the draws"):
             predict(fitted(), stats=stats)
     with pytest.raises(ValueError, match="not the draws"):

@@ -153,11 +153,9 @@ class Whole(mcbn.Gaussian):
         assert len(samples) == 11
         return super()._reduce(samples, valid, full_cov)
 
-    def _check_draws(self, stats):
+    def _for_draws(self, stats):
         if pytrees.is_concrete(self) and self.tau != pytrees.length(stats):
             raise ValueError("Other draws.")
-
-    def _for_draws(self, stats):
         return Whole(jnp.where(self.tau == pytrees.length(stats), self.tau, jnp.nan))
 
 

@@ -122,7 +122,7 @@ def test_what_would_not_load_or_predict_is_not_saved(saved, monkeypatch):
     def refuse(self, stats):
         raise ValueError("Other draws.")
 
-    monkeypatch.setattr(mcbn.Gaussian, "_check_draws", refuse)
+    monkeypatch.setattr(mcbn.Gaussian, "_for_draws", refuse)
     for likelihood in (NOISE, HEADS):
         with pytest.raises(ValueError, match="Other draws"):
             mcbn.save(saved, stats, likelihood)
