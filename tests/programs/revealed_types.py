@@ -45,6 +45,9 @@ def fits(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray, y: list[int]) -> N
         tuple[mcbn.Bernoulli, calibration.FitInfo],
     )
     assert_type(calibration.fit_temperature_streaming(net, None, stats, x, y), mcbn.Categorical)
+    assert_type(calibration.condition(net, None, stats, x, y, x, y), mcbn.Conditioned)
+    predictor = mcbn.fit(jax.random.key(0), net, None, x, x, y, mcbn.Gaussian, batch_size=32)
+    assert_type(predictor.predict(x), mcbn.RegressionPrediction)
     assert_type(mcbn.load("draws.npz"), tuple[mcbn.Stats, mcbn.Likelihood | LikelihoodTree | None])
 
 
