@@ -26,6 +26,12 @@ def outputs(z, softmax=special.softmax):
     return {"a": probs, "class": z, "more": ((z[..., 0], z[..., 1] ** 2), z), "size": z[..., :2]}
 
 
+@pytest.fixture(autouse=True)
+def made_outside_any_trace():
+    """`arguments` is cached, so a first call under `jit` would keep tracers."""
+    arguments()
+
+
 @functools.cache
 def arguments():
     net, *others = problem().args
