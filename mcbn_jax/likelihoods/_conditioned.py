@@ -160,7 +160,8 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         """`_read` refuses other outputs than those of the fit."""
 
     def _check_prediction(self, prediction: RegressionPrediction) -> None:
-        self._unfitted._check_prediction(prediction)
+        if self.heteroscedastic:
+            self._unfitted._check_prediction(prediction)
 
     def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> _AllDraws:
         samples, unfitted = self._read(samples), self._unfitted
