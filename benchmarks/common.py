@@ -7,13 +7,17 @@ import platform
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from flax import serialization
 
 from benchmarks import pages
+
+# Pytrees have no static type, so these names only tell the reader.
+Params: TypeAlias = Any
+Samples: TypeAlias = Any
 
 
 def parser(description: str | None, data: bool = True) -> argparse.ArgumentParser:

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 import mcbn_jax as mcbn
-from benchmarks.common import Run, parser, temporary_bytes
+from benchmarks.common import Params, Run, parser, temporary_bytes
 from benchmarks.speed.timing import race, timer
-from mcbn_jax._base.types import Params
 
 FEATURES, BATCH = 13, 65_536
 NOISE = mcbn.Gaussian(1.0)

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.common import Run, mean_and_error
+from benchmarks.common import Params, Run, mean_and_error
 from benchmarks.uci import methods, networks
 from benchmarks.uci.data import Data, Part
 from benchmarks.uci.methods import Trained
 from benchmarks.uci.networks import Setting
 from benchmarks.uci.report import Results, Scores, ahead, means
-from mcbn_jax._base.types import Params
 
 _TITLES = {
     "standard pass": "single",

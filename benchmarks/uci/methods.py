@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 import mcbn_jax as mcbn
+from benchmarks.common import Params, Samples
 from benchmarks.uci import networks
 from benchmarks.uci.data import Data, Part
 from benchmarks.uci.networks import Setting
 from mcbn_jax import metrics
-from mcbn_jax._base.types import Params, Samples
 
 Sampler: TypeAlias = Callable[[Part], Samples]
 """The outputs of every pass over a part's held-out rows, in the data's units."""

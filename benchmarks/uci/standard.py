@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.common import Run
+from benchmarks.common import Params, Run
 from benchmarks.uci import methods, networks
 from benchmarks.uci.data import Data, Part, standard_splits
 from benchmarks.uci.networks import Setting
 from benchmarks.uci.report import Scores
-from mcbn_jax._base.types import Params
 
 
 @dataclass(frozen=True)
