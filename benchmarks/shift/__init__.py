@@ -1,0 +1,1 @@
+"""Detecting a shift, flagging odd rows and adapting, beside their peers."""
