@@ -108,7 +108,7 @@ def sample_stats(
     params = placed(params, mesh)
     is_on_host = any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(data))
     if is_on_host and is_concrete(rows, data):
-        drawn = _gathered_on_host(net, options, params, data, np.asarray(rows))
+        drawn = gathered_on_host(net, options, params, data, np.asarray(rows))
     else:
         _refuse_large_maps(data)
         data = narrowed_rows(data, "data")
@@ -123,7 +123,7 @@ def sample_stats(
     return drawn.stats
 
 
-def _gathered_on_host(
+def gathered_on_host(
     net: Network, options: Options, params: Params, data: Inputs, rows: Int[np.ndarray, "T M"]
 ) -> Drawn:
     """Sends the device only the rows that were drawn, in chunks of one size."""

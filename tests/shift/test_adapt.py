@@ -1,0 +1,142 @@
+"""`adapt` on a linear network, for which undoing a drift has a closed form."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+import mcbn_jax as mcbn
+from mcbn_jax.shift._adapt import Adaptation, adapt
+from mcbn_jax.shift._depth import _Quality
+from tests.helpers import KEY, close, normal, same
+
+M = 16
+WEIGHTS = {"input": normal(3, 6, seed=1), "hidden": normal(6, 5, seed=2)}
+
+
+def forward(params, x, stats_of):
+    """The layers' names sort against the order of the pass."""
+    used = {}
+    for name in ("input", "hidden"):
+        x = x @ params[name]
+        used[name] = stats_of(name, x)
+        x = (x - used[name].mean[None]) / (used[name].var[None] + 1e-5) ** 0.5
+    return x, used
+
+
+NET = mcbn.from_functions(
+    lambda p, batch: forward(p, batch, lambda _, h: mcbn.LayerStats(h.mean(0), h.var(0)))[1],
+    lambda p, stats, x: forward(p, x, lambda name, _: stats[name])[0],
+)
+
+
+def sensors(count, seed):
+    """The first two read the same signal."""
+    x = normal(count, 3, seed=seed)
+    x[:, 1] = x[:, 0] + 0.02 * x[:, 1]
+    return x
+
+
+@functools.cache
+def draws(count=64):
+    return mcbn.sample_stats(KEY, NET, WEIGHTS, sensors(5000, 3), batch_size=M, num_samples=count)
+
+
+def adapted(x, stats=None, **keywords):
+    stats = stats or draws()
+    return adapt(NET, WEIGHTS, stats, x, batch_size=M, full_output=True, **keywords)
+
+
+def implied_drift(stats):
+    """The offset of the inputs that explains how far the first layer's means moved."""
+    step = stats["input"].mean.mean(0) - draws()["input"].mean.mean(0)
+    return np.linalg.lstsq(WEIGHTS["input"].T, np.asarray(step))[0]
+
+
+@pytest.mark.parametrize("count", [8, 64])
+def test_an_offset_and_a_gain_are_undone(count):
+    clean = sensors(1024, 4)
+    drifted = 3 * clean + 5
+    stats, done = adapted(drifted, draws(count))
+    assert done.layers == ("input", "hidden") and done.shares["input"] > 0.95
+    close(stats["input"].mean.mean(0), (drifted @ WEIGHTS["input"]).mean(0), 0.1)
+    close(stats["input"].var.mean(0), (drifted @ WEIGHTS["input"]).var(0) * (1 - 1 / M), 0.1)
+    assert jax.tree.map(np.shape, stats) == jax.tree.map(np.shape, draws(count))
+
+
+def test_a_small_drift_of_a_redundant_sensor_is_undone_and_the_signal_is_left():
+    stats, _ = adapted(sensors(M, 5) + np.array([0.1, 0, 0], np.float32))
+    first, second, third = implied_drift(stats)
+    assert abs(first - second - 0.1) < 0.015
+    assert abs(first + second) < 0.1 and abs(third) < 0.1  # 16 rows miss their mean by 0.25.
+
+
+@pytest.mark.parametrize("count", [2, M])
+def test_usual_rows_seldom_move_anything_and_never_far(count):
+    results = [adapted(sensors(count, seed)) for seed in range(10, 50)]
+    shares = np.array([[done.shares[path] for path in done.layers] for _, done in results])
+    assert (shares > 0).mean() < 0.2 and shares.mean() < 0.05
+    same(next(stats for stats, done in results if not done.num_moved), draws())
+
+
+def test_more_rows_move_further_and_their_order_does_not_count():
+    drifted = sensors(1024, 6) + np.array([0, 0, 0.8], np.float32)
+    few, many = (implied_drift(adapted(drifted[:count])[0])[2] for count in (M, 1024))
+    assert few < many and abs(many - 0.8) < 0.15
+    in_order = drifted[np.argsort(drifted[:, 0])]
+    close(adapted(in_order)[0]["input"].var.mean(0), draws()["input"].var.mean(0), 0.1)
+
+
+def test_a_small_batch_moves_only_the_first_dense_layer():
+    _, done = adapted(sensors(2, 7) + 20)
+    assert done.shares["input"] > 0.9 and done.shares["hidden"] == 0
+    assert "1 of 2 layers moved" in repr(done)
+    assert isinstance(jax.jit(lambda done: done)(done), Adaptation)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_too_few_rows_move_nothing(count):
+    same(adapted(sensors(count, 8) + 20, likelihood=mcbn.Categorical())[0], draws())
+
+
+def labels_of(stats, x):
+    one_draw = jax.tree.map(lambda leaf: np.asarray(leaf).mean(0), stats)
+    return NET.apply(WEIGHTS, one_draw, x).argmax(-1)
+
+
+def test_a_classifier_follows_a_corruption_but_not_a_batch_of_one_class():
+    clean = sensors(2000, 9)
+    labels = labels_of(draws(), clean)
+    faded = 0.1 * clean[:128]
+    stats, _ = adapted(faded, likelihood=mcbn.Categorical())
+    assert (labels_of(stats, faded) == labels[:128]).mean() > 0.85
+
+    one_class = clean[labels == np.bincount(labels).argmax()][:128]
+    unguarded, _ = adapted(one_class)
+    assert (labels_of(unguarded, one_class) == labels_of(draws(), one_class)).mean() < 0.8
+    same(adapted(one_class, likelihood=mcbn.Categorical())[0], draws())
+
+
+def test_each_binary_label_is_judged_by_itself():
+    logits = normal(1, 50, 3) + np.array([-2, 0, 2], np.float32)
+    probs = special.expit(logits[0])
+    entropy = special.entr(probs) + special.entr(1 - probs)
+    overall = special.entr(probs.mean(0)) + special.entr(1 - probs.mean(0))
+    found = _Quality.of(mcbn.summarize(logits, mcbn.Bernoulli()))
+    close(tuple(found), (overall.mean() - entropy.mean(), np.maximum(probs, 1 - probs).mean()))
+
+
+def test_bad_input_is_refused():
+    x = sensors(M, 10)
+    with pytest.raises(ValueError, match="at least 8"):
+        adapted(x, jax.tree.map(lambda leaf: leaf[:1], draws()))
+    with pytest.raises(ValueError, match="Row 3 of x is not finite"):
+        adapted(np.where(np.arange(M)[:, None] == 3, np.nan, x))
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.eval_shape(adapted, x)
+    with pytest.raises(TypeError, match="not batches"):
+        adapted(batch for batch in [x])
+    with pytest.raises(ValueError, match="another architecture"):
+        adapted(x, {"input": draws()["input"]})
