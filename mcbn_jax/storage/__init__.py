@@ -7,13 +7,14 @@ from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Stats
 from mcbn_jax.storage import _files
+from mcbn_jax.storage._contents import Storable
 
 __all__ = ["load", "save"]
 
 
 def save(
     path: str | os.PathLike[str],
-    stats: Stats,
+    stats: Stats | Storable,
     likelihood: Likelihood | LikelihoodTree | None = None,
     *,
     params: Params = None,
@@ -24,7 +25,7 @@ def save(
 
     Args:
         path: A regular file, or where one is to be. No suffix is added.
-        stats: The draws.
+        stats: The draws. Or a `shift.Monitor`, which `shift.Monitor.load` reads back.
         likelihood: The calibrated likelihood, if there is one. For several heads, a pytree of
             tuples, lists and dicts with strings as keys.
         params: The weights that the draws belong to. Only a fingerprint is stored.
@@ -35,7 +36,14 @@ def save(
         >>> noise
         Gaussian(tau=4, variance_scale=1)
     """
-    _files.write(path, _files.Contents(stats, likelihood), params)
+    if not isinstance(stats, Storable):
+        _files.write(path, _files.Contents(stats, likelihood), params)
+    elif likelihood is None:
+        _files.write(path, stats._contents(params), params)
+    else:
+        raise TypeError(
+            "A Monitor holds the likelihood that `shift.fit` was given. Leave out likelihood."
+        )
 
 
 def load(
@@ -50,12 +58,17 @@ def load(
 
     Raises:
         ValueError: If the file is damaged, foreign, newer than this release, too large, of
-            other weights, or a `Predictor`'s.
+            other weights, or a `Predictor`'s or a `shift.Monitor`'s.
     """
     contents = _files.read(path, params, max_bytes)
     if contents.predictor is not None:
         raise ValueError(
             f"Cannot load {os.fspath(path)}: it holds a Predictor, whose units and threshold "
             "`load` would lose. Open it with `Predictor.load(path, net, params)`."
+        )
+    if contents.monitor is not None:
+        raise ValueError(
+            f"Cannot load {os.fspath(path)}: it holds a Monitor, and no draws. Open it with "
+            "`shift.Monitor.load(path, params=params)`."
         )
     return contents.stats, contents.likelihood

@@ -1,4 +1,4 @@
-"""Writing and reading a whole file, for `save`, `load` and a `Predictor`'s methods of that name."""
+"""Writing and reading a whole file, for `save`, `load` and the methods of those names."""
 
 import os
 

@@ -21,9 +21,8 @@ from mcbn_jax.storage._contents import JSON, Attachment, Contents
 
 _NAME = "mcbn-jax"
 _VERSION = 2
-# A file with one of these and no predictor is written as version 1, which every release opens.
+# A file with one of these and no attachment is written as version 1, which every release opens.
 _IN_VERSION_1 = (None, "Bernoulli", "Categorical", "Gaussian", "Heteroscedastic")
-_PREDICTOR = "predictor/"
 _MEANS = re.compile(r"mean_\d+")
 
 
@@ -51,6 +50,32 @@ def _check_values(stats: Stats) -> None:
 
 
 def encode(contents: Contents, params: Params) -> dict[str, np.ndarray]:
+    is_lone_monitor = contents.monitor is not None and contents.predictor is None
+    stats = {} if is_lone_monitor else _storable_draws(contents)
+    arrays = {
+        f"{name}_{i}": part
+        for i, layer in enumerate(stats.values())
+        for name, part in layer._asdict().items()
+    }
+    layout, fields = _likelihoods.encode(contents.likelihood)
+    arrays |= fields
+    owners = {"predictor": contents.predictor, "monitor": contents.monitor}
+    attachments = {owner: each for owner, each in owners.items() if each is not None}
+    is_version_1 = layout in _IN_VERSION_1 and not attachments
+    header: dict[str, JSON] = {
+        "format": _NAME,
+        "version": 1 if is_version_1 else 2,
+        "layers": list(stats),
+        "likelihood": layout,
+        "fingerprint": None if params is None else fingerprint(params),
+    }
+    for owner, attachment in attachments.items():
+        header[owner] = attachment.header
+        arrays |= _attached_arrays(owner, attachment)
+    return {"header": np.array(json.dumps(header)), **arrays}
+
+
+def _storable_draws(contents: Contents) -> dict[str, Any]:
     draws, _ = as_draws(contents.stats)
     stats = jax.tree.map(
         lambda s: np.asarray(s, np.float64 if s.dtype == np.float64 else np.float32),
@@ -59,48 +84,33 @@ def encode(contents: Contents, params: Params) -> dict[str, np.ndarray]:
     if not all(isinstance(path, str) for path in stats):
         raise TypeError(f"stats must have strings as keys, but has {list(stats)}.")
     _check_values(stats)
-    arrays = {
-        f"{name}_{i}": part
-        for i, layer in enumerate(stats.values())
-        for name, part in layer._asdict().items()
-    }
     if contents.likelihood is not None:
         as_likelihood(contents.likelihood)._for_draws(draws)
-    layout, fields = _likelihoods.encode(contents.likelihood)
-    arrays |= fields
-    is_version_1 = layout in _IN_VERSION_1 and contents.predictor is None
-    header: dict[str, JSON] = {
-        "format": _NAME,
-        "version": 1 if is_version_1 else 2,
-        "layers": list(stats),
-        "likelihood": layout,
-        "fingerprint": None if params is None else fingerprint(params),
-    }
-    if contents.predictor is not None:
-        header["predictor"] = contents.predictor.header
-        arrays |= _attached_arrays(contents.predictor)
-    return {"header": np.array(json.dumps(header)), **arrays}
+    return stats
 
 
-def _attached_arrays(predictor: Attachment) -> dict[str, np.ndarray]:
-    arrays = {_PREDICTOR + name: np.asarray(array) for name, array in predictor.arrays.items()}
+def _attached_arrays(owner: str, attachment: Attachment) -> dict[str, np.ndarray]:
+    arrays = {f"{owner}/{name}": np.asarray(array) for name, array in attachment.arrays.items()}
     for name, array in arrays.items():
         if array.dtype.kind not in "biufU":  # It would be pickled, or lose its type.
             raise TypeError(f"save cannot store {name}, of type {array.dtype}. Make it float32.")
     return arrays
 
 
-def _attachment(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Attachment | None:
+def _attachment(
+    owner: str, header: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> Attachment | None:
+    prefix = f"{owner}/"
     own = {
-        name.removeprefix(_PREDICTOR): array
+        name.removeprefix(prefix): array
         for name, array in arrays.items()
-        if name.startswith(_PREDICTOR)
+        if name.startswith(prefix)
     }
-    if "predictor" not in header and not own:
+    if owner not in header and not own:
         return None
-    if not isinstance(header["predictor"], dict):
-        raise ValueError("its header describes no predictor.")
-    return Attachment(header["predictor"], own)
+    if not isinstance(header[owner], dict):
+        raise ValueError(f"its header describes no {owner}.")
+    return Attachment(header[owner], own)
 
 
 def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -126,13 +136,17 @@ def decode(arrays: dict[str, Any], params: Params) -> Contents:
         stats = {
             p: LayerStats(arrays[f"mean_{i}"], arrays[f"var_{i}"]) for i, p in enumerate(layers)
         }
-        if not stats or len(stats) != sum(bool(_MEANS.fullmatch(name)) for name in arrays):
+        predictor = _attachment("predictor", header, arrays)
+        monitor = _attachment("monitor", header, arrays)
+        is_lone_monitor = monitor is not None and predictor is None
+        num_means = sum(bool(_MEANS.fullmatch(name)) for name in arrays)
+        if len(stats) != num_means or bool(stats) == is_lone_monitor:
             raise ValueError("its list of layers does not match its arrays.")
         if any(leaf.dtype not in (np.float32, np.float64) for leaf in jax.tree.leaves(stats)):
             raise ValueError("its statistics are not float32 or float64.")
-        _check_values(as_draws(stats)[0])
+        if stats:
+            _check_values(as_draws(stats)[0])
         likelihood = _likelihoods.decode(_likelihoods.Encoded(layout, arrays))
-        predictor = _attachment(header, arrays)
     except KeyError as error:
         raise BadFileError(f"it is corrupt: {error} is missing or unknown. {RESAVE}") from error
     except RangeError as error:
@@ -150,8 +164,8 @@ def decode(arrays: dict[str, Any], params: Params) -> Contents:
         leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(stats)
     ):
         _warn_of_overflow(stats)  # They stay on the host, as a device array would drop digits.
-        return Contents(stats, likelihood, predictor)
-    return Contents(jax.device_put(stats), likelihood, predictor)
+        return Contents(stats, likelihood, predictor, monitor)
+    return Contents(jax.device_put(stats), likelihood, predictor, monitor)
 
 
 def _warn_of_overflow(stats: Stats) -> None:
