@@ -1,0 +1,62 @@
+"""Running the network on chosen rows of the usual inputs, a chunk at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from mcbn_jax._base.pytrees import length, num_bytes, take_rows
+from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._checks.narrowing import narrowed_rows
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.options import Options
+from mcbn_jax._engine.tiling import tile_size
+from mcbn_jax.network import Network
+from mcbn_jax.sampling._batch_stats import not_finite
+
+_Result = TypeVar("_Result")
+
+
+class Source(NamedTuple):
+    """A model and its usual inputs.
+
+    Attributes:
+        net: The network.
+        params: Its parameters, on the mesh if there is one.
+        x: The rows, which may be a memory map.
+        options: The mesh and the memory budget.
+        stats_bytes: The size of one batch's statistics.
+    """
+
+    net: Network
+    params: Params
+    x: Inputs
+    options: Options
+    stats_bytes: int
+
+    def chunk_size(self, rows: Int[np.ndarray, "T ..."]) -> int:
+        """How many entries of `rows` fit into the budget, with their statistics."""
+        entry_bytes = num_bytes(self.x) // length(self.x) * rows[0].size + self.stats_bytes
+        most = self.options.budget // entry_bytes
+        return tile_size(len(rows), max(most, self.options.num_devices))
+
+    def read(self, rows: Int[np.ndarray, "..."]) -> Inputs:
+        """Those rows on the host. One that is not finite is refused by its number."""
+        values = narrowed_rows(jax.device_get(take_rows(self.x, rows)), "x")
+        for leaf in jax.tree.leaves(values):
+            is_finite = np.isfinite(leaf).reshape(*rows.shape, -1).all(-1)
+            if not is_finite.all():
+                raise not_finite(f"Row {rows[~is_finite].min()} of x")
+        return values
+
+    def map(
+        self, function: Callable[[Inputs], _Result], rows: Int[np.ndarray, "T ..."], size: int
+    ) -> _Result:
+        """`function(x[rows])` on the host. Every call gets `size` entries, and so one program."""
+        parts = []
+        for start in range(0, len(rows), size):
+            chunk = rows.take(range(start, start + size), axis=0, mode="clip")
+            parts.append(jax.device_get(function(placed(self.read(chunk), self.options.mesh))))
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(rows)], *parts)

@@ -1,0 +1,169 @@
+"""A monitor's entries in a saved file. docs/serving.md describes them."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mcbn_jax._base.types import AnyArray, Params, Shape
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax.network import LayerStats
+from mcbn_jax.shift._metric import LayerMetric, Metric
+from mcbn_jax.shift._parts import BatchTest, Layout, RowTest
+from mcbn_jax.shift._ranking import NUM_KNOTS
+from mcbn_jax.shift._rows import Doubt
+from mcbn_jax.storage import _files, _likelihoods
+from mcbn_jax.storage._files import JSON, Attachment
+
+_RESAVE = "Copy the file again, or write it anew with `Monitor.save`."
+_Arrays = dict[str, np.ndarray]
+
+
+class Saved(NamedTuple):
+    """The fields of a `Monitor`."""
+
+    layout: Layout
+    batches: BatchTest
+    rows: RowTest
+    checksum: AnyArray
+
+
+def encode(saved: Saved) -> Attachment:
+    layout, batches, rows, checksum = saved
+    paths = [path for path, _ in layout.layers]
+    if not all(isinstance(path, str) for path in paths):
+        raise TypeError(f"save needs strings as the paths of layers, but they are {paths}.")
+    header: dict[str, JSON] = {
+        **layout._asdict(),
+        "row_layers": list(rows.metric),
+        "companion_types": [leaf.dtype.name for leaf in rows.companions],
+        "likelihood": None,
+    }
+    arrays = {
+        "checksum": checksum,
+        "batches/reference": batches.reference,
+        "rows/reference": rows.reference,
+        **_by_layer("batches", [batches.metric[path] for path in paths]),
+        **_by_layer("rows", rows.metric.values()),
+        **{f"companions_{i}": _storable(leaf) for i, leaf in enumerate(rows.companions)},
+    }
+    if rows.doubt is not None:
+        header["likelihood"], fields = _likelihoods.encode(rows.doubt.likelihood)
+        arrays |= fields
+        arrays |= _by_layer("entropy", [rows.doubt.stats[path] for path in paths])
+        arrays |= {"score_knots": rows.doubt.score_knots, "entropy_knots": rows.doubt.entropy_knots}
+    return Attachment(header, {name: np.asarray(array) for name, array in arrays.items()})
+
+
+def _by_layer(prefix: str, layers: Iterable[LayerMetric | LayerStats]) -> dict[str, AnyArray]:
+    return {
+        f"{prefix}/{name}_{i}": array
+        for i, layer in enumerate(layers)
+        for name, array in layer._asdict().items()
+    }
+
+
+def _storable(leaf: AnyArray) -> np.ndarray:
+    """NumPy's files do not know bfloat16 and its relatives."""
+    return np.asarray(leaf, None if leaf.dtype.kind in "biuf" else np.float32)
+
+
+def load(path: str | os.PathLike[str], params: Params, max_bytes: int) -> Saved:
+    entries = _files.read(path, params, max_bytes).monitor
+    refusal = f"Cannot load {os.fspath(path)}: it"
+    if entries is None:
+        raise ValueError(
+            f"{refusal} holds no Monitor. Open draws with `mcbn.load`, and a predictor with "
+            "`Predictor.load`."
+        )
+    try:
+        return decode(entries)
+    except KeyError as error:
+        raise ValueError(f"{refusal} is corrupt: {error} is missing. {_RESAVE}") from error
+    except (AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{refusal} is corrupt: {str(error).rstrip('.')}. {_RESAVE}") from error
+
+
+def decode(entries: Attachment) -> Saved:
+    """Checks every shape and value, and lets the caller name the file."""
+    header: dict[str, Any] = entries.header
+    arrays = entries.arrays
+    layout = Layout(
+        batch_size=as_count(header["batch_size"], "its batch size", 2),
+        layers=tuple((path, _shape(shape)) for path, shape in header["layers"]),
+        row=tuple(map(_shape, header["row"])),
+        copies=as_count(header["copies"], "its number of copies", maximum=2),
+    )
+    shapes = dict(layout.layers)
+    row_shapes = {path: shapes[path] for path in header["row_layers"]}
+    checksum = arrays["checksum"]
+    if not row_shapes or checksum.shape or checksum.dtype != np.uint32:
+        raise ValueError("its monitor lacks its layers or its checksum")
+    batches = BatchTest(_metric(arrays, "batches", shapes), _sorted(arrays, "batches/reference"))
+    rows = RowTest(
+        metric=_metric(arrays, "rows", row_shapes),
+        reference=_sorted(arrays, "rows/reference"),
+        companions=_companions(arrays, header["companion_types"], layout),
+        doubt=_doubt(arrays, header["likelihood"], shapes),
+    )
+    return Saved(layout, *jax.device_put((batches, rows, checksum)))
+
+
+def _shape(sizes: Iterable[int]) -> Shape:
+    return tuple(as_count(size, "a size in its header", 0) for size in sizes)
+
+
+def _floats(arrays: _Arrays, name: str, shape: Shape) -> np.ndarray:
+    array = arrays[name]
+    if array.shape != shape or array.dtype not in (np.float32, np.float64):
+        raise ValueError(f"its monitor's {name} has the wrong shape or type")
+    if not np.isfinite(array).all():
+        raise ValueError(f"its monitor's {name} is not finite")
+    return array
+
+
+def _sorted(arrays: _Arrays, name: str, count: int | None = None) -> np.ndarray:
+    array = _floats(arrays, name, (count or max(arrays[name].size, 1),))
+    if (np.diff(array) < 0).any():
+        raise ValueError(f"its monitor's {name} is not sorted")
+    return array
+
+
+def _metric(arrays: _Arrays, prefix: str, shapes: dict[str, Shape]) -> Metric:
+    metric = {}
+    for i, (path, shape) in enumerate(shapes.items()):
+        count, rank = 2 * math.prod(shape), arrays[f"{prefix}/variances_{i}"].size
+        wanted = [(count,), (count,), (count, rank), (rank,), (), (), ()]
+        fields = zip(LayerMetric._fields, wanted, strict=True)
+        layer = LayerMetric(*(_floats(arrays, f"{prefix}/{name}_{i}", s) for name, s in fields))
+        divisors = (layer.scale, layer.variances, layer.residual, layer.spread)
+        if any((divisor <= 0).any() for divisor in divisors):
+            raise ValueError(f"its monitor has a variance for layer {path!r} that is not positive")
+        metric[path] = layer
+    return metric
+
+
+def _companions(arrays: _Arrays, types: list[str], layout: Layout) -> list[AnyArray]:
+    leaves = [arrays[f"companions_{i}"].astype(jnp.dtype(name)) for i, name in enumerate(types)]
+    if leaves and [leaf.shape for leaf in leaves] != [(len(leaves[0]), *s) for s in layout.row]:
+        raise ValueError("its monitor's made-up rows have the wrong shape")
+    if not all(np.isfinite(leaf).all() for leaf in leaves):
+        raise ValueError("its monitor's made-up rows are not finite")
+    return list(leaves)
+
+
+def _doubt(arrays: _Arrays, layout: JSON, shapes: dict[str, Shape]) -> Doubt | None:
+    likelihood = _likelihoods.decode(_likelihoods.Encoded(layout, arrays))
+    if likelihood is None:
+        return None
+    stats = {}
+    for i, (path, shape) in enumerate(shapes.items()):
+        parts = [_floats(arrays, f"entropy/{name}_{i}", (1, *shape)) for name in LayerStats._fields]
+        stats[path] = LayerStats(*map(jnp.asarray, parts))
+    score_knots = _sorted(arrays, "score_knots", NUM_KNOTS)
+    entropy_knots = _sorted(arrays, "entropy_knots", NUM_KNOTS)
+    return Doubt(likelihood, stats, score_knots, entropy_knots)
