@@ -1,14 +1,14 @@
 """The frozen bundle that `fit` returns."""
 
 import os
-from dataclasses import dataclass, field
-from typing import Any, Generic
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self
 
 import jax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax import conformal
+from mcbn_jax import conformal, shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete, length
@@ -23,6 +23,7 @@ from mcbn_jax.predictor import _saving
 from mcbn_jax.predictor._columns import Columns, lined_up
 from mcbn_jax.predictor._report import FitReport
 from mcbn_jax.predictor._units import Units, in_units
+from mcbn_jax.shift._origin import check_monitor_suits
 
 _interval = jax.jit(conformal.interval)
 _label_sets = jax.jit(conformal.label_sets)
@@ -45,6 +46,7 @@ class Predictor(Generic[PredictionT]):
         units: For a regression, the `scale` and `offset` that take outputs to the targets' units.
         report: What was chosen, and whether it helps.
         columns: For each array of the inputs, the names of its columns or None.
+        monitor: What `detect` and `novelty` compare with, if `with_monitor` has set it.
     """
 
     net: Network
@@ -57,6 +59,7 @@ class Predictor(Generic[PredictionT]):
     report: FitReport
     _probe: Inputs  # Made-up rows, by which `load` tells this network from another.
     columns: Columns = field(metadata={"static": True})
+    monitor: shift.Monitor | None = None
 
     def predict(
         self,
@@ -110,6 +113,34 @@ class Predictor(Generic[PredictionT]):
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
         return _label_sets(self.predict(x, mesh=mesh, memory_budget=memory_budget), self.threshold)
 
+    def with_monitor(self, monitor: shift.Monitor | None) -> Self:
+        """A copy that holds `monitor`, from `shift.fit`, and saves it in its own file.
+
+        A monitor of another network, other weights or other inputs is refused. None removes it.
+        """
+        if monitor is not None:
+            check_monitor_suits(self.net, self.params, monitor, self._probe)
+        return replace(self, monitor=monitor)
+
+    def detect(self, batch: Inputs) -> shift.Detection:
+        """`shift.detect`: whether a batch is like the usual inputs. Columns are taken by name."""
+        batch = lined_up(batch, self.columns, "batch")
+        return shift.detect(self.net, self.params, self._required_monitor(), batch)
+
+    def novelty(self, x: Inputs, *, memory_budget: int | None = None) -> Float[Array, " N"]:
+        """`shift.novelty`: a p-value for each row. Columns are taken by name."""
+        x = lined_up(x, self.columns, "x")
+        monitor = self._required_monitor()
+        return shift.novelty(self.net, self.params, monitor, x, memory_budget=memory_budget)
+
+    def _required_monitor(self) -> shift.Monitor:
+        if self.monitor is None:
+            raise ValueError(
+                "This predictor has no monitor. Give it one with `predictor = predictor."
+                "with_monitor(mcbn.shift.fit(key, net, params, x_usual, batch_size=...))`."
+            )
+        return self.monitor
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all but the network and its weights as one `.npz` file, at exactly `path`.
 
@@ -161,4 +192,6 @@ class Predictor(Generic[PredictionT]):
         }
         if self.units is not None and not self.units.is_identity:
             rows["units"] = f"outputs * {brief(self.units.scale)} + {brief(self.units.offset)}"
+        if self.monitor is not None:
+            rows["monitor"] = f"for batches of {self.monitor.batch_size} rows"
         return "\n".join(["Predictor", *(f"  {name:10}  {value}" for name, value in rows.items())])

@@ -23,6 +23,7 @@ from mcbn_jax.predictor._findings import Contest, Findings
 from mcbn_jax.predictor._probe import Response
 from mcbn_jax.predictor._report import FitReport
 from mcbn_jax.predictor._units import Units, as_units
+from mcbn_jax.shift import Monitor
 from mcbn_jax.storage import _files
 from mcbn_jax.storage._files import JSON, Attachment, Contents
 
@@ -40,6 +41,7 @@ class Saved(NamedTuple):
     report: FitReport
     probe: Inputs
     columns: Columns
+    monitor: Monitor | None
 
 
 class _Expected(NamedTuple):
@@ -80,7 +82,8 @@ def save(path: str | os.PathLike[str], net: Network, params: Params, saved: Save
         **{f"output_{i}": values for i, values in enumerate(response.values)},
     }
     attachment = Attachment(header, {name: np.asarray(array) for name, array in arrays.items()})
-    _files.write(path, Contents(saved.stats, saved.likelihood, attachment), params)
+    monitor = None if saved.monitor is None else saved.monitor._contents(params).monitor
+    _files.write(path, Contents(saved.stats, saved.likelihood, attachment, monitor), params)
 
 
 def _storable(leaf: AnyArray) -> np.ndarray:
@@ -129,6 +132,10 @@ def load(
 
 
 def _decoded(contents: Contents, example: Inputs) -> tuple[Saved, _Expected]:
+    if contents.predictor is None and contents.monitor is not None:
+        raise _RefusalError(
+            "it holds a Monitor, and no Predictor. Open it with `shift.Monitor.load(path)`."
+        )
     if contents.predictor is None:
         raise _RefusalError("it holds draws, and no Predictor. Open it with `mcbn.load(path)`.")
     try:
@@ -159,8 +166,17 @@ def _saved(contents: Contents, attachment: Attachment, example: Inputs) -> Saved
     if len(columns) != len(rows):
         raise ValueError("its columns do not match its inputs")
     probe, _ = as_unread_rows(_inputs(header["inputs"], rows, example), "its probe")
+    monitor = None if contents.monitor is None else Monitor._from_entries(contents.monitor)
     return Saved(
-        contents.stats, contents.likelihood, threshold, level, units, report, probe, columns
+        contents.stats,
+        contents.likelihood,
+        threshold,
+        level,
+        units,
+        report,
+        probe,
+        columns,
+        monitor,
     )
 
 
