@@ -65,17 +65,20 @@ def weigh(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
     between_rows = np.minimum(sizes.batch * means.var(0), usual_var)
     missed = between_rows * max(0, 1 / sizes.new - 1 / sizes.batch)
 
-    std = np.sqrt(usual_var)
-    mean_gap = (new_means.mean(0) - means.mean(0)) / std
-    mean_step = _mean_step((means - means.mean(0)) / std, mean_gap, chance)
     log_variances = np.log(variances + EPSILON)
     log_gap = np.log(new_variances + EPSILON + missed).mean(0) - log_variances.mean(0)
     var_share = _share_by_unit(log_variances - log_variances.mean(0), log_gap, chance)
+    log_var_step = var_share * np.log((new_var + missed) / usual_var)
+
+    std = np.sqrt(usual_var)
+    mean_gap = (new_means.mean(0) - means.mean(0)) / std
+    stretch = np.exp(log_var_step.mean())  # Rows that vary less have a surer mean.
+    mean_step = _mean_step((means - means.mean(0)) / std, mean_gap, stretch * chance)
 
     mean_share = np.linalg.norm(mean_step) / (np.linalg.norm(mean_gap) or 1)
     return Move(
         mean=mean_step * std,
-        log_var=var_share * np.log((new_var + missed) / usual_var),
+        log_var=log_var_step,
         share=float(max(mean_share, var_share)),
         is_dense=bool(np.median(between_rows / usual_var) > 0.5),
     )

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import mcbn_jax as mcbn
-from mcbn_jax.shift._adapt import Adaptation, adapt
+from mcbn_jax.shift import Adaptation, adapt
 from mcbn_jax.shift._depth import _Quality
 from tests.helpers import KEY, close, normal, same
 
