@@ -1,5 +1,6 @@
 """Whether a batch is like the usual ones."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from mcbn_jax.sampling._batch_stats import _finite_rows, _one_batch, not_finite
 from mcbn_jax.shift import _origin
 from mcbn_jax.shift._metric import combined, layer_scores
 from mcbn_jax.shift._monitor import Monitor
+from mcbn_jax.shift._parts import BatchTest
+from mcbn_jax.shift._pooling import directions, pooled_scores
 from mcbn_jax.shift._ranking import p_values
 
 _LAYERS_SHOWN = 12
@@ -34,8 +37,8 @@ class Detection:
         p_value: The share of usual batches that look at least as unusual. Small means shifted.
         by_layer: For each layer's path, how far its statistics lie from the usual ones: a
             standardized log distance, about 0 ± 1 for usual batches and larger under a shift. It
-            keeps growing where `p_value` has reached its floor. Each layer normalizes by the batch
-            itself, so a shift shows most where it enters and may fade behind that.
+            still grows where `p_value` has reached its floor. Each layer normalizes by the new
+            inputs themselves, so a shift shows most where it enters and may fade behind that.
         layers: The keys of `by_layer` in the order of the pass, which a pytree's dict forgets.
     """
 
@@ -67,8 +70,11 @@ class _Checked(NamedTuple):
 def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Detection:
     """Tests whether a batch comes from the distribution that `monitor` was fitted on.
 
-    It scores the batch's statistics by their distance from the usual ones, and ranks that score
-    among those of the monitor's n reference batches:
+    Each layer scores the batch by its distance from the usual ones. Where every layer gives a row
+    statistics of its own, as in a convolutional network, that is the distance of the mean direction
+    in which the rows deviate. All rows then weigh the same, so use `novelty` to find a few odd
+    ones. In any other network it is the distance of the batch's statistics. A soft maximum over the
+    layers is ranked among those of the monitor's n reference batches:
 
         p_value = (1 + #{reference scores >= score}) / (1 + n)
 
@@ -122,14 +128,26 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
 def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Checked:
     params, monitor, batch = unsharded((params, monitor, batch))
     with explained("batch", batch):
-        stats = _one_batch(net, params, batch)
-    _origin.check_layers(monitor, stats)
+        scores = _scores(net, params, monitor, batch)
     finite_rows = _finite_rows(batch)
     has_its_weights = _origin.has_its_weights(monitor, params)
     is_sound = finite_rows.all() & has_its_weights
 
-    scores = layer_scores(monitor._batches.metric, jax.tree.map(lambda leaf: leaf[None], stats))
     scores = {path: jnp.where(is_sound, score, jnp.nan) for path, score in scores.items()}
     p_value = p_values(monitor._batches.reference, combined(scores))[0]
     by_layer = {path: score[0] for path, score in scores.items()}
     return _Checked(Detection(p_value, by_layer, monitor.layers), finite_rows, has_its_weights)
+
+
+def _scores(
+    net: Network, params: Params, monitor: Monitor, batch: Inputs
+) -> dict[str, Float[Array, " 1"]]:
+    test = monitor._batches
+    if isinstance(test, BatchTest):
+        stats = _one_batch(net, params, batch)
+        _origin.check_layers(monitor, stats)
+        return layer_scores(test.metric, jax.tree.map(lambda leaf: leaf[None], stats))
+    stats_of = functools.partial(_origin.checked_row_stats, net, params, monitor)
+    by_row = directions(monitor._rows.metric, jax.vmap(stats_of)(batch))
+    means = {path: rows.mean(0, keepdims=True) for path, rows in by_row.items()}
+    return pooled_scores(test.pools, means, monitor.batch_size)

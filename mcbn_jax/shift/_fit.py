@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import Inputs, Params
@@ -21,16 +21,14 @@ from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model, stats_of_batches
+from mcbn_jax.sampling._batch_stats import NO_VARIANCE, _cached_batch, check_model
 from mcbn_jax.shift import _usual
+from mcbn_jax.shift._fit_batches import average_stats, draw_batches, fit_pooled, fit_whole
 from mcbn_jax.shift._fit_rows import MAX_ROWS, Classifier, fit_rows
 from mcbn_jax.shift._gathering import Source
-from mcbn_jax.shift._learning import learn
-from mcbn_jax.shift._metric import score
 from mcbn_jax.shift._monitor import Monitor
 from mcbn_jax.shift._order import layer_order
-from mcbn_jax.shift._parts import BatchTest, Layout
-from mcbn_jax.shift._usual import Split
+from mcbn_jax.shift._parts import Layout
 from mcbn_jax.shift._weights import checksum
 
 _FEWEST_SAMPLES = 20  # With fewer, no p-value falls below 0.05.
@@ -56,11 +54,13 @@ def fit(
     - A third gives each layer's covariance of the features, as up to 256 principal directions and
       one variance for all others. So a shift shows even if it only breaks a correlation.
     - A sixth chooses how far to shrink that covariance, by held-out likelihood, and standardizes
-      each layer's log Mahalanobis distance. A score is the log-sum-exp of those over the layers.
+      each layer's log Mahalanobis distance. A score is a soft maximum of those over layers.
     - Half gives the reference scores, among which a new score is ranked.
 
-    That is done once for batches and once for single rows. It costs `2.5 * num_samples` passes over
-    a batch, and what `novelty` costs for up to 7,168 rows. It cannot be traced.
+    That is done for single rows and for batches; `novelty` and `detect` say what their statistics
+    are. It costs at most `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
+    `novelty` costs for up to 7,168 rows. It cannot be traced. The monitor keeps fewer directions
+    for a large network, and takes about 55 MiB for ResNet-50.
 
     Args:
         key: A random key.
@@ -105,23 +105,28 @@ def fit(
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
     source = Source(net, placed(params, mesh), x, options, stats_bytes)
-    batches, average = _fit_batches(source, _draw_batches(rng, parts, batch_size, num_samples))
-    example = source.read(parts.learning[:batch_size])
-    order = layer_order(net, params, average, example)
+    batches = draw_batches(rng, parts, batch_size, num_samples)
+    example = source.read(batches.learning[0])
+    draw = _zero_draw(source, example)
+    order = layer_order(net, params, draw, example)
+
     classifier = None
-    if likelihood is not None:
-        standard = average if net.running_stats is None else running_stats(net, params, example)
-        classifier = Classifier(likelihood, standard)
-    rows, copies = fit_rows(source, parts, classifier)
+    if likelihood is not None and net.running_stats is not None:
+        classifier = Classifier(likelihood, running_stats(net, source.params, example))
+    elif likelihood is not None:
+        classifier = Classifier(likelihood, average_stats(source, batches))
+    rows = fit_rows(source, parts, classifier)
+    can_pool = not rows.test.companions and len(rows.test.metric) == len(order)
+    batch_test = fit_pooled(source, batches, rows) if can_pool else fit_whole(source, batches)
 
     layout = Layout(
         batch_size=batch_size,
-        layers=tuple((path, average[path].mean.shape[1:]) for path in order),
+        layers=tuple((path, draw[path].mean.shape[1:]) for path in order),
         row=tuple(leaf.shape for leaf in jax.tree.leaves(take_rows(example, 0))),
-        copies=copies,
+        copies=rows.copies,
     )
-    _check_references(batches.reference, rows.reference)
-    monitor = Monitor(layout, batches, rows, checksum(params))
+    _check_references(batch_test.reference, rows.test.reference)
+    monitor = Monitor(layout, batch_test, rows.test, checksum(params))
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
 
 
@@ -147,36 +152,10 @@ def _read(x: Inputs | Iterable[Inputs], batch_size: int, num_samples: int) -> tu
     return as_unread_rows(x, "x")
 
 
-def _draw_batches(
-    rng: np.random.Generator, parts: Split, batch_size: int, num_samples: int
-) -> Split:
-    """The rows of each part's batches, with shape [T, M]."""
-
-    def draw(rows: Int[np.ndarray, " n"], count: int) -> Int[np.ndarray, "T M"]:
-        return np.stack([rng.choice(rows, batch_size, replace=False) for _ in range(count)])
-
-    return Split(
-        learning=draw(parts.learning, num_samples),
-        tuning=draw(parts.tuning, (num_samples + 1) // 2),
-        reference=draw(parts.reference, num_samples),
-    )
-
-
-def _fit_batches(source: Source, batches: Split) -> tuple[BatchTest, Stats]:
-    """The test, and the average statistics as a set of one draw."""
-
-    def stats_of(x: Inputs) -> Stats:
-        return jax.device_get(stats_of_batches(source.net, source.options, source.params, x).stats)
-
-    size = source.chunk_size(batches.tuning)
-    learning = source.map(stats_of, batches.learning, size)
-    tuning = source.map(stats_of, batches.tuning, size)
-    check_finite(learning)
-    check_finite(tuning)
-    metric = learn(learning, tuning)
-    scores = source.map(lambda x: score(metric, stats_of(x)), batches.reference, size)
-    average = jax.tree.map(lambda leaf: leaf.mean(0, keepdims=True), learning)
-    return BatchTest(metric, np.sort(scores)), average
+def _zero_draw(source: Source, batch: Inputs) -> Stats:
+    """A set of one draw with the right shapes. It computes nothing."""
+    stats = _cached_batch.eval_shape(source.net, source.params, batch)
+    return jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), stats)
 
 
 def _check_references(*references: jax.typing.ArrayLike) -> None:

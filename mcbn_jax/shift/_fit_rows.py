@@ -1,6 +1,7 @@
 """The half of `fit` that serves `novelty`."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -40,6 +41,24 @@ class Classifier(NamedTuple):
     stats: Stats
 
 
+class FittedRows(NamedTuple):
+    """The test, and what it takes to look at rows in the same way.
+
+    Attributes:
+        test: What `novelty` needs.
+        copies: How often a row stands in the batch that gives its statistics.
+        stats_of: The statistics of each of some rows, in the layers of the test.
+        chunk_size: The number of rows that it has been compiled for.
+        learning: The rows that the metric was learnt from.
+    """
+
+    test: RowTest
+    copies: int
+    stats_of: Callable[[Inputs], Stats]
+    chunk_size: int
+    learning: Int[np.ndarray, " n"]
+
+
 class _View(NamedTuple):
     """The batch that a row is put into, and the layers that count."""
 
@@ -48,8 +67,7 @@ class _View(NamedTuple):
     layers: list[str]
 
 
-def fit_rows(source: Source, parts: Split, classifier: Classifier | None) -> tuple[RowTest, int]:
-    """The test, and how many copies of a row its batch holds."""
+def fit_rows(source: Source, parts: Split, classifier: Classifier | None) -> FittedRows:
     parts = Split(*(rows[:most] for rows, most in zip(parts, MAX_ROWS, strict=True)))
     size = source.chunk_size(parts.tuning)
     view = _own_view(source, parts.learning[: max(size, _EXAMPLES)], size) or _view_in_company(
@@ -62,7 +80,7 @@ def fit_rows(source: Source, parts: Split, classifier: Classifier | None) -> tup
     check_finite(learning)
     check_finite(tuning)
     metric = learn(learning, tuning)
-    scores = source.map(lambda x: score(metric, jax.device_get(stats_of(x))), parts.reference, size)
+    scores = source.map(lambda x: score(metric, stats_of(x)), parts.reference, size)
 
     doubt = None
     if classifier is not None:
@@ -70,13 +88,14 @@ def fit_rows(source: Source, parts: Split, classifier: Classifier | None) -> tup
         entropy_knots = knots_of(_entropies(source, classifier, parts.tuning, size))
         doubt = Doubt(*classifier, score_knots, entropy_knots)
         scores = with_entropy(doubt, scores, _entropies(source, classifier, parts.reference, size))
-    return RowTest(metric, np.sort(scores), view.companions, doubt), view.copies
+    test = RowTest(metric, np.sort(scores), view.companions, doubt)
+    return FittedRows(test, view.copies, stats_of, size, parts.learning)
 
 
 def _stats(source: Source, view: _View, x: Inputs) -> Stats:
     net, params, _, options, _ = source
     stats = stats_of_rows(net, options, view.copies, params, view.companions, x)
-    return {path: stats[path] for path in view.layers}
+    return jax.device_get({path: stats[path] for path in view.layers})
 
 
 def _own_view(source: Source, rows: Int[np.ndarray, " n"], size: int) -> _View | None:

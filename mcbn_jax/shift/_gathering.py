@@ -1,6 +1,6 @@
 """Running the network on chosen rows of the usual inputs, a chunk at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -51,12 +51,17 @@ class Source(NamedTuple):
                 raise not_finite(f"Row {rows[~is_finite].min()} of x")
         return values
 
+    def chunks(
+        self, function: Callable[[Inputs], _Result], rows: Int[np.ndarray, "T ..."], size: int
+    ) -> Iterator[_Result]:
+        """`function` of `size` entries at a time, on the host. Repeats fill the last call."""
+        for start in range(0, len(rows), size):
+            chunk = rows.take(range(start, start + size), axis=0, mode="clip")
+            yield jax.device_get(function(placed(self.read(chunk), self.options.mesh)))
+
     def map(
         self, function: Callable[[Inputs], _Result], rows: Int[np.ndarray, "T ..."], size: int
     ) -> _Result:
-        """`function(x[rows])` on the host. Every call gets `size` entries, and so one program."""
-        parts = []
-        for start in range(0, len(rows), size):
-            chunk = rows.take(range(start, start + size), axis=0, mode="clip")
-            parts.append(jax.device_get(function(placed(self.read(chunk), self.options.mesh))))
+        """`function(x[rows])` on the host. Calls of one size share a program."""
+        parts = self.chunks(function, rows, size)
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(rows)], *parts)

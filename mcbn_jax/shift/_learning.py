@@ -91,10 +91,15 @@ def _layer_metric(
         return candidate.log_determinant + (len(center) + 1) * log_distances(candidate).mean()
 
     best = min(map(spectrum.shrunk, _SHRINKAGES), key=loss)
-    usual = log_distances(best)
-    spread = np.maximum(usual.std(ddof=1), _LEAST_SPREAD)
+    location, spread = standardization(log_distances(best))
     residual = np.asarray(best.residual)
-    return LayerMetric(center, scale, best.basis, best.variances, residual, usual.mean(), spread)
+    return LayerMetric(center, scale, best.basis, best.variances, residual, location, spread)
+
+
+def standardization(usual: Float[np.ndarray, " V"]) -> tuple[np.ndarray, np.ndarray]:
+    """The location and the spread of log distances."""
+    spread = max(usual.std(ddof=1), _LEAST_SPREAD)
+    return np.asarray(usual.mean()), np.asarray(spread, usual.dtype)
 
 
 def _spectrum(deviations: Float[np.ndarray, "T F"], rank: int) -> _Spectrum:

@@ -10,6 +10,8 @@ from mcbn_jax._base.types import AnyArray
 from mcbn_jax.network import LayerStats, Stats
 from mcbn_jax.shift._features import features
 
+_SHARPNESS = 2  # Of the soft maximum over the layers. Saved monitors rely on it.
+
 
 class LayerMetric(NamedTuple):
     """The usual law of one layer's F features: R principal directions, and all the others.
@@ -36,13 +38,19 @@ class LayerMetric(NamedTuple):
 Metric: TypeAlias = dict[str, LayerMetric]
 
 
-def log_distance(metric: LayerMetric, layer: LayerStats) -> Float[Array, " T"]:
-    """`log(1 + d²)` for each of T sets of statistics. It is infinite for those that overflowed."""
+def whitened(metric: LayerMetric, layer: LayerStats) -> Float[Array, "T F"]:
+    """The deviations of T sets of statistics, in units in which the usual covariance is I."""
     deviations = (features(layer) - metric.center[None]) / metric.scale[None]
     along = jnp.matmul(deviations, metric.basis, precision="highest")
-    # A difference of two squared lengths would be all rounding where `residual` is small.
-    across = deviations - jnp.matmul(along, metric.basis.T, precision="highest")
-    squared = (along**2 / metric.variances[None]).sum(-1) + (across**2).sum(-1) / metric.residual
+    unit = 1 / jnp.sqrt(metric.residual)
+    # All is scaled as the residual is, and the principal directions are then put right.
+    corrections = along * (1 / jnp.sqrt(metric.variances) - unit)[None]
+    return unit * deviations + jnp.matmul(corrections, metric.basis.T, precision="highest")
+
+
+def log_distance(metric: LayerMetric, layer: LayerStats) -> Float[Array, " T"]:
+    """`log(1 + d²)` for each of T sets of statistics. It is infinite for those that overflowed."""
+    squared = (whitened(metric, layer) ** 2).sum(-1)
     return jnp.log1p(jnp.where(jnp.isnan(squared), jnp.inf, squared))
 
 
@@ -56,7 +64,8 @@ def layer_scores(metric: Metric, stats: Stats) -> dict[str, Float[Array, " T"]]:
 
 def combined(by_layer: dict[str, Float[Array, " T"]]) -> Float[Array, " T"]:
     """A soft maximum: it follows one layer that stands out, or all of them if they rise alike."""
-    return jax.nn.logsumexp(jnp.stack([by_layer[path] for path in sorted(by_layer)]), axis=0)
+    scores = jnp.stack([by_layer[path] for path in sorted(by_layer)])
+    return jax.nn.logsumexp(_SHARPNESS * scores, axis=0) / _SHARPNESS
 
 
 @jax.jit

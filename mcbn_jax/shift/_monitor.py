@@ -10,7 +10,7 @@ from mcbn_jax._base.pytrees import is_concrete, length, num_bytes
 from mcbn_jax._base.types import AnyArray, Params
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax.shift import _saving
-from mcbn_jax.shift._parts import BatchTest, Layout, RowTest
+from mcbn_jax.shift._parts import BatchTest, Layout, PooledTest, RowTest
 from mcbn_jax.shift._weights import OTHER_WEIGHTS, checksum
 from mcbn_jax.storage import _files
 from mcbn_jax.storage._files import Attachment, Contents
@@ -32,7 +32,7 @@ class Monitor:
     """
 
     _layout: Layout = field(metadata={"static": True})
-    _batches: BatchTest
+    _batches: BatchTest | PooledTest
     _rows: RowTest
     _checksum: UInt32[AnyArray, ""]  # Of the weights.
 

@@ -11,13 +11,13 @@ from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax.network import Network, Stats
+from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import _finite_rows
 from mcbn_jax.shift import _origin
 from mcbn_jax.shift._metric import score
 from mcbn_jax.shift._monitor import Monitor
 from mcbn_jax.shift._ranking import p_values
-from mcbn_jax.shift._rows import entropies, map_rows, row_stats, with_entropy
+from mcbn_jax.shift._rows import entropies, map_rows, with_entropy
 
 
 def novelty(
@@ -30,10 +30,10 @@ def novelty(
 ) -> Float[Array, " N"]:
     """A p-value for each row: the share of usual rows that look at least as unusual.
 
-    An image or a sequence has statistics of its own, over its positions, and the layers in which it
-    has them are used. In a network without such a layer, the row joins a fixed batch of 15 made-up
-    rows. Its score is the distance of those statistics from the usual ones. If `fit` was given a
-    classifier's likelihood, the score is `-log P(distance) - log P(entropy)`, with the tail
+    An image or a sequence has statistics of its own, over its positions. The layers in which it has
+    them are used, and no others. In a network without such a layer, the row joins a fixed batch of
+    15 made-up rows. Its score is the distance of those statistics from the usual ones. If `fit` was
+    given a classifier's likelihood, the score is `-log P(distance) - log P(entropy)`, with the tail
     probabilities of usual rows. It is ranked among the scores of the n reference rows:
 
         p = (1 + #{reference scores >= score}) / (1 + n)
@@ -81,16 +81,12 @@ def _novelty(
     net: Network, options: Options, params: Params, monitor: Monitor, x: Inputs
 ) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
     params, monitor, x = unsharded((params, monitor, x))
-    metric, reference, companions, doubt = monitor._rows
+    metric, reference, _, doubt = monitor._rows
     has_its_weights = _origin.has_its_weights(monitor, params)
     if length(x) == 0:
         return jnp.zeros(0, reference.dtype), has_its_weights
 
-    def stats_of(row: Inputs) -> Stats:
-        stats = row_stats(net, monitor._layout.copies, params, companions, row)
-        _origin.check_layers(monitor, stats)
-        return stats
-
+    stats_of = functools.partial(_origin.checked_row_stats, net, params, monitor)
     with explained("x", x):
         scores = map_rows(stats_of, functools.partial(score, metric), x, options)
     if doubt is not None:

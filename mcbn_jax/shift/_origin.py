@@ -11,6 +11,7 @@ from mcbn_jax._checks.errors import ModelError, explained
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import _cached_batch
 from mcbn_jax.shift._monitor import Monitor
+from mcbn_jax.shift._rows import row_stats
 from mcbn_jax.shift._weights import OTHER_WEIGHTS, checksum
 
 
@@ -43,6 +44,13 @@ def check_layers(monitor: Monitor, stats: Stats) -> None:
             f"holds {wanted.get(path, 'nothing')}, and this network has "
             f"{given.get(path, 'nothing')}. Call `shift.fit` with this network."
         )
+
+
+def checked_row_stats(net: Network, params: Params, monitor: Monitor, row: Inputs) -> Stats:
+    """One row's statistics, taken as `fit` took them."""
+    stats = row_stats(net, monitor._layout.copies, params, monitor._rows.companions, row)
+    check_layers(monitor, stats)
+    return stats
 
 
 def has_its_weights(monitor: Monitor, params: Params) -> Bool[Array, ""]:

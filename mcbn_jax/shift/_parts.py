@@ -6,6 +6,7 @@ from jaxtyping import Float
 
 from mcbn_jax._base.types import AnyArray, Shape
 from mcbn_jax.shift._metric import Metric
+from mcbn_jax.shift._pooling import LayerPool
 from mcbn_jax.shift._rows import Doubt
 
 
@@ -26,9 +27,16 @@ class Layout(NamedTuple):
 
 
 class BatchTest(NamedTuple):
-    """What `detect` needs: the metric, and the sorted scores of the reference batches."""
+    """For `detect` on a batch's own statistics: a metric, and the sorted reference scores."""
 
     metric: Metric
+    reference: Float[AnyArray, " n"]
+
+
+class PooledTest(NamedTuple):
+    """For `detect` where a row has statistics in every layer. It uses the `RowTest`'s metric."""
+
+    pools: dict[str, LayerPool]
     reference: Float[AnyArray, " n"]
 
 

@@ -13,7 +13,8 @@ from mcbn_jax._base.types import AnyArray, Params, Shape
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax.network import LayerStats
 from mcbn_jax.shift._metric import LayerMetric, Metric
-from mcbn_jax.shift._parts import BatchTest, Layout, RowTest
+from mcbn_jax.shift._parts import BatchTest, Layout, PooledTest, RowTest
+from mcbn_jax.shift._pooling import LayerPool
 from mcbn_jax.shift._ranking import NUM_KNOTS
 from mcbn_jax.shift._rows import Doubt
 from mcbn_jax.storage import _files, _likelihoods
@@ -27,7 +28,7 @@ class Saved(NamedTuple):
     """The fields of a `Monitor`."""
 
     layout: Layout
-    batches: BatchTest
+    batches: BatchTest | PooledTest
     rows: RowTest
     checksum: AnyArray
 
@@ -37,8 +38,10 @@ def encode(saved: Saved) -> Attachment:
     paths = [path for path, _ in layout.layers]
     if not all(isinstance(path, str) for path in paths):
         raise TypeError(f"save needs strings as the paths of layers, but they are {paths}.")
+    by_layer = batches.pools if isinstance(batches, PooledTest) else batches.metric
     header: dict[str, JSON] = {
         **layout._asdict(),
+        "pooled": isinstance(batches, PooledTest),
         "row_layers": list(rows.metric),
         "companion_types": [leaf.dtype.name for leaf in rows.companions],
         "likelihood": None,
@@ -47,7 +50,7 @@ def encode(saved: Saved) -> Attachment:
         "checksum": checksum,
         "batches/reference": batches.reference,
         "rows/reference": rows.reference,
-        **_by_layer("batches", [batches.metric[path] for path in paths]),
+        **_by_layer("batches", [by_layer[path] for path in paths]),
         **_by_layer("rows", rows.metric.values()),
         **{f"companions_{i}": _storable(leaf) for i, leaf in enumerate(rows.companions)},
     }
@@ -59,7 +62,9 @@ def encode(saved: Saved) -> Attachment:
     return Attachment(header, {name: np.asarray(array) for name, array in arrays.items()})
 
 
-def _by_layer(prefix: str, layers: Iterable[LayerMetric | LayerStats]) -> dict[str, AnyArray]:
+def _by_layer(
+    prefix: str, layers: Iterable[LayerMetric | LayerPool | LayerStats]
+) -> dict[str, AnyArray]:
     return {
         f"{prefix}/{name}_{i}": array
         for i, layer in enumerate(layers)
@@ -103,7 +108,9 @@ def decode(entries: Attachment) -> Saved:
     checksum = arrays["checksum"]
     if not row_shapes or checksum.shape or checksum.dtype != np.uint32:
         raise ValueError("its monitor lacks its layers or its checksum")
-    batches = BatchTest(_metric(arrays, "batches", shapes), _sorted(arrays, "batches/reference"))
+    if header["pooled"] and row_shapes != shapes:
+        raise ValueError("its monitor pools rows in layers that it has no metric for")
+    batches = _batch_test(arrays, shapes, header["pooled"])
     rows = RowTest(
         metric=_metric(arrays, "rows", row_shapes),
         reference=_sorted(arrays, "rows/reference"),
@@ -133,6 +140,23 @@ def _sorted(arrays: _Arrays, name: str, count: int | None = None) -> np.ndarray:
     return array
 
 
+def _batch_test(arrays: _Arrays, shapes: dict[str, Shape], pooled: bool) -> BatchTest | PooledTest:
+    reference = _sorted(arrays, "batches/reference")
+    if not pooled:
+        return BatchTest(_metric(arrays, "batches", shapes), reference)
+    pools = {}
+    for i, (path, shape) in enumerate(shapes.items()):
+        fields = zip(LayerPool._fields, [(2 * math.prod(shape),), (), ()], strict=True)
+        pools[path] = LayerPool(*(_floats(arrays, f"batches/{name}_{i}", s) for name, s in fields))
+        _check_positive(path, pools[path].spread)
+    return PooledTest(pools, reference)
+
+
+def _check_positive(path: str, *divisors: AnyArray) -> None:
+    if any((divisor <= 0).any() for divisor in divisors):
+        raise ValueError(f"its monitor has a variance for layer {path!r} that is not positive")
+
+
 def _metric(arrays: _Arrays, prefix: str, shapes: dict[str, Shape]) -> Metric:
     metric = {}
     for i, (path, shape) in enumerate(shapes.items()):
@@ -140,9 +164,7 @@ def _metric(arrays: _Arrays, prefix: str, shapes: dict[str, Shape]) -> Metric:
         wanted = [(count,), (count,), (count, rank), (rank,), (), (), ()]
         fields = zip(LayerMetric._fields, wanted, strict=True)
         layer = LayerMetric(*(_floats(arrays, f"{prefix}/{name}_{i}", s) for name, s in fields))
-        divisors = (layer.scale, layer.variances, layer.residual, layer.spread)
-        if any((divisor <= 0).any() for divisor in divisors):
-            raise ValueError(f"its monitor has a variance for layer {path!r} that is not positive")
+        _check_positive(path, layer.scale, layer.variances, layer.residual, layer.spread)
         metric[path] = layer
     return metric
 
