@@ -1,9 +1,12 @@
 """Every benchmark's quick mode, on made-up data. `make quick-benchmarks` runs this file."""
 
+import io
 import json
+import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.helpers import ROOT, python
 
@@ -45,3 +48,22 @@ def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
         steps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.msgpack")}
         assert python(*command) == printed and "nan" not in printed
         assert steps == {path: path.stat().st_mtime_ns for path in steps}
+
+
+def test_quick_shift_writes_every_committed_table(data, tmp_path):
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(200, 8, 8, 3), dtype=np.uint8)
+    np.savez(data / "cifar10_test", x=images, y=np.arange(200) % 8)
+    x = rng.normal(size=(200, 2))
+    np.savez(data / "uci" / "power", x=x, y=x[:, :1] + rng.normal(size=(200, 1)))
+    photo = io.BytesIO()
+    Image.fromarray(images[0]).save(photo, "PNG")
+    with zipfile.ZipFile(data / "photos.zip", "w") as archive:
+        archive.writestr("0.png", photo.getvalue())
+        archive.writestr("labels.csv", "file,label\n0.png,0")
+
+    printed = python("-m", "benchmarks.shift", "--quick", "--work", tmp_path, "--data", data)
+    assert "nan" not in printed
+    written = {path.name for path in tmp_path.glob("quick/shift/results/*")}
+    committed = {path.name for path in ROOT.glob("benchmarks/results/shift_*")}
+    assert written == {name for name in committed if not name.startswith("shift_downloaded")}

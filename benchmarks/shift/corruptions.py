@@ -1,7 +1,7 @@
 """Eight corruptions of images, after the kinds in Hendrycks and Dietterich (2019).
 
-Each takes [N, H, W, 3] floats in [0, 1]. Lengths are in pixels of a 32 x 32 image, and grow with the
-root of a larger one's side.
+Each takes [N, H, W, 3] floats in [0, 1]. Lengths are in pixels of a 32 x 32 image, and grow with
+the root of a larger one's side.
 """
 
 import io
