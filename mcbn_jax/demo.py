@@ -1,4 +1,4 @@
-"""MCBN on data that ships with scikit-learn. Run it with `python -m mcbn_jax.demo`."""
+"""MCBN on made-up data and scikit-learn's. Run it with `python -m mcbn_jax.demo`."""
 
 import argparse
 import textwrap
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _BATCH_SIZE = 32
 _KNOWN_DIGITS = 7
+_DRIFT = 1.0
+_STREAM_BATCHES = 30  # Before the drift, and again after it.
 
 
 def _split(
@@ -114,16 +116,58 @@ def _digits(datasets: ModuleType, ax: "Axes") -> str:
     )
 
 
+def _flow_meter(
+    rng: np.random.Generator, count: int, drift: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pressures on either side of a filter, and the flow. The second sensor is `drift` off."""
+    pressure, drop = rng.normal(size=count), rng.uniform(0.2, 1.2, count)
+    flow = 4 * np.sqrt(drop) - 3 + 0.15 * rng.normal(size=count)
+    return np.stack([pressure, pressure - drop + drift], axis=1), flow[:, None]
+
+
+def _drift(ax: "Axes") -> str:
+    rng = np.random.default_rng(0)
+    training = _flow_meter(rng, 2000, drift=0)
+    net, params, stats = _drawn(mcbn.models.MLP(), *training, num_epochs=30, l2=1e-5)
+    usual, _ = _flow_meter(rng, 2000, drift=0)
+    monitor = mcbn.shift.fit(jax.random.key(1), net, params, usual, batch_size=_BATCH_SIZE)
+
+    x_before, y_before = _flow_meter(rng, _STREAM_BATCHES * _BATCH_SIZE, drift=0)
+    x_after, _ = _flow_meter(rng, _STREAM_BATCHES * _BATCH_SIZE, _DRIFT)
+    batches = np.split(np.concatenate([x_before, x_after]), 2 * _STREAM_BATCHES)
+    p_values = np.array([mcbn.shift.detect(net, params, monitor, x).p_value for x in batches])
+    false_alarms, true_alarms = (p_values <= 0.05).reshape(2, -1).sum(1)
+    adapted = mcbn.shift.adapt(net, params, stats, x_after, batch_size=_BATCH_SIZE)
+
+    def rmse(draws: mcbn.Stats, x: np.ndarray, y: np.ndarray) -> float:
+        prediction = mcbn.predict(net, params, draws, x, mcbn.Gaussian(1.0))
+        return float(mcbn.metrics.rmse(prediction, y))
+
+    later = _flow_meter(rng, len(x_after), _DRIFT)
+    before = rmse(stats, x_before, y_before)
+    drifted, recovered = rmse(stats, *later), rmse(adapted, *later)
+    ax.axvspan(_STREAM_BATCHES - 0.5, len(batches) - 0.5, color="0.92", zorder=-1, label="drift")
+    mcbn.plot.p_values(p_values, ax=ax)
+    ax.set_title(f"A sensor drifts: RMSE {drifted:.2f}, and {recovered:.2f} after adapting")
+    return (
+        "\nA made-up flow meter, in which one sensor drifts by about a standard deviation\n"
+        f"  alarms at level 0.05: {false_alarms} of {_STREAM_BATCHES} batches before the drift, "
+        f"and {true_alarms} of {_STREAM_BATCHES} after\n"
+        f"  RMSE {before:.2f} before, {drifted:.2f} after, and {recovered:.2f} once adapted to "
+        f"{len(x_after)} unlabelled rows"
+    )
+
+
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m mcbn_jax.demo", description=__doc__)
     parser.add_argument("--output", type=Path, default="mcbn_demo.png", help="the figure to write")
     output = parser.parse_args().output
     datasets = require("sklearn.datasets", "demo")
-    figure = require("matplotlib.figure", "demo").Figure((13, 3.8), layout="constrained")
+    figure = require("matplotlib.figure", "demo").Figure((10, 7.2), layout="constrained")
     output.parent.mkdir(parents=True, exist_ok=True)
-    left, middle, right = figure.subplots(1, 3)
-    _curve(left)
-    print(_diabetes(datasets, middle), _digits(datasets, right), sep="\n")
+    curve, diabetes, digits, drift = figure.subplots(2, 2).flat
+    _curve(curve)
+    print(_diabetes(datasets, diabetes), _digits(datasets, digits), _drift(drift), sep="\n")
     figure.savefig(output, dpi=100)
     print(f"Saved {output}")
 
