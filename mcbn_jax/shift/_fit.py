@@ -1,6 +1,7 @@
 """Learning a `Monitor` from usual inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.pytrees import is_concrete, take_rows
-from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
@@ -60,7 +61,7 @@ def fit(
     That is done for single rows and for batches; `novelty` and `detect` say what their statistics
     are. It costs at most `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
     `novelty` costs for up to 7,168 rows. It cannot be traced. The monitor keeps fewer directions
-    for a large network, and takes about 55 MiB for ResNet-50.
+    for a large network, and takes about 52 MiB for ResNet-50.
 
     Args:
         key: A random key.
@@ -94,20 +95,22 @@ def fit(
     why = "It is the number of reference batches, and no p-value is below 1 / (1 + num_samples)."
     num_samples = as_count(num_samples, "num_samples", _FEWEST_SAMPLES, why)
     likelihood = _only_classifiers(likelihood)
-    if not is_concrete(key, params, x, likelihood):
+    arrays = None if is_iterable_of_batches(x) else x
+    if not is_concrete(key, params, arrays, likelihood):
         raise TypeError("shift.fit cannot be traced. Call it outside jit, and pass the monitor in.")
-    x, num_rows = _read(x, batch_size, num_samples)
-    stats_bytes = check_model(net, params, x, "x", batch_size)
+    with _suspecting_a_list(x):
+        x, num_rows = _read(x, batch_size, num_samples)
+        stats_bytes = check_model(net, params, x, "x", batch_size)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     parts = _usual.split(rng, num_rows, batch_size)
     held = num_samples * _COPIES_HELD * (stats_bytes + batch_size * parts.learning.itemsize)
     request = f"The statistics of {num_samples:,} batches"
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
-    source = Source(net, placed(params, mesh), x, options, stats_bytes)
+    draw = _zero_draw(net, params, x, batch_size)
+    source = Source(net, placed(params, mesh), x, options, batch_size, draw)
     batches = draw_batches(rng, parts, batch_size, num_samples)
     example = source.read(batches.learning[0])
-    draw = _zero_draw(source, example)
     order = layer_order(net, params, draw, example)
 
     classifier = None
@@ -152,9 +155,24 @@ def _read(x: Inputs | Iterable[Inputs], batch_size: int, num_samples: int) -> tu
     return as_unread_rows(x, "x")
 
 
-def _zero_draw(source: Source, batch: Inputs) -> Stats:
+@contextmanager
+def _suspecting_a_list(x: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(x, list):
+            error.add_note("A list is one input of the model. If it holds batches, pass iter(x).")
+        raise
+
+
+def _zero_draw(net: Network, params: Params, x: Inputs, batch_size: int) -> Stats:
     """A set of one draw with the right shapes. It computes nothing."""
-    stats = _cached_batch.eval_shape(source.net, source.params, batch)
+
+    def abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct((batch_size, *leaf.shape[1:]), dtype)
+
+    stats = _cached_batch.eval_shape(net, params, jax.tree.map(abstract, x))
     return jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), stats)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.made_up import made_up_rows
-from mcbn_jax._base.pytrees import take_rows
+from mcbn_jax._base.pytrees import shapes, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
@@ -93,24 +93,31 @@ def fit_rows(source: Source, parts: Split, classifier: Classifier | None) -> Fit
 
 
 def _stats(source: Source, view: _View, x: Inputs) -> Stats:
-    net, params, _, options, _ = source
+    net, params, options = source.net, source.params, source.options
     stats = stats_of_rows(net, options, view.copies, params, view.companions, x)
     return jax.device_get({path: stats[path] for path in view.layers})
 
 
 def _own_view(source: Source, rows: Int[np.ndarray, " n"], size: int) -> _View | None:
     """A row by itself, if it then has a variance in some layer."""
-    x = source.read(rows)
-    for copies in (1, 2):
-        alone = functools.partial(row_stats, source.net, copies)
-        try:
-            paths = list(jax_internals.trace(alone, source.params, [], take_rows(x, 0)).types)
-        except Exception:  # PyTorch refuses one value for each channel, and a model may need pairs.
-            continue
-        stats = source.map(functools.partial(_stats, source, _View(copies, [], paths)), rows, size)
-        layers = [path for path in paths if _tells_rows_apart(stats[path])]
-        return _View(copies, [], layers) if layers else None
-    return None
+    row = take_rows(source.read(rows[:1]), 0)
+    copies = next((count for count in (1, 2) if _is_taken(source, count, [], row)), None)
+    if copies is None:
+        return None
+    in_all_layers = _View(copies, [], list(source.draw))
+    stats = source.map(functools.partial(_stats, source, in_all_layers), rows, size)
+    layers = [path for path in stats if _tells_rows_apart(stats[path])]
+    return _View(copies, [], layers) if layers else None
+
+
+def _is_taken(source: Source, copies: int, companions: list[AnyArray], row: Inputs) -> bool:
+    """Whether the model gives its usual layers for such a batch. It computes nothing."""
+    stats_of = functools.partial(row_stats, source.net, copies)
+    try:
+        traced = jax_internals.trace(stats_of, source.params, companions, row)
+    except Exception:  # PyTorch refuses one value for each channel, and a model may need pairs.
+        return False
+    return shapes(traced.types) == shapes(take_rows(source.draw, 0))
 
 
 def _tells_rows_apart(layer: LayerStats) -> bool:
@@ -124,17 +131,18 @@ def _tells_rows_apart(layer: LayerStats) -> bool:
 
 
 def _view_in_company(source: Source, parts: Split) -> _View:
+    """A model that cannot take the usual number of companions gets a whole batch."""
     real = [source.read(rows) for rows in parts]
     companions = jax.tree.leaves(made_up_rows(real[0], real, _COMPANIONS))
-    among_them = functools.partial(row_stats, source.net, 1)
-    traced = jax_internals.trace(among_them, source.params, companions, take_rows(real[0], 0))
-    return _View(1, companions, list(traced.types))
+    if not _is_taken(source, 1, companions, take_rows(real[0], 0)):
+        companions = jax.tree.leaves(made_up_rows(real[0], real, source.batch_size - 1))
+    return _View(1, companions, list(source.draw))
 
 
 def _entropies(
     source: Source, classifier: Classifier, rows: Int[np.ndarray, " n"], size: int
 ) -> Float[np.ndarray, " n"]:
-    net, params, _, options, _ = source
+    net, params, options = source.net, source.params, source.options
     of = functools.partial(entropies, net, options, params, classifier.stats, classifier.likelihood)
     values = np.asarray(source.map(of, rows, size))
     if not np.isfinite(values).all():

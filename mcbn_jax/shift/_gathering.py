@@ -13,7 +13,7 @@ from mcbn_jax._checks.narrowing import narrowed_rows
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options
 from mcbn_jax._engine.tiling import tile_size
-from mcbn_jax.network import Network
+from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import not_finite
 
 _Result = TypeVar("_Result")
@@ -27,18 +27,21 @@ class Source(NamedTuple):
         params: Its parameters, on the mesh if there is one.
         x: The rows, which may be a memory map.
         options: The mesh and the memory budget.
-        stats_bytes: The size of one batch's statistics.
+        batch_size: The rows in a batch.
+        draw: Zeros in the shape of one batch's statistics, as a set of one draw.
     """
 
     net: Network
     params: Params
     x: Inputs
     options: Options
-    stats_bytes: int
+    batch_size: int
+    draw: Stats
 
     def chunk_size(self, rows: Int[np.ndarray, "T ..."]) -> int:
         """How many entries of `rows` fit into the budget, with their statistics."""
-        entry_bytes = num_bytes(self.x) // length(self.x) * rows[0].size + self.stats_bytes
+        row_bytes = num_bytes(self.x) // length(self.x)
+        entry_bytes = row_bytes * rows[0].size + num_bytes(self.draw)
         most = self.options.budget // entry_bytes
         return tile_size(len(rows), max(most, self.options.num_devices))
 
