@@ -25,8 +25,7 @@ class _Quality(NamedTuple):
     @classmethod
     def of(cls, prediction: ClassificationPrediction) -> Self:
         is_binary = prediction.log_complement is not None
-        logs = [prediction.log_complement, prediction.log_probs]
-        probs = np.exp(np.stack(logs, axis=-1) if is_binary else np.asarray(prediction.log_probs))
+        probs = np.exp(prediction._by_class)
         # Each binary label is a question of its own, while the pixels of an image share one.
         num_questions = probs.shape[-2] if is_binary and probs.ndim > 2 else 1
         probs = probs.reshape(-1, num_questions, probs.shape[-1]).astype(np.float64)

@@ -19,7 +19,7 @@ from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import _finite_rows, _one_batch, not_finite
 from mcbn_jax.shift import _origin
-from mcbn_jax.shift._metric import combined, layer_scores
+from mcbn_jax.shift._metric import combined, larger_scores
 from mcbn_jax.shift._monitor import Monitor
 from mcbn_jax.shift._parts import BatchTest
 from mcbn_jax.shift._pooling import directions, pooled_scores
@@ -73,8 +73,8 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
     Each layer scores the batch by its distance from the usual ones. Where every layer gives a row
     statistics of its own, as in a convolutional network, that is the distance of the mean direction
     in which the rows deviate. All rows then weigh the same, so use `novelty` to find a few odd
-    ones. In any other network it is the distance of the batch's statistics. A soft maximum over the
-    layers is ranked among those of the monitor's n reference batches:
+    ones. In any other network it is the distance of the batch's statistics, or of its means alone
+    if that is larger. A soft maximum over the layers is ranked among those of n reference batches:
 
         p_value = (1 + #{reference scores >= score}) / (1 + n)
 
@@ -146,7 +146,8 @@ def _scores(
     if isinstance(test, BatchTest):
         stats = _one_batch(net, params, batch)
         _origin.check_layers(monitor, stats)
-        return layer_scores(test.metric, jax.tree.map(lambda leaf: leaf[None], stats))
+        one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
+        return larger_scores(test.metric, test.means, one_draw)
     stats_of = functools.partial(_origin.checked_row_stats, net, params, monitor)
     by_row = directions(monitor._rows.metric, jax.vmap(stats_of)(batch))
     means = {path: rows.mean(0, keepdims=True) for path, rows in by_row.items()}

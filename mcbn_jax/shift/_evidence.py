@@ -75,11 +75,11 @@ def weigh(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
     stretch = np.exp(log_var_step.mean())  # Rows that vary less have a surer mean.
     mean_step = _mean_step((means - means.mean(0)) / std, mean_gap, stretch * chance)
 
-    mean_share = np.linalg.norm(mean_step) / (np.linalg.norm(mean_gap) or 1)
+    mean_share = float(np.linalg.norm(mean_step) / (np.linalg.norm(mean_gap) or 1))
     return Move(
         mean=mean_step * std,
         log_var=log_var_step,
-        share=float(max(mean_share, var_share)),
+        share=max(mean_share, var_share),
         is_dense=bool(np.median(between_rows / usual_var) > 0.5),
     )
 

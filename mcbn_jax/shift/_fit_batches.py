@@ -13,7 +13,7 @@ from mcbn_jax.sampling._batch_stats import check_finite, stats_of_batches
 from mcbn_jax.shift._fit_rows import FittedRows
 from mcbn_jax.shift._gathering import Source
 from mcbn_jax.shift._learning import learn, standardization
-from mcbn_jax.shift._metric import combined, score
+from mcbn_jax.shift._metric import Metric, combined, larger_scores
 from mcbn_jax.shift._parts import BatchTest, PooledTest
 from mcbn_jax.shift._pooling import LayerPool, directions, log_distance, pooled_scores
 from mcbn_jax.shift._usual import Split
@@ -57,9 +57,14 @@ def fit_whole(source: Source, batches: Split) -> BatchTest:
     tuning = source.map(stats_of, batches.tuning, size)
     check_finite(learning)
     check_finite(tuning)
-    metric = learn(learning, tuning)
-    scores = source.map(lambda x: score(metric, stats_of(x)), batches.reference, size)
-    return BatchTest(metric, np.sort(scores))
+    metric, means = learn(learning, tuning), learn(learning, tuning, means_only=True)
+    scores = source.map(lambda x: _score(metric, means, stats_of(x)), batches.reference, size)
+    return BatchTest(metric, means, np.sort(scores))
+
+
+@jax.jit
+def _score(metric: Metric, means: Metric, stats: Stats) -> Float[jax.Array, " T"]:
+    return combined(larger_scores(metric, means, stats))
 
 
 def fit_pooled(source: Source, batches: Split, rows: FittedRows) -> PooledTest:

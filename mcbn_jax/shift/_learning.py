@@ -13,7 +13,7 @@ from mcbn_jax.shift._features import EPSILON, features
 from mcbn_jax.shift._metric import LayerMetric, Metric
 
 _MAX_RANK = 256
-_MAX_BASIS_BYTES = 96 * MIB  # Of all layers together. A monitor holds two metrics.
+_MAX_BASIS_BYTES = 72 * MIB  # Of all layers together. A monitor holds up to three metrics.
 _SHRINKAGES = np.logspace(-5, 0, 21)
 # A feature's scale is at least this share of the numbers that it is computed from. Their rounding
 # in float32, 1e-7, then stays far below the smallest standard deviation that a shrinkage leaves.
@@ -49,16 +49,22 @@ def ranks(num_features: Mapping[str, int], num_samples: int, itemsize: int) -> d
     return {path: min(count, most) for path, count in num_features.items()}
 
 
-def learn(learning: Stats, tuning: Stats) -> Metric:
+def learn(learning: Stats, tuning: Stats, *, means_only: bool = False) -> Metric:
     """The directions come from `learning`. `tuning`, of other rows, sets what they overfit."""
     seen, unseen = jax.device_get((_features(learning), _features(tuning)))
+    least = {path: _least_scale(layer) for path, layer in learning.items()}
+    if means_only:
+        seen, unseen, least = jax.tree.map(_first_half, (seen, unseen, least))
     first = next(iter(seen.values()))
     rank = ranks({path: each.shape[1] for path, each in seen.items()}, len(first), first.itemsize)
     metric = {
-        path: _layer_metric(seen[path], unseen[path], _least_scale(learning[path]), rank[path])
-        for path in seen
+        path: _layer_metric(seen[path], unseen[path], least[path], rank[path]) for path in seen
     }
     return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, first.dtype), metric))
+
+
+def _first_half(values: np.ndarray) -> np.ndarray:
+    return values[..., : values.shape[-1] // 2]
 
 
 def _least_scale(layer: LayerStats) -> Float[np.ndarray, " F"]:

@@ -16,6 +16,8 @@ _SHARPNESS = 2  # Of the soft maximum over the layers. Saved monitors rely on it
 class LayerMetric(NamedTuple):
     """The usual law of one layer's F features: R principal directions, and all the others.
 
+    It covers all the features, or only their first half: the means.
+
     Attributes:
         center: Each feature's mean.
         scale: Each feature's standard deviation. The fields below are in these units.
@@ -40,7 +42,8 @@ Metric: TypeAlias = dict[str, LayerMetric]
 
 def whitened(metric: LayerMetric, layer: LayerStats) -> Float[Array, "T F"]:
     """The deviations of T sets of statistics, in units in which the usual covariance is I."""
-    deviations = (features(layer) - metric.center[None]) / metric.scale[None]
+    covered = features(layer)[:, : len(metric.center)]
+    deviations = (covered - metric.center[None]) / metric.scale[None]
     along = jnp.matmul(deviations, metric.basis, precision="highest")
     unit = 1 / jnp.sqrt(metric.residual)
     # All is scaled as the residual is, and the principal directions are then put right.
@@ -60,6 +63,10 @@ def layer_scores(metric: Metric, stats: Stats) -> dict[str, Float[Array, " T"]]:
         path: (log_distance(layer, stats[path]) - layer.location) / layer.spread
         for path, layer in metric.items()
     }
+
+
+def larger_scores(first: Metric, second: Metric, stats: Stats) -> dict[str, Float[Array, " T"]]:
+    return jax.tree.map(jnp.maximum, layer_scores(first, stats), layer_scores(second, stats))
 
 
 def combined(by_layer: dict[str, Float[Array, " T"]]) -> Float[Array, " T"]:

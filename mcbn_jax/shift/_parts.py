@@ -27,9 +27,17 @@ class Layout(NamedTuple):
 
 
 class BatchTest(NamedTuple):
-    """For `detect` on a batch's own statistics: a metric, and the sorted reference scores."""
+    """For `detect` on a batch's own statistics.
+
+    Attributes:
+        metric: Of all the features.
+        means: Of the means alone. They are nearly Gaussian, so a small offset stands out among
+            them, where the heavy tails of the other features would hide it.
+        reference: The sorted scores of the reference batches.
+    """
 
     metric: Metric
+    means: Metric
     reference: Float[AnyArray, " n"]
 
 

@@ -54,6 +54,8 @@ def encode(saved: Saved) -> Attachment:
         **_by_layer("rows", rows.metric.values()),
         **{f"companions_{i}": _storable(leaf) for i, leaf in enumerate(rows.companions)},
     }
+    if isinstance(batches, BatchTest):
+        arrays |= _by_layer("means", [batches.means[path] for path in paths])
     if rows.doubt is not None:
         header["likelihood"], fields = _likelihoods.encode(rows.doubt.likelihood)
         arrays |= fields
@@ -143,7 +145,8 @@ def _sorted(arrays: _Arrays, name: str, count: int | None = None) -> np.ndarray:
 def _batch_test(arrays: _Arrays, shapes: dict[str, Shape], pooled: bool) -> BatchTest | PooledTest:
     reference = _sorted(arrays, "batches/reference")
     if not pooled:
-        return BatchTest(_metric(arrays, "batches", shapes), reference)
+        means = _metric(arrays, "means", shapes, features_per_unit=1)
+        return BatchTest(_metric(arrays, "batches", shapes), means, reference)
     pools = {}
     for i, (path, shape) in enumerate(shapes.items()):
         fields = zip(LayerPool._fields, [(2 * math.prod(shape),), (), ()], strict=True)
@@ -157,10 +160,12 @@ def _check_positive(path: str, *divisors: AnyArray) -> None:
         raise ValueError(f"its monitor has a variance for layer {path!r} that is not positive")
 
 
-def _metric(arrays: _Arrays, prefix: str, shapes: dict[str, Shape]) -> Metric:
+def _metric(
+    arrays: _Arrays, prefix: str, shapes: dict[str, Shape], features_per_unit: int = 2
+) -> Metric:
     metric = {}
     for i, (path, shape) in enumerate(shapes.items()):
-        count, rank = 2 * math.prod(shape), arrays[f"{prefix}/variances_{i}"].size
+        count, rank = features_per_unit * math.prod(shape), arrays[f"{prefix}/variances_{i}"].size
         wanted = [(count,), (count,), (count, rank), (rank,), (), (), ()]
         fields = zip(LayerMetric._fields, wanted, strict=True)
         layer = LayerMetric(*(_floats(arrays, f"{prefix}/{name}_{i}", s) for name, s in fields))

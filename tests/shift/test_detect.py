@@ -22,7 +22,8 @@ def detect_each(params, monitor, batches):
 
 def test_rows_are_scored_by_the_mahalanobis_distance_of_their_batchs_statistics():
     found = detect(NET, PARAMS, monitor(), BATCH)
-    scores = watched.layer_scores(monitor()._batches.metric, BATCH)
+    of_all, of_means = (watched.layer_scores(each, BATCH) for each in monitor()._batches[:2])
+    scores = jax.tree.map(max, of_all, of_means)
     close(found.by_layer, scores, 2e-3)
     close(found.p_value, watched.rank(monitor()._batches.reference, watched.soft_maximum(scores)))
     assert found.layers == monitor().layers == ("stem", "head")
@@ -49,7 +50,7 @@ def test_false_alarms_are_nominal_and_a_small_drift_of_a_redundant_sensor_shows(
     for level in (0.1, 0.5):
         assert abs(np.mean(usual.p_value <= level) - level) < 0.1
     for scores in usual.by_layer.values():
-        assert abs(scores.mean()) < 0.5 and 0.6 < scores.std() < 1.5
+        assert abs(scores.mean()) < 0.8 and 0.6 < scores.std() < 1.5
     drifted = detect_each(PARAMS, monitor(kind), batches + DRIFT)
     assert np.mean(drifted.p_value <= 0.05) > 0.95
     assert drifted.by_layer["stem"].mean() > 3 > drifted.by_layer["head"].mean()

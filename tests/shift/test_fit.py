@@ -104,7 +104,7 @@ def test_the_monitor_of_resnet_50_stays_under_256_mib():
         features = dict(enumerate(2 * width for width in widths * copies))
         ranks = _learning.ranks(features, 2048, itemsize)
         one_metric = sum(count * (ranks[i] + 2) + ranks[i] + 3 for i, count in features.items())
-        assert itemsize * (2 * one_metric + sum(features.values())) < 256 * MIB
+        assert itemsize * (3 * one_metric + sum(features.values())) < 256 * MIB
 
 
 def test_refusals():

@@ -34,7 +34,7 @@ def test_the_stored_file_gives_what_it_gave_when_it_was_written():
     found = detect(NET, PARAMS, loaded, new("rows", SIZE))
     close(
         np.array([found.p_value, found.by_layer["stem"], found.by_layer["head"]]),
-        [0.396, 0.5591, 0.0716],
+        [0.6733, 0.5591, 0.0716],
         5e-3,
     )
     close(novelty(NET, PARAMS, loaded, new("rows", 3)), [0.8319, 0.3378, 0.5175], 5e-3)

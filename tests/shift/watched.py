@@ -73,7 +73,7 @@ def covariance(layer):
 
 
 def deviation(layer, values):
-    return (values - np.asarray(layer.center)) / np.asarray(layer.scale)
+    return (values[: len(layer.center)] - np.asarray(layer.center)) / np.asarray(layer.scale)
 
 
 def standardized(layer, squared):

@@ -97,7 +97,7 @@ def test_a_predictors_entries_come_back_but_not_through_load(saved):
     arrays = {"tau": np.float64([1e300]), "report/low": np.arange(3), "header": np.array(True)}
     attachment = _files.Attachment({"columns": ["é", 1], "level": 0.9, "none": None}, arrays)
     _files.write(saved, _files.Contents(problem().stats, NOISE, attachment), None)
-    stats, likelihood, predictor = _files.read(saved, None, 2**20)
+    stats, likelihood, predictor, _ = _files.read(saved, None, 2**20)
     same((stats, likelihood), (problem().stats, NOISE))
     np.testing.assert_equal(tuple(predictor), tuple(attachment))
     assert header_of(saved)["version"] == 2
