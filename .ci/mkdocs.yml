@@ -14,6 +14,7 @@ nav:
   - pytorch.md
   - calibration.md
   - conditioning.md
+  - shift.md
   - speed.md
   - serving.md
   - results.md
