@@ -13,13 +13,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import mcbn_jax as mcbn
+from benchmarks.common import Params
 from benchmarks.images.train import scale
 from benchmarks.shift import tables
 from benchmarks.shift.cifar import Experiment, Images, in_calls
 from benchmarks.shift.corruptions import CORRUPTIONS, corrupt
 from benchmarks.shift.scoring import Quality, average, quality
 from benchmarks.shift.tent import tent
-from mcbn_jax._base.types import Params
 
 UNADAPTED = "unadapted"
 # Whether each call of `adapt` has the likelihood.

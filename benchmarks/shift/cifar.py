@@ -16,10 +16,9 @@ import numpy as np
 from scipy import special
 
 import mcbn_jax as mcbn
-from benchmarks.common import Run, load
+from benchmarks.common import Params, Run, load
 from benchmarks.images.train import Recipe, scale, train
 from benchmarks.shift.corruptions import corrupt
-from mcbn_jax._base.types import Params
 
 RECIPE = Recipe(epochs=15, batch_size=32, learning_rate=0.05)
 

@@ -15,10 +15,9 @@ import numpy as np
 from tqdm.auto import trange
 
 import mcbn_jax as mcbn
-from benchmarks.common import Run, mean_and_error
+from benchmarks.common import Params, Run, mean_and_error
 from benchmarks.shift import drift_tests, tables
 from benchmarks.uci.data import Data
-from mcbn_jax._base.types import Params
 
 COVERAGE = 0.9
 # In standard deviations of the sensor. None stands for a sensor that always reads its mean.

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from flax import traverse_util
 
-from mcbn_jax._base.types import Params
+from benchmarks.common import Params
 
 _Weights: TypeAlias = dict[tuple[str, ...], jax.Array]
 _OPTIMIZER = optax.adam(1e-3)  # Tent's setting for CIFAR-10.
