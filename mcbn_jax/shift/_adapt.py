@@ -27,6 +27,7 @@ from mcbn_jax.network import LayerStats, Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model, not_finite
 from mcbn_jax.sampling._sample import gathered_on_host
+from mcbn_jax.shift._class_mix import is_beyond_any_mix
 from mcbn_jax.shift._depth import choose_depth
 from mcbn_jax.shift._evidence import Move, Sizes, weigh
 from mcbn_jax.shift._features import EPSILON
@@ -118,9 +119,9 @@ def adapt(
         stats: At least 8 draws. For a later shift, start again from the same ones.
         x: Any number of unlabelled rows, in any order. With fewer than 2, nothing moves.
         batch_size: The batch size that `stats` were drawn with.
-        likelihood: Pass a classifier's. Its predictions on `x` then choose how many of the first
-            layers move, if any, which guards against a changed mix of classes. That costs up to
-            five passes over at most 256 rows. A regression's changes nothing.
+        likelihood: Always pass a classifier's. Its predictions on `x` then choose how many of the
+            first layers move, if any. Without it, rows of a few classes do great harm. It costs up
+            to five passes over at most 256 rows. A regression's changes nothing.
         full_output: Whether to return `(stats, Adaptation)`.
         mesh: As in `predict`.
         memory_budget: As in `predict`.
@@ -140,11 +141,12 @@ def adapt(
         check_likelihood(likelihood)
     layers = layer_order(net, params, stats, x)
     shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
+    sizes = Sizes(batch_size, len(shuffled))
 
     moves: dict[str, Move] = {}
-    if len(shuffled) >= 2:
+    if sizes.new >= 2:
         new = _new_stats(net, options, params, x, shuffled, batch_size)
-        moves = _moves(stats, new, layers, Sizes(batch_size, len(shuffled)))
+        moves = _moves(stats, new, layers, sizes)
     if isinstance(likelihood, Classification):
         judged = take_rows(x, np.sort(shuffled[:_MAX_JUDGED_ROWS]))
 
@@ -154,7 +156,12 @@ def adapt(
                 net, params, center, judged, likelihood, mesh=mesh, memory_budget=memory_budget
             )
 
-        moves = _first(moves, choose_depth(one_pass, [move.share for move in moves.values()]))
+        def is_large(num_classes: int) -> bool:
+            early = layers[: ceil_div(len(layers), 2)]
+            return any(is_beyond_any_mix(stats[at], new[at], sizes, num_classes) for at in early)
+
+        depth = choose_depth(one_pass, [move.share for move in moves.values()], is_large)
+        moves = _first(moves, depth)
 
     moved = _moved(stats, moves)
     shares = {path: np.float32(moves[path].share if path in moves else 0) for path in layers}
@@ -203,13 +210,14 @@ def _moves(stats: Stats, new: Stats, layers: tuple[str, ...], sizes: Sizes) -> d
     """Each layer's move, in the order of the pass.
 
     Behind the first layer, a small batch's statistics are also distorted by its own normalization.
-    So there they move no further than the first does, and behind a dense layer not at all.
+    So there n rows move them by a share of at most 1 - 2 / n, unless the first layer moves further,
+    and behind a dense layer not at all.
     """
     moves = {path: weigh(stats[path], new[path], sizes) for path in layers}
     if sizes.new >= sizes.batch:
         return moves
     first = moves[layers[0]]
-    most = 0 if first.is_dense else first.share
+    most = 0 if first.is_dense else max(first.share, 1 - 2 / sizes.new)
     return {path: move if move is first else move.limited(most) for path, move in moves.items()}
 
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Float
 from scipy import special
 
 from mcbn_jax.predictions import ClassificationPrediction
 
 _SHARES_OF_THE_DEPTH = (1 / 8, 1 / 4, 1 / 2, 1)
+_STANDARD_ERRORS = 2  # By which the confidence must rise.
 
 
 class _Quality(NamedTuple):
@@ -16,30 +18,44 @@ class _Quality(NamedTuple):
 
     Attributes:
         information: `H(mean of p) - mean of H(p)`. It is high if they are sure, and also varied.
-        confidence: The mean of the largest probability.
+        confidence: Each row's largest probability.
+        num_classes: The number of answers to one question.
     """
 
     information: float
-    confidence: float
+    confidence: Float[np.ndarray, " N"]
+    num_classes: int
 
     @classmethod
     def of(cls, prediction: ClassificationPrediction) -> Self:
         is_binary = prediction.log_complement is not None
         probs = np.exp(prediction._by_class)
+        confidence = probs.max(-1).reshape(len(probs), -1).mean(1)
         # Each binary label is a question of its own, while the pixels of an image share one.
         num_questions = probs.shape[-2] if is_binary and probs.ndim > 2 else 1
         probs = probs.reshape(-1, num_questions, probs.shape[-1]).astype(np.float64)
         information = special.entr(probs.mean(0)).sum(-1) - special.entr(probs).sum(-1).mean(0)
-        return cls(information.mean(), probs.max(-1).mean())
+        return cls(information.mean(), confidence, probs.shape[-1])
+
+    def is_surer_than(self, other: Self) -> bool:
+        gains = self.confidence - other.confidence
+        return bool(gains.mean() > _STANDARD_ERRORS * gains.std(ddof=1) / np.sqrt(len(gains)))
 
 
 def choose_depth(
-    predict: Callable[[int], ClassificationPrediction], shares: Sequence[float]
+    predict: Callable[[int], ClassificationPrediction],
+    shares: Sequence[float],
+    is_beyond_any_mix: Callable[[int], bool],
 ) -> int:
-    """The number of leading layers to move. `predict` tries one, and `shares` has each layer's.
+    """The number of leading layers to move: the one with the most information.
 
-    Information alone would reward spreading a batch of one class over all classes. That lowers the
-    confidence, which mending a corruption raises.
+    Information alone would reward spreading a batch of one class over all classes. So unless the
+    shift is too large for a mix of classes, a depth must also raise the confidence.
+
+    Args:
+        predict: Tries a depth.
+        shares: How far each layer would move.
+        is_beyond_any_mix: Judges the shift, given the number of classes.
     """
     moving = np.flatnonzero(shares) + 1
     limits = np.ceil(len(shares) * np.array(_SHARES_OF_THE_DEPTH))
@@ -47,5 +63,6 @@ def choose_depth(
     if depths == [0]:
         return 0
     found = {depth: _Quality.of(predict(depth)) for depth in depths}
-    allowed = [depth for depth in depths if found[depth].confidence >= found[0].confidence]
-    return max(allowed, key=lambda depth: found[depth].information, default=0)
+    if not is_beyond_any_mix(found[0].num_classes):
+        depths = [0, *(depth for depth in depths if found[depth].is_surer_than(found[0]))]
+    return max(depths, key=lambda depth: found[depth].information)

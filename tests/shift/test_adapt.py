@@ -9,7 +9,9 @@ from scipy import special
 
 import mcbn_jax as mcbn
 from mcbn_jax.shift import Adaptation, adapt
+from mcbn_jax.shift._class_mix import is_beyond_any_mix
 from mcbn_jax.shift._depth import _Quality
+from mcbn_jax.shift._evidence import Sizes
 from tests.helpers import KEY, close, normal, same
 
 M = 16
@@ -125,7 +127,37 @@ def test_each_binary_label_is_judged_by_itself():
     entropy = special.entr(probs) + special.entr(1 - probs)
     overall = special.entr(probs.mean(0)) + special.entr(1 - probs.mean(0))
     found = _Quality.of(mcbn.summarize(logits, mcbn.Bernoulli()))
-    close(tuple(found), (overall.mean() - entropy.mean(), np.maximum(probs, 1 - probs).mean()))
+    close(found.information, overall.mean() - entropy.mean())
+    close(found.confidence, np.maximum(probs, 1 - probs).mean(1))
+
+
+def moments(batches):
+    return mcbn.LayerStats(batches.mean(1), batches.var(1))
+
+
+def test_two_classes_of_ten_lie_within_the_bound_of_a_mix_and_an_offset_does_not():
+    rng = np.random.default_rng(0)
+
+    def rows(labels):
+        return np.eye(10)[labels] + 0.1 * rng.standard_normal((*labels.shape, 10))
+
+    usual, sizes = moments(rows(rng.integers(10, size=(64, M)))), Sizes(M, 8 * M)
+    mixed = rows(rng.integers(10, size=(8, M)))
+    two_classes = rows(rng.integers(2, size=(8, M)))
+    assert not is_beyond_any_mix(usual, moments(mixed), sizes, 10)
+    assert not is_beyond_any_mix(usual, moments(two_classes), sizes, 10)
+    assert is_beyond_any_mix(usual, moments(mixed + 0.5), sizes, 10)
+    assert not is_beyond_any_mix(usual, moments(mixed + 0.5), sizes, 1000)
+
+
+def test_a_large_drift_is_followed_though_it_made_the_classifier_surer():
+    clean = sensors(128, 9)
+    drifted = clean + np.array([6, -6, 0], np.float32)
+    before = mcbn.predict(NET, WEIGHTS, draws(), drifted, mcbn.Categorical())
+    stats, _ = adapted(drifted, likelihood=mcbn.Categorical())
+    after = mcbn.predict(NET, WEIGHTS, stats, drifted, mcbn.Categorical())
+    assert after.probs.max(-1).mean() < before.probs.max(-1).mean()
+    assert (labels_of(stats, drifted) == labels_of(draws(), clean)).mean() > 0.85
 
 
 def test_bad_input_is_refused():
