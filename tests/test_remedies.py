@@ -18,7 +18,7 @@ import pytest
 from scipy import special
 
 import mcbn_jax as mcbn
-from mcbn_jax import calibration, conformal, metrics, prior, tau
+from mcbn_jax import calibration, conformal, metrics, prior, shift, tau
 from tests.helpers import KEY, draw, normal, problem
 from tests.sampling.rows import ROWS, numbered
 
@@ -32,6 +32,7 @@ CLASSES, BINARY = mcbn.Categorical(), mcbn.Bernoulli()
 SOFTMAX, SIGMOID = mcbn.Categorical(from_logits=False), mcbn.Bernoulli(from_logits=False)
 F, Y, LABELS = 2 * normal(5, 30, 3), normal(30, 3, seed=1), np.arange(30) % 3
 X, DATA = normal(7, 4, seed=1), normal(60, 4)
+USUAL = normal(160, 4)
 NOT_FIRST = np.arange(30) > 0
 IN_64_BITS = {"x64": True}
 
@@ -52,6 +53,10 @@ def spoiled(array, value=np.nan):
 
 def batched(x):
     return (x[i : i + 32] for i in range(0, len(x), 32))
+
+
+def watch(x=USUAL, batch_size=8):
+    return shift.fit(KEY, *problem().args[:2], x, batch_size=batch_size, num_samples=20)
 
 
 def run(function, *, last=None, draws=slice(None), **keywords):
@@ -473,6 +478,26 @@ CASES = {
     ),
     "plot: several outputs": case(
         plotted, {"output=": {"output": 1}}, plot=mcbn.plot.bands, x=numbered(30)
+    ),
+    "shift: few rows": case(
+        watch,
+        {"Pass more rows": {"x": USUAL}, "batch_size": {"batch_size": 4}},
+        x=USUAL[:100],
+    ),
+    "shift: another batch size": case(
+        lambda rows=DATA[:4], batch_size=8, test=shift.detect: test(
+            *problem().args[:2], watch(batch_size=batch_size), rows
+        ),
+        {
+            "Pass 8 rows": {"rows": DATA[:8]},
+            "another batch_size": {"batch_size": 4},
+            "`shift.novelty`": {"test": shift.novelty},
+        },
+    ),
+    "shift: a loader to adapt to": case(
+        lambda join: shift.adapt(*problem().args[:3], join(batched(DATA)), batch_size=8),
+        {"np.concatenate": {"join": lambda batches: np.concatenate(list(batches))}},
+        join=iter,
     ),
     "file: a folder": case(save_and_load, {"path of a file": {"path": "out"}}, path="out/"),
     "file: too large": case(save_and_load, {"raise max_bytes": {"max_bytes": 10**6}}, max_bytes=9),
