@@ -18,6 +18,7 @@ nav:
   - speed.md
   - serving.md
   - results.md
+  - shift_results.md
   - when.md
   - api.md
   - reference.md

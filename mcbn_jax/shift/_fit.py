@@ -61,7 +61,7 @@ def fit(
     That is done for single rows and for batches; `novelty` and `detect` say what their statistics
     are. It costs at most `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
     `novelty` costs for up to 7,168 rows. It cannot be traced. The monitor keeps fewer directions
-    for a large network, and takes about 52 MiB for ResNet-50.
+    for a large network, so that they take at most 216 MiB, and 72 MiB for a ResNet.
 
     Args:
         key: A random key.
