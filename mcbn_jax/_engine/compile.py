@@ -37,6 +37,24 @@ def _can_choose() -> bool:
     return True
 
 
+def compiler_options() -> dict[str, str]:
+    """The options that give a `jax.jit` of your own the faster convolutions of an eager call.
+
+    JAX takes them on the outermost `jit` alone. Leave them out for a model with a grouped
+    convolution, as an eager call does. Results differ only by rounding.
+
+    Returns:
+        A value for `compiler_options=`. It is empty unless JAX runs on an x86-64 CPU, and also
+        where `XLA_FLAGS` has made the choice or XLA lacks the option.
+
+    Examples:
+        >>> outputs = jax.jit(mcbn.sample_outputs, compiler_options=mcbn.compiler_options())
+        >>> outputs(net, params, stats, x_train[:5]).shape[1]
+        5
+    """
+    return dict(_EIGEN) if _can_choose() else {}
+
+
 def _suits_eigen(body: Body) -> bool:
     groups = {equation.num_groups for equation in body.all_equations() if equation.is_convolution}
     return groups == {1} and _can_choose()

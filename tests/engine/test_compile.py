@@ -61,6 +61,18 @@ def test_ungrouped_convolutions_get_the_option(groups, chosen, monkeypatch):
         close(run(*arguments, IMAGES), mcbn.sample_outputs(*arguments, IMAGES))
 
 
+def test_a_callers_jit_takes_the_options_of_an_eager_call(monkeypatch):
+    arguments = *convolutional(), IMAGES
+    jitted = jax.jit(mcbn.sample_outputs, compiler_options=_compile.compiler_options())
+    close(jitted(*arguments), mcbn.sample_outputs(*arguments))
+
+    monkeypatch.setattr(_compile, "_can_choose", lambda: True)
+    _compile.compiler_options().clear()  # Each caller gets a copy.
+    assert list(_compile.compiler_options()) == [_compile._FLAG]
+    monkeypatch.setattr(_compile, "_can_choose", lambda: False)
+    assert _compile.compiler_options() == {}
+
+
 def test_the_option_yields_to_xla_and_to_the_user(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_compile, "_EIGEN", {"an_option_that_xla_dropped": True})
