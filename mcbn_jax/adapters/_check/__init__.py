@@ -19,6 +19,7 @@ from mcbn_jax._engine.probe import check_rows
 from mcbn_jax._engine.staging.flatten import flatten
 from mcbn_jax.adapters._check.gaps import coarsest_epsilon, gap, largest, on_host, tolerance
 from mcbn_jax.adapters._check.independence import check_independence
+from mcbn_jax.adapters._check.precision import check_precision
 from mcbn_jax.adapters._check.reference import Reference, by_path, training_reference
 from mcbn_jax.adapters._network import Capture, Replay
 from mcbn_jax.adapters._plan import Plan
@@ -39,12 +40,15 @@ class Report:
         round_trip_error: The largest gap between replayed and training-mode outputs, relative to
             the largest output. None if there was nothing to compare with.
         not_compared: What that figure does not cover, and why.
+        precision_error: How far matrix products at the precision in use move the outputs, as a
+            share of their spread between draws. None if that precision is the highest, as on a CPU.
     """
 
     stochastic: tuple[str, ...]
     frozen: tuple[str, ...]
     round_trip_error: float | None
     not_compared: tuple[str, ...] = ()
+    precision_error: float | None = None
 
     def __repr__(self) -> str:
         error = self.round_trip_error
@@ -55,6 +59,8 @@ class Report:
             f"  round_trip_error  {'not measured' if error is None else format(error, '.1e')}",
             *(f"  not_compared      {part}" for part in self.not_compared),
         ]
+        if self.precision_error is not None:
+            lines.append(f"  precision_error   {self.precision_error:.1%} of the draws' spread")
         return "\n".join(lines)
 
 
@@ -64,6 +70,10 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
     Replaying the batch's statistics must give the outputs of the model's own training call, in
     which dropout is replaced by its mean. The outputs must depend on the statistics, and no row may
     affect another. It warns where a layer's own variance cancels in floating point.
+
+    Those tests use the highest precision for matrix products. Where a lower one is in use, as by
+    default on a GPU or a TPU, it also measures what that does to the draws, and warns above 5% of
+    their spread.
 
     Args:
         net: The network.
@@ -129,7 +139,10 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         notes += (f"the error with any bound, since the variance of {cancelling[0]!r} cancels",)
     error, unmatched = _compare(by_path(outputs), by_path(allowed), reference)
     frozen = model.plan(params, batch).frozen if model else ()
-    return Report(tuple(stats), frozen, error, notes + unmatched)
+    precision_error = check_precision(
+        lambda rows: apply(params, batch_stats(params, rows), batch), batch
+    )
+    return Report(tuple(stats), frozen, error, notes + unmatched, precision_error)
 
 
 def _next_float(array: Array) -> np.ndarray:
