@@ -5,6 +5,16 @@ from pathlib import Path
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["MPLBACKEND"] = "Agg"
 
+# The tests run on JAX's default device. These settings are in the environment, so that the
+# processes which tests start have them too.
+# Each process would otherwise take three quarters of a GPU's memory as it starts.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The oracles need full float32 products. tests/adapters/test_precision.py is about the others.
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+# The tests of meshes need four devices, and take the CPU's even beside an accelerator.
+if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms.split(","):
+    os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"
+
 import jax
 import pytest
 from hypothesis import settings
@@ -23,7 +33,7 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")  # So that a GPU meets the oracles.
+jax.config.update("jax_default_matmul_precision", "highest")  # A plugin may import JAX earlier.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
 settings.load_profile("seeded")
