@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mcbn_jax as mcbn
+from mcbn_jax._engine import devices
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -33,6 +34,11 @@ def close(actual, expected, tol=1e-4):
 
 def same(actual, expected):
     close(actual, expected, tol=0)
+
+
+def same_on_a_cpu(actual, expected):
+    """For the results of two programs, which an accelerator may add up in different orders."""
+    close(actual, expected, tol=0 if devices.platform_of(None) == "cpu" else 1e-5)
 
 
 def draw(stats, t):

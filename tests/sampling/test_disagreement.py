@@ -7,7 +7,7 @@ from scipy import stats as scipy_stats
 
 import mcbn_jax as mcbn
 from mcbn_jax.sampling._disagreement import Batches, _f_quantile, disagreement
-from tests.helpers import KEY, draw, normal, same
+from tests.helpers import KEY, draw, normal, same_on_a_cpu
 
 pytestmark = pytest.mark.filterwarnings("error:The draws disagree")
 X = normal(1024, 3)
@@ -54,7 +54,7 @@ def test_other_preprocessing_is_named_and_the_draws_stay_as_they_are(data, sign)
     with pytest.warns(UserWarning, match=f"{sign}.*{causes}") as caught:
         stats = sample(data)
     assert [warning.filename for warning in caught] == [__file__]
-    same(stats, sample(data, net=mcbn.from_functions(NET.batch_stats, NET.apply)))
+    same_on_a_cpu(stats, sample(data, net=mcbn.from_functions(NET.batch_stats, NET.apply)))
     assert jax.jit(sample)(data, trained())  # A traced call cannot look.
 
 

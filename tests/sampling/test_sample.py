@@ -8,7 +8,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax.sampling._subsets import subsets
-from tests.helpers import KEY, close, draw, numpy_mlp, problem, same
+from tests.helpers import KEY, close, draw, numpy_mlp, problem, same, same_on_a_cpu
 from tests.sampling.rows import drawn, numbered
 
 
@@ -22,8 +22,8 @@ def test_statistics_are_those_of_the_drawn_rows():
 def test_a_draw_depends_only_on_the_key_and_its_index():
     net, params, stats, _, data = problem()
     sample = functools.partial(mcbn.sample_stats, batch_size=8, num_samples=11)
-    same(sample(KEY, net, params, data, num_samples=4), draw(stats, slice(4)))
-    same(sample(KEY, net, params, data, memory_budget=800), stats)
+    same_on_a_cpu(sample(KEY, net, params, data, num_samples=4), draw(stats, slice(4)))
+    same_on_a_cpu(sample(KEY, net, params, data, memory_budget=800), stats)
     same(sample(jax.random.PRNGKey(0), net, params, data, num_samples=np.int64(11)), stats)
     close(sample(KEY, net, params, jnp.asarray(data)), stats, 1e-6)
     close(jax.jit(sample)(KEY, net, params, data), stats, 1e-6)

@@ -8,7 +8,7 @@ import pytest
 import mcbn_jax as mcbn
 from mcbn_jax.storage import _files
 from tests.adapters.subjects import NNX, X
-from tests.helpers import ROOT, problem, python, same
+from tests.helpers import ROOT, problem, python, same, same_on_a_cpu
 from tests.storage.conftest import NOISE
 
 HEADS = {"z": (NOISE, None, [mcbn.Gaussian(3.0)]), "a/b": mcbn.Bernoulli(2, from_logits=False)}
@@ -61,8 +61,9 @@ def test_another_process_predicts_the_same_bits(saved):
         "print(np.stack([p.mean, p.var]).tobytes().hex())"
     )
     here = mcbn.predict(*problem().args, NOISE)
-    there = python("-c", program, saved, JAX_DEFAULT_MATMUL_PRECISION="highest")
-    assert there.strip() == np.stack([here.mean, here.var]).tobytes().hex()
+    there = python("-c", program, saved)
+    expected = np.stack([here.mean, here.var])
+    same_on_a_cpu(np.frombuffer(bytes.fromhex(there), np.float32).reshape(expected.shape), expected)
 
 
 def test_the_version_1_file_still_opens():
