@@ -5,12 +5,11 @@ row is taken already it *falls back* on `N - M + j` itself, which no earlier ste
 Here all steps run at once: only which of them fall back has to be worked out.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
+from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.tiling import MIB
 
@@ -19,7 +18,7 @@ _MAX_WORKING_BYTES = 64 * MIB
 _TRIES = 4  # Random words for each integer. Each is unusable with a chance below rows / 2**32.
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@quick_jit(2, 3, level=1)
 def subsets(key: PRNGKeyArray, num_rows: int, size: int, count: int) -> Int[Array, "count size"]:
     """`count` subsets, each in increasing order. Subset t depends only on the key and t."""
 
