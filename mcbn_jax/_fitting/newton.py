@@ -4,6 +4,7 @@ A variance that tends to 0 flattens the loss below float32's resolution long bef
 loses accuracy. General optimizers stop there; this one follows the gradient to the bound.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from mcbn_jax._base.types import PyTree, Scalar
 
 Point: TypeAlias = Float[Array, " P"]
+Loss: TypeAlias = Callable[[Point, PyTree], Scalar]
 
 _MAX_STEPS = 80
 _MAX_MOVE = 2.0  # The longest step, in any one parameter.
@@ -55,30 +57,27 @@ def _newton_step(gradient: Point, hessian: Float[Array, "P P"], free: Array) -> 
     return jnp.where(free, -(directions * distances[None]).sum(1) / scale, 0)
 
 
+def _derivatives(loss: Loss, point: Point, data: PyTree) -> _Derivatives:
+    def gradient(point: Point) -> tuple[Point, tuple[Scalar, Point]]:
+        level, slope = jax.value_and_grad(loss)(point, data)
+        return slope, (level, slope)
+
+    hessian, (level, slope) = jax.jacfwd(gradient, has_aux=True)(point)
+    return _Derivatives(level, slope, hessian)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def minimize(
-    loss: Callable[[Point, PyTree], Scalar],
-    data: PyTree,
-    starts: Float[Array, "K P"],
-    lower: Point,
-    upper: Point,
+    loss: Loss, data: PyTree, starts: Float[Array, "K P"], lower: Point, upper: Point
 ) -> Point:
     """Descends from the best of `starts`. The result is differentiable in `data`."""
-    fixed, starts, lower, upper = jax.lax.stop_gradient((data, starts, lower, upper))
 
     def value(point: Point) -> Scalar:
-        return loss(point, fixed)
-
-    def derivatives(point: Point) -> _Derivatives:
-        def gradient(point: Point) -> tuple[Point, tuple[Scalar, Point]]:
-            level, slope = jax.value_and_grad(value)(point)
-            return slope, (level, slope)
-
-        hessian, (level, slope) = jax.jacfwd(gradient, has_aux=True)(point)
-        return _Derivatives(level, slope, hessian)
+        return loss(point, data)
 
     def improve(search: _Search) -> _Search:
         point = search.point
-        level, slope, hessian = derivatives(point)
+        level, slope, hessian = _derivatives(loss, point, data)
         pressed = ((point <= lower) & (slope >= 0)) | ((point >= upper) & (slope <= 0))
         step = _newton_step(slope, hessian, free=~pressed)
         step /= jnp.maximum(1, jnp.abs(step).max() / _MAX_MOVE)
@@ -98,9 +97,23 @@ def minimize(
     starts = jnp.clip(starts, lower[None], upper[None])
     start = starts[jnp.nanargmin(jax.lax.map(value, starts))]
     search = _Search(start, last_move=jnp.ones_like(start[0]), num_steps=jnp.array(0))
-    point = jax.lax.while_loop(goes_on, improve, search).point
-    # The loop has no derivative. But by the implicit function theorem the minimum moves with `data`
-    # as a Newton step from it does, so that step's derivative is added, without its value.
-    slope = jax.grad(loss)(point, data)
-    step = _newton_step(slope, derivatives(point).hessian, (point > lower) & (point < upper))
-    return point + (step - jax.lax.stop_gradient(step))
+    return jax.lax.while_loop(goes_on, improve, search).point
+
+
+@minimize.defjvp
+def _minimize_jvp(
+    loss: Loss, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Point, Point]:
+    """By the implicit function theorem, the minimum moves with `data` as a Newton step from it."""
+    data, _, lower, upper = primals
+    fixed, *others = jax.lax.stop_gradient(primals)
+    point = minimize(loss, fixed, *others)
+    hessian = _derivatives(loss, point, fixed).hessian
+    free = (point > lower) & (point < upper)
+
+    def step(data: PyTree) -> Point:
+        return _newton_step(jax.grad(loss)(point, data), hessian, free)
+
+    at_the_minimum, movement = jax.jvp(step, (data,), (tangents[0],))
+    # The difference is 0, and gives the point its own derivative under a further `grad`.
+    return point + (at_the_minimum - jax.lax.stop_gradient(at_the_minimum)), movement

@@ -22,3 +22,8 @@ def test_it_finds_the_minimum_or_the_bound():
 
 def test_the_minimum_is_differentiable_in_the_data():
     close(jax.jacobian(best)(jnp.array([4.0, 0.0])), [[0.25, 0.0], [0.0, 0.0]])
+
+
+def test_it_has_a_forward_derivative_too():
+    squares = jnp.array([4.0, 2.0])
+    close(jax.jacfwd(best)(squares), jnp.diag(1 / squares))
