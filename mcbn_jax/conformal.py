@@ -10,14 +10,20 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import ArrayLike, Scalar
+from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar, Shape
 from mcbn_jax._checks.settings import as_positive, check_level, per_output
-from mcbn_jax._checks.targets import Masked, as_values, pick
+from mcbn_jax._checks.targets import Masked, Targets, as_mask, pick, spread_mask
 from mcbn_jax._math.densities import binary_unit
-from mcbn_jax.metrics._elements import RegressionElements, check_kind, classification
+from mcbn_jax.metrics._elements import (
+    ClassificationElements,
+    RegressionElements,
+    check_kind,
+    targets_for,
+)
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 __all__ = ["fit", "interval", "label_sets"]
@@ -52,31 +58,59 @@ def fit(
         18.0
     """
     check_level(level)
+    targets = targets_for(prediction, y, where)
     if isinstance(prediction, ClassificationPrediction):
-        log_probs, labels, mask = classification(prediction, y, where)
-        scores, width = _label_scores(pick(log_probs, labels)), 1
+        shape, width = prediction._label_shape, 1
     else:
-        scores, mask = _interval_scores(check_kind(prediction, RegressionPrediction), y, where)
-        width = scores.shape[-1] if scores.ndim > 1 else 1
-    scores, mask = jnp.where(mask, scores, jnp.inf).reshape(-1, width), mask.reshape(-1, width)
-    unknown = jnp.isnan(scores).any(0)
-    if is_concrete(unknown) and unknown.any():
+        shape = prediction.mean.shape
+        width = shape[-1] if len(shape) > 1 else 1
+    rank = _rank(_counts(targets.where, shape, width), math.prod(shape) // width, level)
+    threshold, has_nan = _score_at(rank, prediction, targets, width)
+    if is_concrete(has_nan) and has_nan:
         raise ValueError("prediction holds NaN. Drop those rows, or mask them with `where=`.")
-    ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
-    rank = _rank(mask.sum(0), len(scores), level)
-    threshold = jnp.where(unknown, jnp.nan, ordered[jnp.maximum(rank, 1) - 1, jnp.arange(width)])
-    return threshold[0] if width == 1 else threshold
+    return threshold
 
 
-def _rank(counts: Array, most: int, level: float | Scalar) -> Array:
+def _counts(where: AnyArray | None, shape: Shape, width: int) -> Int[AnyArray, " width"]:
+    """How many scores each output has. They are counted where the mask is."""
+    if where is None:
+        return np.full(width, math.prod(shape) // width)
+    if isinstance(where, np.ndarray):
+        return as_mask(where, shape).reshape(-1, width).sum(0)
+    return _counts_on_device(where, shape, width)
+
+
+@jit(1, 2)
+def _counts_on_device(where: Array, shape: Shape, width: int) -> Int[Array, " width"]:
+    return spread_mask(where, shape).reshape(-1, width).sum(0)
+
+
+def _rank(counts: AnyArray, most: int, level: float | Scalar) -> AnyArray:
     """In exact arithmetic, since in floating point 0.07 * 100 is more than 7."""
     if not is_concrete(level):
-        return jnp.ceil((counts + 1) * level * (1 - 2**-23)).astype(int)
+        return jnp.ceil((jnp.asarray(counts) + 1) * level * (1 - 2**-23)).astype(int)
     exact = Fraction(str(np.asarray(level)[()])).limit_denominator(10**9)
     if is_concrete(counts):
-        return jnp.array([math.ceil((n + 1) * exact) for n in counts.tolist()])
+        return np.array([math.ceil((n + 1) * exact) for n in counts.tolist()])
     ranks = -(-np.arange(1, most + 2) * exact.numerator // exact.denominator)
     return jnp.asarray(ranks)[counts]
+
+
+@jit(3)
+def _score_at(
+    rank: Int[AnyArray, " width"], prediction: Prediction, targets: Targets, width: int
+) -> tuple[Float[Array, "..."], Bool[Array, ""]]:
+    """Each output's score of that rank, or NaN if any of its scores is, and whether any is."""
+    if isinstance(prediction, ClassificationPrediction):
+        log_probs, labels, mask = ClassificationElements.of(prediction, targets)
+        scores = _label_scores(pick(log_probs, labels))
+    else:
+        scores, mask = _interval_scores(prediction, targets)
+    scores = jnp.where(mask, scores, jnp.inf).reshape(-1, width)
+    ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
+    threshold = ordered[jnp.maximum(rank, 1) - 1, jnp.arange(width)]
+    threshold = jnp.where(jnp.isnan(scores).any(0), jnp.nan, threshold)
+    return threshold[0] if width == 1 else threshold, jnp.isnan(threshold).any()
 
 
 def _complement(log_probs: Array) -> Array:
@@ -89,21 +123,20 @@ def _label_scores(log_probs: Array) -> Array:
     return jnp.where(log_probs < saturation, -log_probs, _complement(log_probs))
 
 
-def _interval_scores(
-    prediction: RegressionPrediction, y: ArrayLike, where: ArrayLike | None
-) -> Masked:
+def _interval_scores(prediction: RegressionPrediction, targets: Targets) -> Masked:
     """`|y - mean| / std`, rounded up so that the interval at this threshold does hold y.
 
     Rounding to the nearest could leave y just outside, and with it every target that ties with y.
     """
-    targets, mask = as_values(y, prediction.mean.shape, where)
-    elements = RegressionElements.of(prediction, Masked(targets, mask))
+    y, mask = targets.as_values(prediction.mean.shape)
+    elements = RegressionElements.of(prediction, targets)
     # The barrier keeps the compiler from cancelling `mean + (y - mean)`, whose rounding matters.
     error = jax.lax.optimization_barrier(jax.lax.stop_gradient(elements.error))
-    std = jnp.sqrt(jax.lax.stop_gradient(elements.var))
-    is_exact = (std == binary_unit(std)) & (prediction.mean + error == targets)
+    # This one keeps it from multiplying by an inverse root, which is inexact even for a power of 2.
+    std = jax.lax.optimization_barrier(jnp.sqrt(elements.var))
+    is_exact = (std == binary_unit(std)) & (prediction.mean + error == y)
     slack = _ROUNDINGS * jnp.finfo(error.dtype).eps
-    return Masked(elements.distance * jnp.where(is_exact, 1, 1 + slack), mask)
+    return Masked(elements.distance(std) * jnp.where(is_exact, 1, 1 + slack), mask)
 
 
 def interval(
@@ -111,7 +144,13 @@ def interval(
 ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
     """`mean ± threshold * std`, as `(low, high)`."""
     check_kind(prediction, RegressionPrediction)
-    threshold = as_positive(threshold, "threshold", zero=True, infinite=True)
+    return _interval(prediction, as_positive(threshold, "threshold", zero=True, infinite=True))
+
+
+@jit()
+def _interval(
+    prediction: RegressionPrediction, threshold: AnyArray
+) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
     factor = per_output(threshold, "threshold", prediction.mean.shape)
     half_width = jnp.where(jnp.isinf(factor), jnp.inf, factor * prediction.std)
     return prediction.mean - half_width, prediction.mean + half_width
@@ -129,6 +168,13 @@ def label_sets(
     threshold = as_positive(threshold, "threshold", zero=True, infinite=True)
     if threshold.ndim:
         raise ValueError(f"threshold must be a scalar, but has shape {threshold.shape}.")
+    return _label_sets(prediction, threshold)
+
+
+@jit()
+def _label_sets(
+    prediction: ClassificationPrediction, threshold: AnyArray
+) -> Bool[Array, "N ... C"]:
     log_probs = prediction._by_class
     scores = jnp.where(threshold > _LEAST_LOG_SCORE, -log_probs, _complement(log_probs))
     return ~(scores > threshold)

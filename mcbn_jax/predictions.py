@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Int
+from scipy import special
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
-from mcbn_jax._base.types import AnyArray, ArrayLike
+from mcbn_jax._base.programs import jit
+from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.narrowing import USE_64_BITS, RangeError, narrowed
 from mcbn_jax._checks.settings import check_level, per_output
-from mcbn_jax._checks.targets import as_labels, as_values, pick
+from mcbn_jax._checks.targets import Targets, pick, read_labels, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import as_vectors
 
@@ -48,6 +50,7 @@ class RegressionPrediction:
         return self.epistemic_var + self.aleatoric_var
 
     @property
+    @jit()
     def std(self) -> Float[Array, "N ..."]:
         """The predictive standard deviation."""
         return densities.safe_sqrt(self.var)
@@ -55,12 +58,22 @@ class RegressionPrediction:
     def interval(self, level: float) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
         """The central interval `(low, high)` that holds `level` of the probability."""
         check_level(level)
-        half_width = -ndtri((1 - level) / 2) * self.std
+        if pytrees.is_concrete(level):  # JAX's quantile takes long to compile.
+            return self._within(-special.ndtri((1 - np.asarray(level)) / 2))
+        return self._within(-ndtri((1 - level) / 2))
+
+    @jit()
+    def _within(self, num_stds: AnyArray) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
+        half_width = num_stds * self.std
         return self.mean - half_width, self.mean + half_width
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log density of each target, output by output."""
-        y, _ = as_values(y, self.mean.shape, maskable=False)
+        return self._log_prob(read_values(y, self.mean.shape, maskable=False))
+
+    @jit()
+    def _log_prob(self, targets: Targets) -> Float[Array, "N ..."]:
+        y, _ = targets.as_values(self.mean.shape)
         return densities.normal_log_density(y - self.mean, self.var)
 
     def rescale(self, scale: ArrayLike, offset: ArrayLike = 0.0) -> "RegressionPrediction":
@@ -200,31 +213,45 @@ class ClassificationPrediction:
         return jnp.stack([self.log_complement, self.log_probs], axis=-1)
 
     @property
+    def _label_shape(self) -> Shape:
+        return self.log_probs.shape[:-1] if self.log_complement is None else self.log_probs.shape
+
+    @property
+    def _num_classes(self) -> int:
+        return self.log_probs.shape[-1] if self.log_complement is None else 2
+
+    @property
     def probs(self) -> Float[Array, "N ..."]:
         """The probability of each class, or of each label being 1."""
         return jnp.exp(self.log_probs)
 
     @property
+    @jit()
     def labels(self) -> Int[Array, "N ..."]:
         """The most probable label, or -1 where the probabilities are NaN."""
         by_class = self._by_class
         return jnp.where(jnp.isnan(by_class).any(-1), -1, by_class.argmax(-1))
 
     @property
+    @jit()
     def entropy(self) -> Float[Array, "N ..."]:
         """The entropy of `probs`: the total uncertainty."""
         return densities.entropy(self._by_class)
 
     @property
+    @jit()
     def mutual_information(self) -> Float[Array, "N ..."]:
         """`entropy - expected_entropy`: the epistemic uncertainty."""
         return jnp.maximum(self.entropy - self.expected_entropy, 0)
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log probability of each label."""
-        by_class = self._by_class
-        labels, _ = as_labels(y, by_class.shape[:-1], by_class.shape[-1], maskable=False)
-        return pick(by_class, labels)
+        return self._log_prob(read_labels(y, self._label_shape, self._num_classes, maskable=False))
+
+    @jit()
+    def _log_prob(self, targets: Targets) -> Float[Array, "N ..."]:
+        labels, _ = targets.as_labels(self._label_shape, self._num_classes)
+        return pick(self._by_class, labels)
 
     def __repr__(self) -> str:
         return table(self, ("labels", "probs", "entropy", "mutual_information"))

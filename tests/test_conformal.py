@@ -101,6 +101,18 @@ def test_targets_that_tie_with_the_threshold_are_covered(wrap):
         same(metrics.coverage(interval(prediction, threshold), y), 1.0)
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_ties_are_covered_where_the_standard_deviation_is_a_power_of_two(wrap):
+    """No slack is added to these scores, so they must be exact."""
+    rng = np.random.default_rng(0)
+    var = 4.0 ** rng.integers(-6, 6, 500) * (1 + rng.integers(-1, 2, 500) * 2.0**-23)
+    var, y = np.tile(var, (20, 1)), np.tile(rng.integers(-999, 999, 500) / 8, (20, 1))
+    prediction = mcbn.RegressionPrediction(0 * var, 0 * var, var)
+    threshold = wrap(lambda prediction: conformal.fit(prediction, y, level=0.9))(prediction)
+    same(metrics.coverage(conformal.interval(prediction, threshold), y), 1.0)
+
+
 def test_refusals():
     with pytest.raises(ValueError, match="level must lie between"):
         conformal.fit(standard(3), np.zeros(3), level=90)

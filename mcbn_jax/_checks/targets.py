@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.programs import jit
+from mcbn_jax._base.pytrees import is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.inputs import as_array, as_float
-from mcbn_jax._checks.narrowing import is_wide
+from mcbn_jax._checks.narrowing import host_floats, is_wide
 
 
 class Masked(NamedTuple):
@@ -19,8 +21,37 @@ class Masked(NamedTuple):
     mask: Bool[Array, "..."]
 
 
-def aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
+class Targets(NamedTuple):
+    """What `read_values` or `read_labels` has checked, ready to be passed to a compiled function.
+
+    The arrays are still where the user had them, and in their own shapes. The methods line them up
+    with a prediction. They are for use inside that function, where they add no program.
+    """
+
+    y: AnyArray
+    where: AnyArray | None
+
+    def as_values(self, shape: Shape) -> Masked:
+        """Floats, which are zero where they are left out."""
+        mask = spread_mask(self.where, shape)
+        values = unsharded(as_float(self.y, "y")).reshape(shape)
+        return Masked(jnp.where(mask, values, 0), mask)
+
+    def as_labels(self, shape: Shape, num_classes: int) -> Masked:
+        """Zero where they are left out. One that is out of range becomes `num_classes`."""
+        mask = spread_mask(self.where, shape)
+        labels = unsharded(jnp.asarray(self.y)).reshape(shape)
+        labels = jnp.where(_is_label(labels, num_classes), labels.astype(jnp.int32), num_classes)
+        return Masked(jnp.where(mask, labels, 0), mask)
+
+
+def aligned(y: ArrayLike, shape: Shape, name: str) -> AnyArray:
     """Adds or drops a last axis of one element, and never broadcasts."""
+    return _of_shape(y, shape, name).reshape(shape)
+
+
+def _of_shape(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
+    """An array that has `shape`, but for a last axis of one element."""
     array = as_array(y, name)
     if shape not in (array.shape, (*array.shape, 1)) and array.shape != (*shape, 1):
         raise ValueError(
@@ -28,35 +59,71 @@ def aligned(y: ArrayLike, shape: Shape, name: str, hint: str = "") -> AnyArray:
             "Pass one for each row and output. If the prediction comes from stored samples and "
             f"lacks the rows, give them a leading axis of draws.{hint}"
         )
-    return array.reshape(shape)
+    return array
 
 
 def as_mask(where: ArrayLike | None, shape: Shape, name: str = "where") -> AnyArray:
-    """`where`, which covers `shape` or its leading axes, broadcast to `shape`."""
+    """`where`, which covers `shape` or its leading axes, broadcast to `shape`.
+
+    It is on the host, unless it is traced.
+    """
     if where is None:
         return np.broadcast_to(True, shape)
+    mask = _covering(where, shape, name)
+    if not is_concrete(mask):
+        return spread_mask(mask, shape)
+    return np.broadcast_to(_with_rank_of(shape, _checked_mask(mask, name)), shape)
+
+
+def read_mask(where: ArrayLike | None, shape: Shape) -> AnyArray | None:
+    """`where`, checked and ready for `spread_mask`. If it is on a device it stays there."""
+    if where is None:
+        return None
+    mask = _covering(where, shape, "where")
+    if not is_concrete(mask) or (isinstance(mask, jax.Array) and _holds(_is_mask(mask))):
+        return mask
+    return _checked_mask(mask, "where")
+
+
+def spread_mask(where: AnyArray | None, shape: Shape) -> Bool[Array, "..."]:
+    """Without `where`, a traced program gets a broadcast and not a constant of full size."""
+    if where is None:
+        return jnp.ones(shape, bool)
+    mask = unsharded(jnp.asarray(where))
+    return jnp.broadcast_to(_with_rank_of(shape, mask != 0), shape)
+
+
+def _covering(where: ArrayLike, shape: Shape, name: str) -> AnyArray:
     mask = as_array(where, name)
-    if mask.shape == (*shape, 1):
-        mask = mask.reshape(shape)
-    if mask.shape != shape[: mask.ndim]:
+    if mask.shape not in ((*shape, 1), shape[: mask.ndim]):
         raise ValueError(
             f"{name} has shape {mask.shape}, but must have the shape of y, {shape}, or of its "
             "leading axes."
         )
-    if not is_concrete(mask):
-        mask = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
-        return jnp.broadcast_to(mask != 0, shape)
+    return mask
+
+
+def _with_rank_of(shape: Shape, mask: AnyArray) -> AnyArray:
+    return mask.reshape(mask.shape[: len(shape)] + (1,) * (len(shape) - mask.ndim))
+
+
+def _checked_mask(mask: AnyArray, name: str) -> Bool[np.ndarray, "..."]:
     host = np.asarray(mask)
     if host.dtype != bool and not np.isin(host, (0, 1)).all():
         raise ValueError(f"{name} must be a boolean mask, not weights or indices.")
     if host.size and not host.any():
         raise ValueError(f"{name} leaves out every element. It is True for the ones to keep.")
-    return np.broadcast_to(host.reshape(host.shape + (1,) * (len(shape) - host.ndim)) != 0, shape)
+    return np.asarray(host != 0)
 
 
-def _mask(where: ArrayLike | None, shape: Shape) -> Bool[Array, "..."]:
-    """Without `where`, a traced program gets a broadcast and not a constant of full size."""
-    return jnp.ones(shape, bool) if where is None else jnp.asarray(as_mask(where, shape))
+@jit()
+def _is_mask(mask: Array) -> Bool[Array, ""]:
+    return ((mask == 0) | (mask == 1)).all() & mask.any()
+
+
+def _holds(verdict: Bool[Array, ""]) -> bool:
+    """A device's verdict spares the host its own look, which alone can say what is wrong."""
+    return is_concrete(verdict) and bool(verdict)
 
 
 def _refuse(invalid: AnyArray, values: np.ndarray, message: str) -> None:
@@ -69,6 +136,93 @@ def _or_mask(maskable: bool) -> str:
     return ", or mask them with `where=`" if maskable else ""
 
 
+def _read_targets(array: AnyArray, where: ArrayLike | None, shape: Shape) -> Targets:
+    """A concrete mask stays on a device only beside the targets, so that one program takes both."""
+    if isinstance(where, jax.Array) and is_concrete(where):
+        devices = array.devices() if isinstance(array, jax.Array) and is_concrete(array) else None
+        if devices != where.devices():
+            where = np.asarray(where)
+    return Targets(array, read_mask(where, shape))
+
+
+def read_values(
+    y: ArrayLike,
+    shape: Shape,
+    where: ArrayLike | None = None,
+    name: str = "y",
+    *,
+    maskable: bool = True,
+) -> Targets:
+    """Finite real targets of `shape`. Checking those on the host compiles nothing.
+
+    `maskable` says whether the user's call takes `where`, so that a refusal may suggest it.
+    """
+    targets = _read_targets(_of_shape(y, shape, name), where, shape)
+    array, where = targets
+    if not is_concrete(targets):  # Nothing can be refused.
+        return Targets(jnp.asarray(array.astype(float)), where) if is_wide(array) else targets
+    if isinstance(array, jax.Array) and _holds(_are_finite(targets, shape)):
+        return targets
+    host, kept = np.asarray(array).reshape(shape), as_mask(where, shape)
+    _refuse(
+        ~np.isfinite(host) & kept,
+        host,
+        f"{name} must be finite. Drop the NaN and infinite ones{_or_mask(maskable)}.",
+    )
+    if isinstance(array, jax.Array) or host.dtype.kind not in "iuf" or host.itemsize < 8:
+        return targets
+    if not kept.all():
+        host = np.where(kept, host, host[kept][0])  # What is left out may be of any size.
+    return Targets(host_floats(host, name), where)
+
+
+@jit(1)
+def _are_finite(targets: Targets, shape: Shape) -> Bool[Array, ""]:
+    return jnp.isfinite(targets.as_values(shape).values).all()
+
+
+def read_labels(
+    y: ArrayLike,
+    shape: Shape,
+    num_classes: int,
+    where: ArrayLike | None = None,
+    name: str = "y",
+    *,
+    maskable: bool = True,
+) -> Targets:
+    """Like `read_values`, for whole numbers below `num_classes`."""
+    array = _of_shape(y, shape, name, " For one-hot labels pass y.argmax(-1).")
+    targets = _read_targets(array, where, shape)
+    if is_concrete(targets):
+        if isinstance(array, jax.Array) and _holds(_are_labels(targets, shape, num_classes)):
+            return targets
+        host = np.asarray(array).reshape(shape)
+        _refuse(
+            ~_is_label(host, num_classes) & as_mask(targets.where, shape),
+            host,
+            f"{name} has labels out of range: they must be whole numbers from 0 to "
+            f"{num_classes - 1}. Renumber or drop the others{_or_mask(maskable)}.",
+        )
+    if is_wide(array):  # A large label must not wrap around into the range.
+        array = np.where(_is_label(array, num_classes), array, num_classes).astype(np.int32)
+    return Targets(array, targets.where)
+
+
+def _is_label(labels: AnyArray, num_classes: int) -> Bool[AnyArray, "..."]:
+    with np.errstate(over="ignore"):
+        labels = labels.astype(np.float32)
+    return (labels >= 0) & (labels < num_classes) & (labels == labels.round())
+
+
+@jit(1, 2)
+def _are_labels(targets: Targets, shape: Shape, num_classes: int) -> Bool[Array, ""]:
+    return (targets.as_labels(shape, num_classes).values < num_classes).all()
+
+
+_as_values = jit(1)(Targets.as_values)
+_as_labels = jit(1, 2)(Targets.as_labels)
+
+
 def as_values(
     y: ArrayLike,
     shape: Shape,
@@ -77,25 +231,8 @@ def as_values(
     *,
     maskable: bool = True,
 ) -> Masked:
-    """Finite real targets of `shape`, zero where they are left out, and the mask.
-
-    `maskable` says whether the user's call takes `where`, so that a refusal may suggest it.
-    """
-    array = aligned(y, shape, name)
-    if is_concrete(array, where):
-        host = np.asarray(array)
-        kept = as_mask(where, shape)
-        _refuse(
-            ~np.isfinite(host) & kept,
-            host,
-            f"{name} must be finite. Drop the NaN and infinite ones{_or_mask(maskable)}.",
-        )
-        if is_wide(array) and not kept.all():
-            array = np.where(kept, host, host[kept][0])  # What is left out may be of any size.
-    elif is_wide(array):
-        array = jnp.asarray(array.astype(float))  # The mask is traced, so nothing can be refused.
-    mask = _mask(where, shape)
-    return Masked(jnp.where(mask, as_float(array, name), 0), mask)
+    """`read_values`, lined up with `shape` on the device, and zero where they are left out."""
+    return _as_values(read_values(y, shape, where, name, maskable=maskable), shape)
 
 
 def as_labels(
@@ -107,31 +244,12 @@ def as_labels(
     *,
     maskable: bool = True,
 ) -> Masked:
-    """Labels of `shape`, zero where they are left out, and the mask.
+    """`read_labels`, lined up with `shape` on the device, and zero where they are left out.
 
     A traced label that is out of range becomes `num_classes`, which `pick` turns into NaN.
     """
-    array = aligned(y, shape, name, " For one-hot labels pass y.argmax(-1).")
-
-    def invalid(labels: AnyArray) -> AnyArray:
-        with np.errstate(over="ignore"):
-            labels = labels.astype(np.float32)
-        return ~((labels >= 0) & (labels < num_classes) & (labels == labels.round()))
-
-    if is_concrete(array, where):
-        host = np.asarray(array)
-        _refuse(
-            invalid(host) & as_mask(where, shape),
-            host,
-            f"{name} has labels out of range: they must be whole numbers from 0 to "
-            f"{num_classes - 1}. Renumber or drop the others{_or_mask(maskable)}.",
-        )
-    if is_wide(array):  # A large label must not wrap around into the range.
-        array = np.where(invalid(array), num_classes, array)
-    mask = _mask(where, shape)
-    labels = jnp.asarray(array)
-    labels = jnp.where(invalid(labels), num_classes, labels.astype(jnp.int32))
-    return Masked(jnp.where(mask, labels, 0), mask)
+    targets = read_labels(y, shape, num_classes, where, name, maskable=maskable)
+    return _as_labels(targets, shape, num_classes)
 
 
 def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Array, "..."]:
@@ -143,4 +261,10 @@ def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Arra
 def masked_mean(values: Array, mask: AnyArray) -> Float[Array, ""]:
     if not values.size:
         raise ValueError("y has no rows, so there is nothing to score or fit. Pass at least one.")
-    return jnp.where(mask, values, 0).sum() / mask.sum()
+    return divided(jnp.where(mask, values, 0).sum(), mask.sum())
+
+
+def divided(total: Array, count: AnyArray | int) -> Float[Array, "..."]:
+    """`total / count`. XLA would multiply by a known count's inverse, and n / n could miss 1."""
+    counts: Array = jax.lax.optimization_barrier(jnp.broadcast_to(count, total.shape))
+    return total / counts

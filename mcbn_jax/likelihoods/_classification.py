@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mcbn_jax._base import pytrees
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shapes
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.narrowing import is_wide
-from mcbn_jax._checks.targets import Masked, as_labels, pick
+from mcbn_jax._checks.targets import Masked, Targets, pick, read_labels
 from mcbn_jax._checks.warn import warn
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import LogTotal, Total, Valid
@@ -130,10 +131,10 @@ class Classification(Likelihood[ClassificationPrediction]):
 
     def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
         _, *shape, num_classes = jax.eval_shape(self._logits, samples).shape
-        labels, mask = as_labels(y, tuple(shape), num_classes, where)
-        log_probs, evidence = _mean_log_probs(self, samples, mask)
+        targets = read_labels(y, tuple(shape), num_classes, where)
+        log_probs, evidence = _mean_log_probs(self, samples, targets)
         self._check_outputs(evidence)
-        return Masked(pick(log_probs, labels), mask)
+        return log_probs
 
     def _check_model(self, shapes: Shapes, activation: str | None) -> None:
         super()._check_model(shapes, activation)
@@ -216,13 +217,15 @@ def _log_of_probabilities(probs: Float[Array, "... C"]) -> Float[Array, "... C"]
     return jnp.where(in_range & sums_to_one, jnp.log(jnp.where(probs < tiny, tiny, probs)), jnp.nan)
 
 
-@jax.jit
+@jit()
 def _mean_log_probs(
-    likelihood: Classification, samples: Array, mask: Array
-) -> tuple[Float[Array, "N ... C"], Packed]:
-    samples, mask = unsharded((samples, mask))
+    likelihood: Classification, samples: Array, targets: Targets
+) -> tuple[Masked, Packed]:
+    """The log of each label's mean probability, and the evidence of the outputs."""
+    samples = unsharded(samples)
     log_probs = LogTotal.of(likelihood._log_probs(samples), None).log_mean(len(samples))
-    return log_probs, likelihood._evidence(samples, mask).packed()
+    labels, mask = targets.as_labels(log_probs.shape[:-1], log_probs.shape[-1])
+    return Masked(pick(log_probs, labels), mask), likelihood._evidence(samples, mask).packed()
 
 
 @pytrees.register

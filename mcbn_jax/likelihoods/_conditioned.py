@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base import pytrees
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, length, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
 from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._checks.targets import Masked, as_values
+from mcbn_jax._checks.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities, posterior
 from mcbn_jax._math.moments import Valid, as_vectors, outer
 from mcbn_jax._math.posterior import Features, Posterior, Predicted
@@ -211,9 +212,14 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
 
     def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
         """The posterior is one Gaussian, not a mixture over the draws."""
+        shape = jax.tree.leaves(samples)[0].shape[1:]
+        return self._density(samples, read_values(y, shape, where))
+
+    @jit()
+    def _density(self, samples: Samples, targets: Targets) -> Masked:
         prediction = self._finish(self._reduce(samples, None, False), length(samples))
-        targets, mask = as_values(y, prediction.mean.shape, where)
-        error = jnp.where(mask, targets - prediction.mean, 0)
+        y, mask = targets.as_values(prediction.mean.shape)
+        error = jnp.where(mask, y - prediction.mean, 0)
         return Masked(densities.normal_log_density(error, jnp.where(mask, prediction.var, 1)), mask)
 
     def __repr__(self) -> str:

@@ -4,16 +4,18 @@ import abc
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from mcbn_jax._base import pytrees
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
 from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.settings import per_output
-from mcbn_jax._checks.targets import Masked, as_values
+from mcbn_jax._checks.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments, Total, Valid, as_vectors, outer
 from mcbn_jax.likelihoods._protocol import ONE, Likelihood
@@ -81,13 +83,18 @@ class Regression(Likelihood[RegressionPrediction]):
         return {"mean": mean, "epistemic_var": epistemic, "std": std}
 
     def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
+        shape = jax.tree.leaves(samples)[0].shape[1:]
+        return self._mixture_density(samples, read_values(y, shape, where))
+
+    @jit()
+    def _mixture_density(self, samples: Samples, targets: Targets) -> Masked:
         means, noise = self._components(samples)
-        targets, mask = as_values(y, means.shape[1:], where)
+        y, mask = targets.as_values(means.shape[1:])
         means = jnp.where(mask[None], means, 0)
         noise = jnp.where(mask[None], noise, 1)
         mean = Moments.of(means, None).mean
         widened = densities.safe_sqrt(self._scale(mean.shape))[None] * (means - mean[None])
-        return Masked(densities.mixture_log_density((targets - mean)[None] - widened, noise), mask)
+        return Masked(densities.mixture_log_density((y - mean)[None] - widened, noise), mask)
 
 
 @pytrees.register

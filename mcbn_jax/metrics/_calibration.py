@@ -4,17 +4,34 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.limits import MAX_GRID_POINTS
-from mcbn_jax._checks.narrowing import is_wide
+from mcbn_jax._checks.narrowing import host_floats, is_wide
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean, pick
-from mcbn_jax.metrics._elements import check_kind, classification, hits, regression
+from mcbn_jax._checks.targets import (
+    Targets,
+    divided,
+    masked_mean,
+    pick,
+    read_labels,
+    read_mask,
+    read_values,
+    spread_mask,
+)
+from mcbn_jax.metrics._elements import (
+    ClassificationElements,
+    RegressionElements,
+    check_kind,
+    hits,
+    targets_for,
+)
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 _Interval: TypeAlias = tuple[ArrayLike, ArrayLike]
@@ -42,11 +59,26 @@ def coverage(
         0.5
     """
     if getattr(region, "dtype", None) == bool:  # noqa: E721
-        sets = jnp.asarray(as_array(region, "region"), float)
-        labels, mask = as_labels(y, sets.shape[:-1], sets.shape[-1], where)
-        return masked_mean(pick(sets, labels), mask)
-    low, high = (as_float(end, "interval") for end in _as_interval(region))
-    y, mask = as_values(y, low.shape, where)
+        sets = as_array(region, "region")
+        return _in_sets(sets, read_labels(y, sets.shape[:-1], sets.shape[-1], where))
+    low, high = map(_narrowed_end, _as_interval(region))
+    return _in_interval(low, high, read_values(y, low.shape, where))
+
+
+def _narrowed_end(end: AnyArray) -> AnyArray:
+    return host_floats(np.asarray(end), "interval") if is_wide(end) else end
+
+
+@jit()
+def _in_sets(sets: AnyArray, targets: Targets) -> Scalar:
+    labels, mask = targets.as_labels(sets.shape[:-1], sets.shape[-1])
+    return masked_mean(pick(jnp.asarray(sets, float), labels), mask)
+
+
+@jit()
+def _in_interval(low: AnyArray, high: AnyArray, targets: Targets) -> Scalar:
+    low, high = as_float(low, "interval"), as_float(high, "interval")
+    y, mask = targets.as_values(low.shape)
     unknown = jnp.isnan(low) | jnp.isnan(high) | jnp.isnan(y)
     return masked_mean(jnp.where(unknown, jnp.nan, (low <= y) & (y <= high)), mask)
 
@@ -55,10 +87,15 @@ def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Sc
     """The mean width of an interval `(low, high)`."""
     low, high = _as_interval(interval)
     if is_wide(low) or is_wide(high):  # Subtracting first keeps the digits in which they differ.
-        widths = as_float(high.astype(float) - low.astype(float), "interval")
-    else:
-        widths = as_float(high, "interval") - as_float(low, "interval")
-    return masked_mean(widths, as_mask(where, widths.shape))
+        high = _narrowed_end(high.astype(float) - low.astype(float))
+        low = np.zeros(high.shape, high.dtype)
+    return _mean_width(low, high, read_mask(where, low.shape))
+
+
+@jit()
+def _mean_width(low: AnyArray, high: AnyArray, where: AnyArray | None) -> Scalar:
+    widths = as_float(high, "interval") - as_float(low, "interval")
+    return masked_mean(widths, spread_mask(where, widths.shape))
 
 
 class Reliability(NamedTuple):
@@ -86,32 +123,42 @@ def reliability(
     Classification bins the confidence of the predicted label, into equal bins that are closed on
     the right. Regression takes central intervals at the levels `k / (num_bins + 1)`.
     """
-    num_bins = as_count(num_bins, "num_bins", maximum=MAX_GRID_POINTS)
+    return _reliability(_as_num_bins(num_bins), prediction, targets_for(prediction, y, where))
+
+
+def _as_num_bins(num_bins: int) -> int:
+    return as_count(num_bins, "num_bins", maximum=MAX_GRID_POINTS)
+
+
+@jit(0)
+def _reliability(num_bins: int, prediction: Prediction, targets: Targets) -> Reliability:
     if not isinstance(prediction, ClassificationPrediction):
-        elements = regression(prediction, y, where)
-        distance, mask = elements.distance, elements.mask
-        levels = jnp.arange(1, num_bins + 1) / (num_bins + 1)
+        elements = RegressionElements.of(prediction, targets)
+        distance, mask = elements.distance(jnp.sqrt(elements.var)), elements.mask
+        levels = divided(jnp.arange(1, num_bins + 1), num_bins + 1)
         observed = jax.lax.map(
             lambda z: masked_mean(jnp.where(jnp.isnan(distance), jnp.nan, distance <= z), mask),
             ndtri((1 + levels) / 2),
         )
         return Reliability(levels, observed, jnp.full(num_bins, 1 / num_bins))
 
-    log_probs, labels, mask = classification(prediction, y, where)
+    log_probs, labels, mask = ClassificationElements.of(prediction, targets)
     confidence, right = jnp.exp(log_probs.max(-1)), hits(log_probs, labels)
     bins = jnp.clip(jnp.ceil(jnp.nan_to_num(confidence) * num_bins) - 1, 0, num_bins - 1)
 
     # A sum for each bin: one scatter-add would lose digits over millions of pixels.
     def one_bin(k: Array) -> Reliability:
         inside = mask & (bins == k)
-        share = inside.sum() / mask.sum()
+        share = divided(inside.sum(), mask.sum())
         return Reliability(masked_mean(confidence, inside), masked_mean(right, inside), share)
 
     result: Reliability = jax.lax.map(one_bin, jnp.arange(num_bins))
     return result
 
 
-def _mean_gap(curve: Reliability) -> Scalar:
+@jit(0)
+def _mean_gap(num_bins: int, prediction: Prediction, targets: Targets) -> Scalar:
+    curve = _reliability(num_bins, prediction, targets)
     gaps = jnp.where(curve.weight == 0, 0, jnp.abs(curve.observed - curve.expected))
     return (curve.weight * gaps).sum()
 
@@ -128,7 +175,7 @@ def ece(
     Confidence is that of the predicted label, for `Bernoulli` too.
     """
     check_kind(prediction, ClassificationPrediction)
-    return _mean_gap(reliability(prediction, y, num_bins=num_bins, where=where))
+    return _mean_gap(_as_num_bins(num_bins), prediction, targets_for(prediction, y, where))
 
 
 def calibration_error(
@@ -140,4 +187,4 @@ def calibration_error(
 ) -> Scalar:
     """The mean of `|coverage - level|` over central intervals, by default of 5%, 10%, ..., 95%."""
     check_kind(prediction, RegressionPrediction)
-    return _mean_gap(reliability(prediction, y, num_bins=num_bins, where=where))
+    return _mean_gap(_as_num_bins(num_bins), prediction, targets_for(prediction, y, where))

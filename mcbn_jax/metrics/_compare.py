@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import ArrayLike
 from mcbn_jax._checks.settings import as_key, check_level
-from mcbn_jax._checks.targets import as_labels, as_values
+from mcbn_jax._checks.targets import as_mask, read_labels, read_values
 from mcbn_jax._checks.warn import warn
 from mcbn_jax.metrics._bootstrap import MAX_LEVEL, Sums, compare_means
 from mcbn_jax.metrics._comparison import Comparison, ScoreComparison
@@ -124,20 +124,23 @@ def _as_rows(
     prediction: Prediction, other: Prediction, y: ArrayLike, where: ArrayLike | None
 ) -> _Rows:
     """The last axis of the targets and the mask is that of the outputs, even if there is one."""
+    y = np.asarray(y) if isinstance(y, jax.Array) else y
     if isinstance(prediction, RegressionPrediction):
-        targets, has_outputs = as_values(y, prediction.mean.shape, where), True
-    elif prediction.log_complement is not None:
-        targets, has_outputs = as_labels(y, prediction.log_probs.shape, 2, where), True
+        shape, dtype, has_outputs = prediction.mean.shape, np.dtype(float), True
+        targets = read_values(y, shape, where)
     else:
-        *shape, num_classes = prediction.log_probs.shape
-        targets, has_outputs = as_labels(y, tuple(shape), num_classes, where), False
-    rank = targets.values.ndim
+        shape, dtype = prediction._label_shape, np.dtype(int)
+        has_outputs = prediction.log_complement is not None
+        targets = read_labels(y, shape, prediction._num_classes, where)
+    mask = as_mask(targets.where, shape)
+    values = np.where(mask, targets.y.reshape(shape), 0).astype(dtype)
+    rank = len(shape)
 
     def on_host(leaf: ArrayLike) -> np.ndarray:
         array = np.asarray(leaf)
         return array if has_outputs and rank > 1 else np.expand_dims(array, rank)
 
-    parts = _without_cov(prediction), _without_cov(other), *targets
+    parts = _without_cov(prediction), _without_cov(other), values, mask
     return _Rows(*jax.tree.map(on_host, parts))
 
 

@@ -1,4 +1,7 @@
-"""A prediction and its targets as aligned elements. What is masked is replaced, even for `grad`."""
+"""A prediction and its targets as aligned elements. What is masked is replaced, even for `grad`.
+
+A metric checks its arguments with `targets_for`, and makes the elements inside its one program.
+"""
 
 from typing import NamedTuple, Self, TypeVar
 
@@ -6,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.types import ArrayLike
-from mcbn_jax._checks.targets import Masked, as_labels, as_values
+from mcbn_jax._checks.targets import Targets, read_labels, read_values
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 _Kind = TypeVar("_Kind", bound=Prediction)
@@ -20,15 +23,14 @@ class RegressionElements(NamedTuple):
     mask: Bool[Array, "..."]
 
     @classmethod
-    def of(cls, prediction: RegressionPrediction, targets: Masked) -> Self:
-        values, mask = targets
+    def of(cls, prediction: RegressionPrediction, targets: Targets) -> Self:
+        values, mask = targets.as_values(prediction.mean.shape)
         error = jnp.where(mask, values - prediction.mean, 0)
         return cls(error, jnp.where(mask, prediction.var, 1), mask)
 
-    @property
-    def distance(self) -> Float[Array, "..."]:
-        """`|error| / std`. An exact hit is 0 even without variance, unless that is NaN."""
-        return jnp.where(self.error == 0, 0 * self.var, jnp.abs(self.error) / jnp.sqrt(self.var))
+    def distance(self, std: Float[Array, "..."]) -> Float[Array, "..."]:
+        """`|error| / std`, given the root of `var`. An exact hit is 0 unless `var` is NaN."""
+        return jnp.where(self.error == 0, 0 * self.var, jnp.abs(self.error) / std)
 
 
 class ClassificationElements(NamedTuple):
@@ -37,6 +39,11 @@ class ClassificationElements(NamedTuple):
     log_probs: Float[Array, "... C"]
     labels: Int[Array, "..."]
     mask: Bool[Array, "..."]
+
+    @classmethod
+    def of(cls, prediction: ClassificationPrediction, targets: Targets) -> Self:
+        labels, mask = targets.as_labels(prediction._label_shape, prediction._num_classes)
+        return cls(jnp.where(mask[..., None], prediction._by_class, 0), labels, mask)
 
 
 def check_kind(prediction: object, kind: type[_Kind], name: str = "prediction") -> _Kind:
@@ -48,17 +55,21 @@ def check_kind(prediction: object, kind: type[_Kind], name: str = "prediction") 
     return prediction
 
 
-def regression(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -> RegressionElements:
-    prediction = check_kind(prediction, RegressionPrediction)
-    return RegressionElements.of(prediction, as_values(y, prediction.mean.shape, where))
+def values_for(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -> Targets:
+    """The checked targets of what must be a regression."""
+    return read_values(y, check_kind(prediction, RegressionPrediction).mean.shape, where)
 
 
-def classification(
-    prediction: Prediction, y: ArrayLike, where: ArrayLike | None
-) -> ClassificationElements:
-    log_probs = check_kind(prediction, ClassificationPrediction)._by_class
-    labels, mask = as_labels(y, log_probs.shape[:-1], log_probs.shape[-1], where)
-    return ClassificationElements(jnp.where(mask[..., None], log_probs, 0), labels, mask)
+def labels_for(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -> Targets:
+    """The checked labels of what must be a classification."""
+    prediction = check_kind(prediction, ClassificationPrediction)
+    return read_labels(y, prediction._label_shape, prediction._num_classes, where)
+
+
+def targets_for(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -> Targets:
+    """The checked targets of either kind of prediction."""
+    read = labels_for if isinstance(prediction, ClassificationPrediction) else values_for
+    return read(prediction, y, where)
 
 
 def hits(log_probs: Array, labels: Array) -> Array:

@@ -1,16 +1,20 @@
 """The paper's normalized scores: 0% for a constant variance, 100% for the best at each point."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import ArrayLike, Scalar
-from mcbn_jax._checks.targets import masked_mean
+from mcbn_jax._checks.targets import Targets, masked_mean
 from mcbn_jax._fitting import variances
 from mcbn_jax.likelihoods import Gaussian
-from mcbn_jax.metrics._elements import check_kind, regression
-from mcbn_jax.metrics._scores import crps, log_likelihood
+from mcbn_jax.metrics._elements import RegressionElements, check_kind, values_for
+from mcbn_jax.metrics._scores import _crps, _log_likelihood
 from mcbn_jax.predictions import RegressionPrediction
 
 
@@ -43,14 +47,24 @@ def constant_baseline(
         val_prediction.mean[None], y_val, Gaussian(1.0), objective, where, "y_val"
     )
     noise = variances.fit(data, objective, False).noise_scale
-    return RegressionPrediction(mean, jnp.zeros_like(mean), jnp.broadcast_to(noise, mean.shape))
+    return RegressionPrediction(mean, *_constant_variances(mean, noise))
+
+
+@jit()
+def _constant_variances(mean: Array, noise: Array) -> tuple[Array, Array]:
+    return jnp.zeros_like(mean), jnp.broadcast_to(noise, mean.shape)
 
 
 def optimal_crps(
     prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
     """The CRPS if each error e had its best variance, `e² / ln 2`. That is `0.5949 |e|`."""
-    error, _, mask = regression(prediction, y, where)
+    return _optimal_crps(prediction, values_for(prediction, y, where))
+
+
+@jit()
+def _optimal_crps(prediction: RegressionPrediction, targets: Targets) -> Scalar:
+    error, _, mask = RegressionElements.of(prediction, targets)
     return masked_mean(jnp.abs(error), mask) * math.erf(math.sqrt(math.log(2) / 2))
 
 
@@ -61,7 +75,12 @@ def optimal_log_likelihood(
 
     An exact hit would score infinity, so no error counts as less than float rounding.
     """
-    error, _, mask = regression(prediction, y, where)
+    return _optimal_log_likelihood(prediction, values_for(prediction, y, where))
+
+
+@jit()
+def _optimal_log_likelihood(prediction: RegressionPrediction, targets: Targets) -> Scalar:
+    error, _, mask = RegressionElements.of(prediction, targets)
     precision = jnp.finfo(error.dtype)
     rounding = precision.eps * masked_mean(jnp.abs(prediction.mean), mask)
     least = jnp.where(rounding == 0, math.sqrt(precision.tiny), rounding)
@@ -81,9 +100,7 @@ def normalized_crps(
     `baseline` comes from `constant_baseline`. One with another mean may beat the optimum, which
     is refused, or under `jit` gives NaN.
     """
-    check_kind(baseline, RegressionPrediction, "baseline")
-    lower, upper = crps(baseline, y, where=where), optimal_crps(prediction, y, where=where)
-    return _percentage(gain=lower - crps(prediction, y, where=where), room=lower - upper)
+    return _normalized(_crps_gain, prediction, baseline, y, where)
 
 
 def normalized_log_likelihood(
@@ -94,18 +111,53 @@ def normalized_log_likelihood(
     where: ArrayLike | None = None,
 ) -> Scalar:
     """Like `normalized_crps`, for the log-likelihood of one Gaussian."""
+    return _normalized(_log_likelihood_gain, prediction, baseline, y, where)
+
+
+class _Gain(NamedTuple):
+    """The gain over the baseline as a percentage of the optimum's, and whether that has any."""
+
+    percentage: Scalar
+    lacks_room: Bool[Array, ""]
+
+    @classmethod
+    def of(cls, gain: Scalar, room: Scalar) -> Self:
+        """Without room the sign would flip, so the percentage is NaN."""
+        return cls(100 * gain / jnp.where(room > 0, room, jnp.nan), room <= 0)
+
+
+@jit()
+def _crps_gain(
+    prediction: RegressionPrediction, baseline: RegressionPrediction, targets: Targets
+) -> _Gain:
+    lower, upper = _crps(baseline, targets), _optimal_crps(prediction, targets)
+    return _Gain.of(gain=lower - _crps(prediction, targets), room=lower - upper)
+
+
+@jit()
+def _log_likelihood_gain(
+    prediction: RegressionPrediction, baseline: RegressionPrediction, targets: Targets
+) -> _Gain:
+    lower, upper = _log_likelihood(baseline, targets), _optimal_log_likelihood(prediction, targets)
+    return _Gain.of(gain=_log_likelihood(prediction, targets) - lower, room=upper - lower)
+
+
+def _normalized(
+    gain_of: Callable[[RegressionPrediction, RegressionPrediction, Targets], _Gain],
+    prediction: RegressionPrediction,
+    baseline: RegressionPrediction,
+    y: ArrayLike,
+    where: ArrayLike | None,
+) -> Scalar:
     check_kind(baseline, RegressionPrediction, "baseline")
-    lower = log_likelihood(baseline, y, where=where)
-    upper = optimal_log_likelihood(prediction, y, where=where)
-    return _percentage(gain=log_likelihood(prediction, y, where=where) - lower, room=upper - lower)
-
-
-def _percentage(gain: Scalar, room: Scalar) -> Scalar:
-    """The gain over the baseline, as a share of the optimum's. Without room its sign would flip."""
-    if is_concrete(room) and room <= 0:
+    targets = values_for(prediction, y, where)
+    if baseline.mean.shape != prediction.mean.shape:
+        values_for(baseline, y, where)  # They may differ by a last axis of one element, no more.
+    gain = gain_of(prediction, baseline, targets)
+    if is_concrete(gain) and gain.lacks_room:
         raise ValueError(
             "baseline scores at least as well as the best variances for prediction's mean, so "
             "there is no scale from one to the other. Make baseline from prediction with "
             "`constant_baseline`, or compare two models by `crps` or `nll`."
         )
-    return 100 * gain / jnp.where(room > 0, room, jnp.nan)
+    return gain.percentage

@@ -3,32 +3,45 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.narrowing import is_wide
-from mcbn_jax._checks.targets import as_labels, as_mask, as_values, masked_mean
+from mcbn_jax._checks.targets import (
+    Targets,
+    as_mask,
+    divided,
+    masked_mean,
+    read_labels,
+    read_values,
+)
 
 _BITS_OF_THE_SMALLEST_FLOAT = 2**23
 
 
-def _as_scores(scores: ArrayLike, name: str) -> Float[Array, "..."]:
-    """Floats in the order of `scores`, with no tie that rounding made."""
+def _read_scores(scores: ArrayLike, name: str) -> AnyArray:
+    """Scores of 64 bits are replaced by floats in their order, so that rounding makes no tie."""
     array = as_array(scores, name)
-    if is_wide(array):
-        _, ranks = np.unique(array, return_inverse=True)
-        return jnp.where(np.isnan(array), jnp.nan, _float_at(ranks.reshape(array.shape)))
-    if jnp.issubdtype(array.dtype, jnp.integer):
-        return _float_at(jnp.searchsorted(jnp.sort(array.reshape(-1)), array))
-    return as_float(array, name)
+    if not is_wide(array):
+        return array
+    _, ranks = np.unique(array, return_inverse=True)
+    floats = _float_at(ranks.reshape(array.shape))
+    return np.where(np.isnan(array), np.float32(np.nan), floats)
 
 
-def _float_at(ranks: AnyArray) -> Float[Array, "..."]:
+def _as_floats(scores: AnyArray) -> Float[Array, "..."]:
+    """Floats in the order of `scores`, with no tie that rounding made."""
+    if jnp.issubdtype(scores.dtype, jnp.integer):
+        return jnp.asarray(_float_at(jnp.searchsorted(jnp.sort(scores.reshape(-1)), scores)))
+    return as_float(scores, "scores")
+
+
+def _float_at(ranks: AnyArray) -> Float[AnyArray, "..."]:
     """Counts through the positive float32 numbers. A plain conversion would tie above 2**24."""
-    bits = jnp.asarray(ranks, jnp.int32) + _BITS_OF_THE_SMALLEST_FLOAT
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+    return (ranks + _BITS_OF_THE_SMALLEST_FLOAT).astype(np.int32).view(np.float32)
 
 
 def _ranked(scores: Array, others: Array, mask: Array) -> tuple[Array, Array, Array]:
@@ -41,11 +54,10 @@ def _unless_nan(result: Array, scores: Array, mask: Array) -> Array:
     return jnp.where((jnp.isnan(scores) & mask).any(), jnp.nan, result)
 
 
-def _risks(
-    uncertainty: ArrayLike, losses: ArrayLike, where: ArrayLike | None
-) -> tuple[Array, Array]:
-    uncertainty = _as_scores(uncertainty, "uncertainty")
-    losses, mask = as_values(losses, uncertainty.shape, where, "losses")
+@jit()
+def _risks(uncertainty: AnyArray, targets: Targets) -> tuple[Array, Array]:
+    uncertainty = _as_floats(uncertainty)
+    losses, mask = targets.as_values(uncertainty.shape)
     keys, losses, count = _ranked(uncertainty, losses, mask)
     totals = jnp.concatenate([jnp.zeros(1), jnp.cumsum(losses)])
     first, last = jnp.searchsorted(keys, keys, "left"), jnp.searchsorted(keys, keys, "right")
@@ -73,14 +85,27 @@ def risk_coverage(
     """
     if not is_concrete(where):
         raise TypeError("where sets the curve's length, so it cannot be traced. `aurc` takes one.")
-    risk, _ = _risks(uncertainty, losses, where)
-    count = int(as_mask(where, as_array(uncertainty, "uncertainty").shape).sum())
-    return jnp.arange(1, count + 1) / count, risk[:count]
+    uncertainty = _read_scores(uncertainty, "uncertainty")
+    targets = read_values(losses, uncertainty.shape, where, "losses")
+    risk, _ = _risks(uncertainty, targets)
+    return _curve(risk, int(as_mask(where, uncertainty.shape).sum()))
+
+
+@jit(1)
+def _curve(risk: Float[Array, " N"], count: int) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
+    """It is apart from `_risks`, so that a mask that keeps another number compiles only this."""
+    return divided(jnp.arange(1, count + 1), count), risk[:count]
 
 
 def aurc(uncertainty: ArrayLike, losses: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
     """The area under `risk_coverage`: the mean of its risks. Lower is better."""
-    risk, count = _risks(uncertainty, losses, where)
+    uncertainty = _read_scores(uncertainty, "uncertainty")
+    return _aurc(uncertainty, read_values(losses, uncertainty.shape, where, "losses"))
+
+
+@jit()
+def _aurc(uncertainty: AnyArray, targets: Targets) -> Scalar:
+    risk, count = _risks(uncertainty, targets)
     return masked_mean(risk, jnp.arange(len(risk)) < count)
 
 
@@ -96,13 +121,24 @@ def auroc(scores: ArrayLike, positive: ArrayLike, *, where: ArrayLike | None = N
         >>> mcbn.metrics.auroc([0.1, 0.4, 0.3, 0.8], [False, False, True, True]).item()
         0.75
     """
-    scores = _as_scores(scores, "scores")
-    labels, mask = as_labels(positive, scores.shape, 2, where, "positive")
+    scores = _read_scores(scores, "scores")
+    result, has_both = _auroc(scores, read_labels(positive, scores.shape, 2, where, "positive"))
+    if is_concrete(has_both) and not has_both:
+        raise ValueError("positive must mark some of the elements but not all. Pass both kinds.")
+    return result
+
+
+@jit()
+def _auroc(scores: AnyArray, targets: Targets) -> tuple[Scalar, Bool[Array, ""]]:
+    """The area, and whether there are both positive and negative elements."""
+    scores = _as_floats(scores)
+    labels, mask = targets.as_labels(scores.shape, 2)
     negatives, _, count = _ranked(scores, labels, mask & (labels == 0))
     positives = mask & (labels == 1)
-    if is_concrete(count, positives) and not (count and np.any(positives)):
-        raise ValueError("positive must mark some of the elements but not all. Pass both kinds.")
     finite = jnp.nan_to_num(scores)
-    below = sum(jnp.searchsorted(negatives, finite, side) / count for side in ("left", "right"))
+    below = sum(
+        divided(jnp.searchsorted(negatives, finite, side), count) for side in ("left", "right")
+    )
     result = masked_mean(jnp.asarray(below) / 2, positives)
-    return _unless_nan(result, jnp.where(labels > 1, jnp.nan, scores), mask)
+    has_both = (count > 0) & positives.any()
+    return _unless_nan(result, jnp.where(labels > 1, jnp.nan, scores), mask), has_both

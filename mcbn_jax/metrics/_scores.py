@@ -2,12 +2,20 @@
 
 import jax.numpy as jnp
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
-from mcbn_jax._checks.targets import masked_mean, pick
+from mcbn_jax._checks.targets import Targets, masked_mean, pick
 from mcbn_jax._math import densities
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import as_samples
-from mcbn_jax.metrics._elements import classification, hits, regression
+from mcbn_jax.metrics._elements import (
+    ClassificationElements,
+    RegressionElements,
+    hits,
+    labels_for,
+    targets_for,
+    values_for,
+)
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 
@@ -15,7 +23,12 @@ def rmse(
     prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
     """The root mean squared error of the predictive mean."""
-    error, _, mask = regression(prediction, y, where)
+    return _rmse(prediction, values_for(prediction, y, where))
+
+
+@jit()
+def _rmse(prediction: RegressionPrediction, targets: Targets) -> Scalar:
+    error, _, mask = RegressionElements.of(prediction, targets)
     unit = densities.binary_unit(jnp.abs(error).max(initial=0))
     return unit * jnp.sqrt(masked_mean((error / unit) ** 2, mask))
 
@@ -32,7 +45,12 @@ def crps(
         >>> print(f"{mcbn.metrics.crps(standard_normal, [0.0]):.5f}")
         0.23369
     """
-    error, var, mask = regression(prediction, y, where)
+    return _crps(prediction, values_for(prediction, y, where))
+
+
+@jit()
+def _crps(prediction: RegressionPrediction, targets: Targets) -> Scalar:
+    error, var, mask = RegressionElements.of(prediction, targets)
     return masked_mean(densities.normal_crps(error, var), mask)
 
 
@@ -40,16 +58,26 @@ def log_likelihood(
     prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
     """The mean of `prediction.log_prob(y)`: for regression, under one Gaussian."""
+    return _log_likelihood(prediction, targets_for(prediction, y, where))
+
+
+@jit()
+def _log_likelihood(prediction: Prediction, targets: Targets) -> Scalar:
     if isinstance(prediction, ClassificationPrediction):
-        log_probs, labels, mask = classification(prediction, y, where)
+        log_probs, labels, mask = ClassificationElements.of(prediction, targets)
         return masked_mean(pick(log_probs, labels), mask)
-    error, var, mask = regression(prediction, y, where)
+    error, var, mask = RegressionElements.of(prediction, targets)
     return masked_mean(densities.normal_log_density(error, var), mask)
 
 
 def nll(prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
     """The negative of `log_likelihood`."""
-    return -log_likelihood(prediction, y, where=where)
+    return _nll(prediction, targets_for(prediction, y, where))
+
+
+@jit()
+def _nll(prediction: Prediction, targets: Targets) -> Scalar:
+    return -_log_likelihood(prediction, targets)
 
 
 def mixture_log_likelihood(
@@ -60,14 +88,22 @@ def mixture_log_likelihood(
     For regression that is a mixture of T Gaussians, whose means `variance_scale` has widened.
     """
     samples = as_samples(samples, likelihood)
-    return masked_mean(*likelihood._mixture_log_probs(samples, y, where))
+    return _masked_mean(*likelihood._mixture_log_probs(samples, y, where))
+
+
+_masked_mean = jit()(masked_mean)
 
 
 def accuracy(
     prediction: ClassificationPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
     """The share of labels that are predicted."""
-    log_probs, labels, mask = classification(prediction, y, where)
+    return _accuracy(prediction, labels_for(prediction, y, where))
+
+
+@jit()
+def _accuracy(prediction: ClassificationPrediction, targets: Targets) -> Scalar:
+    log_probs, labels, mask = ClassificationElements.of(prediction, targets)
     return masked_mean(hits(log_probs, labels), mask)
 
 
@@ -75,7 +111,12 @@ def brier(
     prediction: ClassificationPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
     """`Σ_c (probs_c - [y = c])²`, from 0 to 2. For `Bernoulli`, `(probs - y)²`, from 0 to 1."""
-    log_probs, labels, mask = classification(prediction, y, where)
+    return _brier(prediction, labels_for(prediction, y, where))
+
+
+@jit()
+def _brier(prediction: ClassificationPrediction, targets: Targets) -> Scalar:
+    log_probs, labels, mask = ClassificationElements.of(prediction, targets)
     missing = jnp.expm1(pick(log_probs, labels)) ** 2
     if prediction.log_complement is not None:
         return masked_mean(missing, mask)

@@ -48,7 +48,7 @@ class RegressionTuner(Tuner):
         """None if no output gained, since it is then the plain fit."""
         with held_warnings() as warnings:
             likelihood = self._conditioned(stats, training)
-            if not np.any(likelihood.is_conditioned):
+            if not np.asarray(likelihood.is_conditioned).any():
                 return None
             prediction = self._on_tuning_rows(stats, likelihood)
         errors = self.units.undo(self.rows.y) - np.asarray(prediction.mean)
