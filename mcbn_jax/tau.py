@@ -1,14 +1,14 @@
 """The noise precision τ of regression, chosen on validation data."""
 
-import functools
 from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import with_values
-from mcbn_jax._base.types import ArrayLike, Samples
+from mcbn_jax._base.types import AnyArray, ArrayLike, Samples
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.limits import MAX_GRID_POINTS
 from mcbn_jax._checks.settings import as_count, as_positive, per_output
@@ -84,7 +84,7 @@ def fit(
     unfitted = Gaussian(1.0)
     data = variances.residuals(samples, y, unfitted, objective, where)
     best = variances.fit(data, objective, bool(fit_scale))
-    fitted = with_values(unfitted, tau=1 / best.noise_scale, variance_scale=best.variance_scale)
+    fitted = with_values(unfitted, tau=best.inverse_noise_scale, variance_scale=best.variance_scale)
     return report(fitted, best.loss, best.bounds, full_output)
 
 
@@ -113,15 +113,17 @@ def score(
     if taus.ndim != 1:
         raise ValueError(f"taus must be a 1-D range of values, but has shape {taus.shape}.")
     scale = as_positive(variance_scale, "variance_scale", zero=True)
-    scale = per_output(scale, "variance_scale", (1, len(data.unit)))[0]
-    scores: Array = _scores(data, taus, jnp.broadcast_to(scale, data.unit.shape), objective)
-    return scores[:, 0] if len(data.unit) == 1 else scores
+    return _scores(data, taus, scale, objective)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _scores(data: variances.Residuals, taus: Array, scales: Array, objective: str) -> Array:
+@jit(3)
+def _scores(data: variances.Residuals, taus: AnyArray, scale: AnyArray, objective: str) -> Array:
     def one(data: variances.Residuals, scale: Array, tau: Array) -> Array:
         loss = data.loss(1 / (tau * data.unit**2), scale, objective)
         return data.in_target_units(loss, objective)
 
-    return jax.lax.map(lambda tau: jax.vmap(one, (0, 0, None))(data, scales, tau), taus)
+    num_outputs = len(data.unit)
+    scale = per_output(scale, "variance_scale", (1, num_outputs))[0]
+    scales = jnp.broadcast_to(scale, num_outputs)
+    scores: Array = jax.lax.map(lambda tau: jax.vmap(one, (0, 0, None))(data, scales, tau), taus)
+    return scores[:, 0] if num_outputs == 1 else scores

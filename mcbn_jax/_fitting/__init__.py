@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.display import named_tuple
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax.likelihoods import Likelihood
 
@@ -38,16 +39,20 @@ def report(
 ) -> _Fitted | tuple[_Fitted, FitInfo]:
     """What a public fit returns. Where the values are concrete, it also refuses or warns."""
     if is_concrete(loss, bounds):
-        if not np.isfinite(loss).all():
+        if not np.isfinite(np.asarray(loss)).all():
             raise ValueError(
                 "The score is not finite, so nothing can be fitted. Look for NaN or infinite "
                 "outputs in samples or from the model, or labels of probability 0, and mask them "
                 "with `where=`."
             )
-        reasons = [reason for reason, reached in bounds.items() if np.any(reached)]
+        reasons = [reason for reason, reached in bounds.items() if np.asarray(reached).any()]
         if reasons:
             warnings.warn(
                 f"The fit reached a bound, at {likelihood}: {'; '.join(reasons)}.", stacklevel=3
             )
-    at_bound = functools.reduce(operator.or_, bounds.values())
-    return (likelihood, FitInfo(at_bound, loss)) if full_output else likelihood
+    return (likelihood, FitInfo(_any_of(bounds), loss)) if full_output else likelihood
+
+
+@jit()
+def _any_of(bounds: Bounds) -> Bool[Array, "..."]:
+    return functools.reduce(operator.or_, bounds.values())

@@ -16,8 +16,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.polynomial import chebyshev
 
+from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import Samples, Scalar
+from mcbn_jax._base.types import AnyArray, Samples, Scalar
 from mcbn_jax._checks.targets import pick
 from mcbn_jax._fitting import Bounds
 from mcbn_jax._math.moments import LogTotal, Valid
@@ -35,7 +36,7 @@ _ROUNDING = 1e-6  # Losses closer than this count as equal.
 _WIDE_GRID = _RANGE * (np.arange(_POINTS) - _POINTS // 2)  # From 1e-10 to 1e10.
 _CLEAR_GAIN = 0.01  # Logits of pure noise can lower the loss by a smaller share than this.
 
-_Losses: TypeAlias = Callable[[Float[Array, " K"]], Float[Array, " K"]]
+_Losses: TypeAlias = Callable[[Float[AnyArray, " K"]], Float[Array, " K"]]
 
 
 class Fit(NamedTuple):
@@ -89,27 +90,34 @@ def _is_at_bound(fit: Fit) -> bool:
 
 def _search_further(losses_at: _Losses) -> Fit | None:
     """The minimum for logits on another scale altogether, if there is a clear one."""
-    wide = np.asarray(losses_at(jnp.exp(_WIDE_GRID)))
+    wide = np.asarray(losses_at(np.exp(_WIDE_GRID)))
     at_the_ends = min(wide[0], wide[-1])
     if not wide.min() < at_the_ends - _ROUNDING:
         return None
     fit = _search_around(float(_WIDE_GRID[wide.argmin()]), losses_at)
-    is_clear = fit.loss < (1 - _CLEAR_GAIN) * at_the_ends
+    is_clear = float(fit.loss) < (1 - _CLEAR_GAIN) * at_the_ends
     return fit if is_clear and not _is_at_bound(fit) else None
 
 
 def _search_around(origin: float, losses_at: _Losses) -> Fit:
     """The two sweeps, within `_RANGE` of the log temperature `origin`."""
-    coarse = losses_at(jnp.exp(origin + _STEP * np.arange(_POINTS) - _RANGE))
-    best_inner_point = jnp.clip(coarse.argmin(), 1, _POINTS - 2)
-    centre = _STEP * best_inner_point - _RANGE
-    fine = losses_at(jnp.exp(origin + centre + _STEP * _NODES))
-    fit: Fit = _conclude(coarse, centre, fine)
-    return fit._replace(temperature=fit.temperature * math.exp(origin))
+    coarse = losses_at(np.exp(origin + _STEP * np.arange(_POINTS) - _RANGE))
+    fine = losses_at(_fine_grid(origin, coarse))
+    return _conclude(origin, coarse, fine)
 
 
-@jax.jit
-def _conclude(coarse: Float[Array, " K"], centre: Scalar, fine: Float[Array, " K"]) -> Fit:
+def _centre(coarse: Float[Array, " K"]) -> Scalar:
+    """Of the fine grid: the coarse grid's best inner point, as a distance from the origin."""
+    return _STEP * jnp.clip(coarse.argmin(), 1, _POINTS - 2) - _RANGE
+
+
+@quick_jit()
+def _fine_grid(origin: float, coarse: Float[Array, " K"]) -> Float[Array, " K"]:
+    return jnp.exp(origin + _centre(coarse) + _STEP * _NODES)
+
+
+@quick_jit()
+def _conclude(origin: float, coarse: Float[Array, " K"], fine: Float[Array, " K"]) -> Fit:
     """The fine sweep's minimum, unless an end of the coarse grid does as well."""
     inside = _polynomial_minimum(fine)
     to_beat = jnp.maximum(inside.loss, 0) + _ROUNDING
@@ -119,14 +127,15 @@ def _conclude(coarse: Float[Array, " K"], centre: Scalar, fine: Float[Array, " K
     log_temperature = jnp.select(
         [is_flat, coldest_wins, hottest_wins],
         [0.0, -_RANGE, _RANGE],
-        default=centre + _STEP * inside.place,
+        default=_centre(coarse) + _STEP * inside.place,
     )
     loss = jnp.select([coldest_wins, hottest_wins], [coarse[0], coarse[-1]], default=inside.loss)
     bounds = {
         "sharper is always better, as when no validation label is missed": coldest_wins & ~is_flat,
         "the logits say nothing of these labels": hottest_wins,
     }
-    return Fit(jnp.where(jnp.isfinite(loss), jnp.exp(log_temperature), jnp.nan), loss, bounds)
+    temperature = jnp.exp(log_temperature) * jnp.exp(origin)
+    return Fit(jnp.where(jnp.isfinite(loss), temperature, jnp.nan), loss, bounds)
 
 
 def _polynomial_minimum(losses: Float[Array, " K"]) -> _Minimum:

@@ -1,6 +1,5 @@
 """Fitting `var = variance_scale * Var_t + noise_scale * noise`, output by output."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import take_rows, unsharded
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
-from mcbn_jax._checks.targets import as_values, masked_mean
+from mcbn_jax._checks.targets import Targets, masked_mean, read_values
 from mcbn_jax._checks.units import check_unit, is_out_of_range
 from mcbn_jax._fitting import Bounds
 from mcbn_jax._fitting.newton import Point, minimize
@@ -41,6 +41,7 @@ class Fit(NamedTuple):
     """Scalars for a single output, and a value for each of several."""
 
     noise_scale: Array
+    inverse_noise_scale: Array
     variance_scale: Array
     loss: Array
     bounds: Bounds
@@ -51,7 +52,7 @@ class Residuals(NamedTuple):
 
     Attributes:
         error: The target less the mean over the draws.
-        deviations: Each draw less that mean.
+        deviations: Each draw less that mean. Only the mixture needs them, so T is otherwise 0.
         spread: The variance over the draws.
         noise: Each draw's noise variance before scaling, in the targets' own units.
         mask: Which elements count. The others hold values that keep the loss finite.
@@ -94,17 +95,21 @@ def residuals(
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
     samples = as_samples(samples, likelihood)
     shape = jax.tree.leaves(samples)[0].shape[1:]
-    targets, mask = as_values(y, shape, where, name)
-    if not targets.size:
+    targets = read_values(y, shape, where, name)
+    if not math.prod(shape):
         raise ValueError(f"{name} has no rows, so there is nothing to fit. Pass validation data.")
-    data: Residuals = _residuals(samples, targets, mask, likelihood)
-    check_unit(data.unit, f"The errors in {name}", "Rescale the targets and the outputs alike")
-    return data._replace(unit=jnp.where(is_out_of_range(data.unit), jnp.nan, data.unit))
+    data, unit = _residuals(samples, targets, likelihood, objective == "mixture")
+    check_unit(unit, f"The errors in {name}", "Rescale the targets and the outputs alike")
+    return data
 
 
-@jax.jit
-def _residuals(samples: Samples, y: Array, mask: Array, likelihood: Regression) -> Residuals:
-    samples, y, mask = unsharded((samples, y, mask))
+@quick_jit(3)
+def _residuals(
+    samples: Samples, targets: Targets, likelihood: Regression, keep_draws: bool
+) -> tuple[Residuals, Float[Array, " D"]]:
+    """The residuals, whose unit is NaN if it is out of range, and the unit as it was found."""
+    samples = unsharded(samples)
+    y, mask = targets.as_values(jax.tree.leaves(samples)[0].shape[1:])
     means, noise = likelihood._components(samples)
 
     def one_output(means: Array, noise: Array, y: Array, mask: Array) -> Residuals:
@@ -119,23 +124,28 @@ def _residuals(samples: Samples, y: Array, mask: Array, likelihood: Regression) 
             unit = jnp.where(typical == 0, unit, typical)
         deviations /= unit
         spread = (deviations**2).mean(0)
+        if not keep_draws:
+            deviations, noise = deviations[:0], noise.mean(0, keepdims=True)
         return Residuals((y - mean) / unit, deviations, spread, noise, mask, unit)
 
     width = y.shape[-1] if y.ndim > 1 else 1
     noise = jnp.broadcast_to(noise, (len(noise), *y.shape))
-    return jax.vmap(one_output, in_axes=-1)(
+    data = jax.vmap(one_output, in_axes=-1)(
         means.reshape(len(means), -1, width),
         noise.reshape(len(noise), -1, width),
         y.reshape(-1, width),
         mask.reshape(-1, width),
     )
+    return data._replace(unit=jnp.where(is_out_of_range(data.unit), jnp.nan, data.unit)), data.unit
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@quick_jit(1, 2)
 def fit(data: Residuals, objective: str, fit_scale: bool) -> Fit:
     """Fits the stacked outputs one after another."""
-    fits = jax.lax.map(lambda output: _fit_one(output, objective, fit_scale), data)
-    return take_rows(fits, 0) if len(data.unit) == 1 else fits
+    if len(data.unit) == 1:
+        return _fit_one(take_rows(data, 0), objective, fit_scale)
+    fits: Fit = jax.lax.map(lambda output: _fit_one(output, objective, fit_scale), data)
+    return fits
 
 
 def _fit_one(data: Residuals, objective: str, fit_scale: bool) -> Fit:
@@ -163,6 +173,7 @@ def _fit_one(data: Residuals, objective: str, fit_scale: bool) -> Fit:
     noise = jnp.clip(jnp.exp(log_noise) * data.unit**2, least, 1 / least)
     return Fit(
         noise_scale=noise / typical_noise,
+        inverse_noise_scale=typical_noise / noise,
         variance_scale=jnp.where(jnp.isnan(best_loss), jnp.nan, jnp.exp(log_scale)),
         loss=best_loss,
         bounds={

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
@@ -128,7 +127,8 @@ def condition(
     )
     fits = [search.best() for search in _searches(training, train, validation, objective)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
-    check_unit(jnp.asarray(stacked.unit), "The draws' deviations", "Rescale the outputs")
+    unit = stacked.unit.astype(jax.dtypes.canonicalize_dtype(float))
+    check_unit(unit, "The draws' deviations", "Rescale the outputs")
     return Conditioned(
         **vars(stacked),
         draw_checksums=checksums(stats),

@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from typing_extensions import TypeVar
 
+from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
-from mcbn_jax._base.types import ArrayLike, Inputs, Params, PyTree, Samples, Shapes
+from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.targets import Masked, as_labels
 from mcbn_jax._engine.compile import jit_passes
@@ -185,16 +186,16 @@ def _labels(
     labels = as_labels(y, tuple(shape), num_classes, where)
     if not labels.values.size:
         raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
-    return jax.tree.map(jnp.atleast_1d, labels)
+    return labels if shape else jax.tree.map(jnp.atleast_1d, labels)
 
 
 def _search(
-    sweep: Callable[[Float[Array, " K"]], _Sweep], likelihood: Classification
+    sweep: Callable[[Float[AnyArray, " K"]], _Sweep], likelihood: Classification
 ) -> temperature.Fit:
     """The best temperature. The outputs are checked after the first sweep."""
     is_checked = False
 
-    def losses_at(grid: Float[Array, " K"]) -> Float[Array, " K"]:
+    def losses_at(grid: Float[AnyArray, " K"]) -> Float[Array, " K"]:
         nonlocal is_checked
         losses, evidence = sweep(grid)
         if not is_checked and is_concrete(evidence):
@@ -208,7 +209,7 @@ def _search(
     return temperature.search(losses_at)
 
 
-@jax.jit
+@quick_jit()
 def _stored_losses(
     samples: Array, likelihood: Classification, labels: Masked, grid: Float[Array, " K"]
 ) -> _Sweep:
