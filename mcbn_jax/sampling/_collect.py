@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Array, Bool
 
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, num_bytes, shapes
-from mcbn_jax._base.types import Inputs, Params, PyTree
+from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
 from mcbn_jax._checks.limits import (
@@ -32,9 +32,23 @@ from mcbn_jax.sampling._batch_stats import (
 )
 from mcbn_jax.sampling._disagreement import Batches, warn_of_disagreement
 from mcbn_jax.sampling._row_axis import check_row_axis
+from mcbn_jax.sampling._stacking import Stacker
 
 # Draws are joined in blocks as they come, since a small array takes more memory than its values.
 _PARTS_PER_BLOCK = 256
+
+
+class _Started(NamedTuple):
+    """Batches that the devices may still be working on. `first` is the number of the first."""
+
+    first: int
+    finite_rows: Bool[Array, "T M"]
+
+    def check(self) -> None:
+        """Waits for them, and refuses a row that is not finite."""
+        if is_concrete(self.finite_rows) and not np.asarray(self.finite_rows).all():
+            batch, row = np.argwhere(~np.asarray(self.finite_rows))[0]
+            raise not_finite(f"Row {row} of batch {self.first + batch} in batches")
 
 
 def collect_stats(
@@ -49,7 +63,8 @@ def collect_stats(
 ) -> Stats:
     """The statistics of the batches that a data loader yields, one draw for each.
 
-    An eager call warns as `sample_stats` does, and also of a loader that seems to be sorted.
+    It loads the next batch while it computes, and a batch on the model's device stays there. An
+    eager call warns as `sample_stats` does, and also of a loader that seems to be sorted.
 
     Args:
         net: The network.
@@ -60,7 +75,7 @@ def collect_stats(
         num_samples: How many batches to take. By default all, but a loader without a length is
             taken for endless, and refused, after 100,000.
         mesh: Devices to spread the draws over. One batch is never split.
-        memory_budget: It never binds here, as each device holds one batch at a time.
+        memory_budget: It never binds here, as each device works on one batch at a time.
         max_result_bytes: Larger draws are refused, after the first batch if their number is
             known. By default 2 GiB.
 
@@ -84,11 +99,13 @@ def collect_stats(
     blocks: list[Stats] = []
     parts: list[Stats] = []
     count = 0
+    stacker = Stacker.beside(params, options)
+    started: _Started | None = None
     while group := list(itertools.islice(full, options.num_devices)):
-        drawn = stats_of_batches(net, options, params, _stacked(group, options.num_devices))
-        if is_concrete(drawn.finite_rows) and not np.asarray(drawn.finite_rows).all():
-            batch, row = np.argwhere(~np.asarray(drawn.finite_rows))[0]
-            raise not_finite(f"Row {row} of batch {count + batch} in batches")
+        drawn = stats_of_batches(net, options, params, stacker.stacked(group))
+        if started:  # Checking one step behind keeps the devices busy, and their queue short.
+            started.check()
+        started = _Started(count, drawn.finite_rows)
         parts.append(drawn.stats)
         last_batch = group[-1]
         count += len(group)
@@ -99,8 +116,9 @@ def collect_stats(
             blocks.append(joined(parts, sum(map(length, parts))))
             parts = []
 
-    if not count:
+    if started is None:
         raise ValueError("batches is empty, so there are no draws. Was the iterator used up?")
+    started.check()
     if num_samples and count < num_samples:
         raise ValueError(
             f"num_samples is {num_samples}, but batches held only {count} full batches. Lower "
@@ -131,14 +149,6 @@ def _check_size(some_draws: Stats, num_draws: int, limit: int) -> None:
 
 def _endless(symptom: str) -> ValueError:
     return ValueError(f"{symptom}, and may never end. Pass num_samples to say how many to take.")
-
-
-def _stacked(group: list[Inputs], size: int) -> PyTree:
-    """`size` batches on a new leading axis. The last is repeated if there are too few."""
-    padded = group + group[-1:] * (size - len(group))
-    if is_concrete(group):
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded)
 
 
 def _full_batches(net: Network, params: Params, batches: Iterable[Inputs]) -> Iterator[Inputs]:
