@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 from tqdm.auto import tqdm
@@ -82,7 +83,7 @@ def _logits(
 
 
 def _numbered(table: Params, rows: jax.Array) -> mcbn.Stats:
-    return {"draw": mcbn.LayerStats(np.zeros(1, np.float32), np.ones(1, np.float32))}
+    return {"draw": mcbn.LayerStats(jnp.zeros(1), jnp.ones(1))}
 
 
 def _look_up(table: Params, stats: mcbn.Stats, rows: jax.Array) -> jax.Array:
@@ -97,8 +98,8 @@ def choose(method: str, logits: np.ndarray, count: int) -> np.ndarray:
     """The places of `count` draws in a pool, which is in random order."""
     if method == "random":
         return np.arange(count)
-    numbers = np.arange(len(logits), dtype=np.float32)[:, None]
-    stats = {"draw": mcbn.LayerStats(numbers, np.ones_like(numbers))}
+    numbers = jnp.arange(len(logits), dtype=jnp.float32)[:, None]
+    stats = {"draw": mcbn.LayerStats(numbers, jnp.ones_like(numbers))}
     likelihood = None if method == "thin" else mcbn.Categorical()
     rows = np.arange(logits.shape[1])
     thinned = mcbn.thin(_STORED, logits, stats, rows, num_samples=count, likelihood=likelihood)

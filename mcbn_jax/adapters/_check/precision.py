@@ -52,7 +52,7 @@ def check_precision(outputs_under: Callable[[Inputs], Outputs], batch: Inputs) -
 
 
 def _is_highest() -> bool:
-    setting = jax.config.jax_default_matmul_precision
+    setting = jax.default_matmul_precision.value
     return setting in _FULL or (setting in _FULL_ON_A_CPU and platform_of(None) == "cpu")
 
 
