@@ -32,13 +32,17 @@ def parser(description: str | None, data: bool = True) -> argparse.ArgumentParse
 
 
 class Run:
-    """One benchmark's folders. A quick run never touches a full run's files or the manual."""
+    """One benchmark's folders. A quick run never touches a full run's files or the manual.
 
-    def __init__(self, name: str, args: argparse.Namespace) -> None:
+    With `in_manual=False`, a full run keeps its results under `--work` too.
+    """
+
+    def __init__(self, name: str, args: argparse.Namespace, *, in_manual: bool = True) -> None:
         self.name, self.quick = name, bool(args.quick)
+        self.in_manual = in_manual and not self.quick
         self.work: Path = args.work / "quick" / name if self.quick else args.work / name
-        self.results = self.work / "results" if self.quick else pages.RESULTS
-        self.figures = self.results if self.quick else pages.DOCS / "figures"
+        self.results = pages.RESULTS if self.in_manual else self.work / "results"
+        self.figures = pages.DOCS / "figures" if self.in_manual else self.results
         for folder in (self.work, self.results, self.figures):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -51,13 +55,11 @@ class Run:
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Writes and prints a result table. A full run also puts it in its page of the manual."""
-        header = list(dict.fromkeys(column for row in rows for column in row))
-        cells = [header, ["---"] * len(header), *([row.get(c, "") for c in header] for row in rows)]
-        text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)
+        text = markdown(rows)
         full_name = f"{self.name}_{name}"
         (self.results / f"{full_name}.md").write_text(text, encoding="utf-8")
         print(f"\n{name}\n{text}")
-        if not self.quick:
+        if self.in_manual:
             pages.write({full_name: text}, pages.DOCS)
 
     def record(self, **settings: Any) -> None:
@@ -71,6 +73,13 @@ class Run:
         }
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in facts.items())
         (self.results / f"{self.name}_run.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def markdown(rows: Sequence[Mapping[str, Any]]) -> str:
+    """A table with every column that any row has."""
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [header, ["---"] * len(header), *([row.get(c, "") for c in header] for row in rows)]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -1,177 +1,93 @@
-"""Times `predict` against its peers and the floor. Run it on an idle machine."""
+"""Times `predict` against its peers and the floor. It needs an idle machine, and it resumes."""
 
-import collections
 import functools
+import json
+import subprocess
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from tqdm.auto import tqdm
 
-import mcbn_jax as mcbn
-from benchmarks.common import Run, parser, temporary_bytes
-from benchmarks.speed.timing import Peer, race, timer
-from benchmarks.speed.workloads import QUICK, WORKLOADS, Setup, Workload, flops
+from benchmarks.common import Run, hardware, parser
+from benchmarks.speed import contest, convolutions, first_answer, requests
+from benchmarks.speed.cells import PEER, Tables
+from benchmarks.speed.parts import Kept, Part, run_parts
+from benchmarks.speed.workloads import QUICK, WORKLOADS
 
-PEER = "torch-uncertainty"
-SQUARE = 2048
-# What `predict` compiles ungrouped convolutions with, and XLA's own choice.
-LIBRARIES = {"Eigen": {"xla_cpu_experimental_ynn_fusion_type": ""}, "XLA's default": None}
-
-
-def ms(seconds: float) -> str:
-    return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
+_PARTS = (*WORKLOADS, "convolutions", "first-answer", "requests", "real-size")
+_MOST_ROUNDS_AT_REAL_SIZE = 3
+_LIST_VERSIONS = (
+    "import json; from importlib import metadata; "
+    "print(json.dumps({d.name.lower().replace('_', '-'): d.version "
+    "for d in metadata.distributions()}))"
+)
 
 
-def mib(size: float) -> str:
-    return f"{size / 2**20:,.1f}"
+def _peer_versions(python: Path) -> dict[str, str]:
+    """Of the packages that matter, those that the peer's environment has."""
+    try:
+        found = json.loads(subprocess.check_output([python, "-c", _LIST_VERSIONS]))
+    except (OSError, subprocess.CalledProcessError):
+        found = {}
+    if PEER not in found:
+        raise SystemExit(f"--peer {python} is no Python with {PEER}. See benchmarks/README.md.")
+    return {name: found[name] for name in ("torch", PEER, "jax", "flax") if name in found}
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.2f}x"
+def _real_size(run: Run, python: Path, rounds: int) -> Tables:
+    path = run.work / "real_size_tables.json"
+    command = [str(python), "-m", "benchmarks.speed.real_size", str(path)]
+    command += ["--rounds", str(min(rounds, _MOST_ROUNDS_AT_REAL_SIZE))]
+    command += ["--quick"] if run.quick else []
+    subprocess.run(command, check=True)
+    return json.loads(path.read_bytes())
 
 
-def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int) -> dict[str, Any]:
-    setup, square = Setup(workload), jnp.ones((64 if run.quick else SQUARE,) * 2)
-    operands = setup.net, setup.params, setup.stats, setup.x, setup.likelihood
-    first_call = timer(setup.predict)(1)
-    tiles = {str(tile): functools.partial(setup.predict, tile=tile) for tile in workload.tiles}
-    contenders: dict[str, Any] = {
-        "predict": setup.predict,
-        "under jit": functools.partial(jax.jit(mcbn.predict), *operands),
-        "Flax loop": setup.loop,
-        "plain vmap": setup.vmap,
-    } | tiles
-    if jax.device_count() > 1 and len(setup.x) > 1:
-        mesh = jax.make_mesh((jax.device_count(),), ("devices",))
-        contenders["with mesh"] = functools.partial(setup.predict, mesh=mesh)
-    results = {name: function() for name, function in contenders.items()}
-    others: dict[str, Any] = {
-        "draw": setup.draw,
-        "square": functools.partial(jax.jit(jnp.matmul), square, square),
+def _parts(run: Run, peer: Path | None, rounds: int) -> dict[str, Part]:
+    """All but `real-size`, which not every environment can run."""
+    workloads = QUICK if run.quick else WORKLOADS
+    parts = {
+        name: Part(contest.TABLES, functools.partial(contest.measure, run, workload, peer, rounds))
+        for name, workload in workloads.items()
     }
-    jax.block_until_ready([function() for function in others.values()])
-    timers = {name: timer(function) for name, function in (contenders | others).items()}
-
-    peer = None
-    if peer_python:
-        arrays = setup.arrays | {"x": setup.x, "batches": setup.batches}
-        peer = timers[PEER] = Peer(peer_python, arrays, run.work)
-        results[PEER] = peer.facts["result"]
-    for name, result in results.items():
-        np.testing.assert_allclose(
-            setup.comparable(result), setup.comparable(results["predict"]), 1e-3, 1e-4, err_msg=name
-        )
-    best = race(timers, rounds)
-    if peer:
-        peer.close()
-
-    rate = 2 * len(square) ** 3 / best["square"]
-    floor = workload.num_draws * sum(map(flops, setup.products)) / rate
-    tile, ours = min(tiles, key=best.__getitem__, default="predict"), best["predict"]
-    rivals = [name for name in (PEER, "Flax loop", "plain vmap") if name in best]
-    costs = {
-        "compile, s": f"{first_call - ours:.1f}",
-        "predict, MiB": mib(temporary_bytes(mcbn.predict, *operands)),
-        "plain vmap, MiB": mib(
-            temporary_bytes(setup.plain_vmap, setup.params, setup.nested, setup.x)
+    profile = functools.partial(convolutions.measure, workloads["resnet20-bulk"], rounds)
+    return parts | {
+        "convolutions": Part(convolutions.TABLES, profile),
+        "first-answer": Part(
+            ("first_answer",), lambda: {"first_answer": first_answer.measure(run.quick)}
         ),
-        "sample_stats, ms": ms(best["draw"]),
-        "product rate, GFLOP/s": f"{rate / 1e9:.0f}",
+        "requests": Part(("requests",), lambda: {"requests": requests.measure(run.quick)}),
     }
-    if peer:
-        costs |= {
-            "peer, MiB": mib(peer.facts["peak_bytes"]),
-            "peer's fit, ms": ms(peer.facts["draw_seconds"]),
-        }
-    return {
-        "times": {
-            name: ms(best[name])
-            for name in ("predict", "under jit", *rivals, "with mesh")
-            if name in best
-        }
-        | {"best tile": f"{ms(best[tile])} at {tile}", "floor": ms(floor)},
-        "ratios": {f"{name} / predict": times(best[name] / ours) for name in rivals}
-        | {"predict / best tile": times(ours / best[tile]), "predict / floor": times(ours / floor)},
-        "costs": costs,
-        "peer": peer and peer.facts["versions"],
-    }
-
-
-def profile(run: Run, workload: Workload, rounds: int) -> None:
-    """XLA's rate on each of a ResNet's convolutions alone, and the cost of its last block."""
-    setup = Setup(workload)
-    last = max(name for name in setup.params["params"] if name.startswith("block_"))
-    net = mcbn.from_linen(setup.model, layers=[last])
-    functions: dict[str, Any] = {
-        "predict": setup.predict,
-        "one pass": functools.partial(jax.jit(setup.model.apply), setup.params, setup.x),
-        "last block": functools.partial(
-            mcbn.predict, net, setup.params, setup.draw(net), setup.x, setup.likelihood
-        ),
-    }
-    kinds = collections.defaultdict(list)
-    for product in setup.products[:-1]:
-        (_, size, _, inputs), kernel = (v.aval.shape for v in product.invars)
-        kinds[f"{kernel[0]}x{kernel[0]}, {inputs} to {kernel[-1]} channels, {size} px"].append(
-            product
-        )
-    for name, (product, *_) in kinds.items():
-        convolve = functools.partial(product.primitive.bind, **product.params)
-        arrays = [jnp.ones(v.aval.shape) for v in product.invars]
-        for library, options in LIBRARIES.items():
-            compiled = jax.jit(convolve, compiler_options=options)
-            functions[f"{name}, {library}"] = functools.partial(compiled, *arrays)
-    jax.block_until_ready([function() for function in functions.values()])
-    best = race({name: timer(function) for name, function in functions.items()}, rounds)
-
-    totals = {
-        name: best[f"{name}, Eigen"] * len(group) * workload.num_draws
-        for name, group in kinds.items()
-    }
-    rows = [
-        {
-            "convolution": name,
-            "layers": len(group),
-            **{
-                f"GFLOP/s, {library}": f"{flops(group[0]) / best[f'{name}, {library}'] / 1e9:.0f}"
-                for library in LIBRARIES
-            },
-            "ms for T passes": ms(totals[name]),
-        }
-        for name, group in kinds.items()
-    ]
-    summary = {"all convolutions, alone": sum(totals.values()), "predict": best["predict"]}
-    run.table(
-        "profile", rows + [{"convolution": k, "ms for T passes": ms(v)} for k, v in summary.items()]
-    )
-    share = sum(map(flops, setup.products[-3:-1])) / sum(map(flops, setup.products))
-    row = {
-        "all layers": ms(best["predict"]),
-        "last block only": ms(best["last block"]),
-        "one pass + T blocks": ms(best["one pass"] * (1 + workload.num_draws * share)),
-    }
-    run.table("last_block", [row])
 
 
 def main() -> None:
     options = parser(__doc__, data=False)
     options.add_argument("--peer", type=Path, help=f"the Python of an environment with {PEER}")
-    options.add_argument("--rounds", type=int, default=10, help="each figure is the best of these")
+    options.add_argument("--rounds", type=int, default=5, help="each figure is the best of these")
+    options.add_argument("--parts", nargs="+", choices=_PARTS, help="by default, all")
+    options.add_argument("--again", action="store_true", help="measure finished parts anew")
     args = options.parse_args()
-    run, workloads = Run("speed", args), QUICK if args.quick else WORKLOADS
-    results = {w.name: measure(run, w, args.peer, args.rounds) for w in tqdm(workloads)}
-    for table in ("times", "ratios", "costs"):
-        run.table(table, [{"": name} | result[table] for name, result in results.items()])
-    profile(run, workloads[-1], args.rounds)
-    run.record(
-        peer=results[workloads[0].name]["peer"],
-        rounds=args.rounds,
-        devices=jax.device_count(),
-        seed=0,
-    )
+    if args.rounds < 1:
+        options.error("--rounds must be at least 1.")
+
+    run = Run("speed", args)
+    parts = _parts(run, args.peer, args.rounds)
+    versions = _peer_versions(args.peer) if args.peer else None
+    if versions and {"jax", "flax"} <= versions.keys():
+        measure = functools.partial(_real_size, run, args.peer, args.rounds)
+        parts["real-size"] = Part(("real_size", "real_size_ratios"), measure)
+    elif "real-size" in (args.parts or _PARTS):
+        print("Leaving out real-size, which needs a --peer that has this library installed too.")
+    chosen = args.parts or list(parts)
+    if not set(chosen) <= parts.keys():
+        options.error(f"With these options, --parts can name {', '.join(parts)}.")
+
+    settings = {"peer": versions, "rounds": args.rounds, "devices": jax.device_count(), "seed": 0}
+    kept = Kept(run, settings | {"hardware": hardware(), "jax": jax.__version__})
+    if args.again:
+        for name in chosen:
+            kept.forget(name)
+    if run_parts(run, parts, chosen, kept):
+        run.record(**settings)
 
 
 if __name__ == "__main__":

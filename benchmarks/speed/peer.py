@@ -7,7 +7,6 @@ input it predicts that many times, and answers with the seconds that took.
 import json
 import sys
 import time
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +122,6 @@ def main() -> None:
         "result": result.tolist(),
         "draw_seconds": draw_seconds,
         "peak_bytes": peak_bytes() - before,
-        "versions": {name: metadata.version(name) for name in ("torch", "torch-uncertainty")},
     }
     print(json.dumps(facts), flush=True)
     for line in sys.stdin:

@@ -13,6 +13,9 @@ import numpy as np
 Timer: TypeAlias = Callable[[int], float]
 """Runs something that many times, and returns the seconds in all."""
 
+SETTLING_SECONDS = 0.05
+"""PyTorch's threads spin for a moment after their last task."""
+
 _SHORTEST_SAMPLE = 0.05
 
 
@@ -41,7 +44,8 @@ class Peer:
 
     def __init__(self, python: Path, arrays: dict[str, Any], work: Path) -> None:
         np.savez(work / "peer.npz", **arrays)
-        command = [python, Path(__file__).with_name("peer.py"), work / "peer.npz"]
+        # As a script, it would take this folder's `requests.py` for the package of that name.
+        command = [str(python), "-m", "benchmarks.speed.peer", str(work / "peer.npz")]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -54,7 +58,7 @@ class Peer:
     def __call__(self, count: int) -> float:
         print(count, file=self.process.stdin, flush=True)
         seconds = float(self.answers.readline())
-        time.sleep(0.05)  # Its threads spin for a moment after their last task.
+        time.sleep(SETTLING_SECONDS)
         return seconds
 
     def close(self) -> None:

@@ -94,8 +94,9 @@ def test_a_full_run_writes_the_result_and_the_page(page, tmp_path):
     assert read(page) == place("toy_scores", NEW)
 
 
-def test_a_quick_run_writes_neither(page, tmp_path):
-    run = Run("toy", argparse.Namespace(quick=True, work=tmp_path / "work"))
+@pytest.mark.parametrize(("quick", "in_manual"), [(True, True), (False, False)])
+def test_a_quick_run_or_one_for_another_device_writes_neither(quick, in_manual, page, tmp_path):
+    run = Run("toy", argparse.Namespace(quick=quick, work=tmp_path / "work"), in_manual=in_manual)
     run.table("scores", [{"a": 2}])
     assert pages.read_tables(run.results) == {"toy_scores": NEW}
     assert pages.read_tables(pages.RESULTS) == {}
