@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests of one file share shapes, so a worker that takes the whole file compiles them once.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-core test-torch lint docs notebooks quick-benchmarks
+.PHONY: demo test test-core test-torch lint docs notebooks quick-benchmarks accelerator
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m mcbn_jax.demo
@@ -45,6 +45,22 @@ notebooks: $(VENV)/.extra-notebooks
 
 quick-benchmarks: $(VENV)/.extra-test
 	XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 tests/benchmarks_quick.py
+
+# A short benchmark and the tests that run models, on a GPU or TPU if there is one. It installs
+# JAX's plugin for an NVIDIA GPU by itself. For another device, or an environment that is ready:
+#   make accelerator JAX_EXTRA=tpu
+#   make accelerator ACCELERATOR_PYTHON=path/to/python
+ACCELERATOR_VENV ?= .venv-accelerator
+JAX_EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
+ON_DEVICE := engine kernel sampling test_thinning.py adapters/test_check.py adapters/test_precision.py
+DEVICE_PYTHON := $(or $(ACCELERATOR_PYTHON),$(ACCELERATOR_VENV)/bin/python)
+accelerator:
+ifndef ACCELERATOR_PYTHON
+	$(MAKE) VENV=$(ACCELERATOR_VENV) $(ACCELERATOR_VENV)/.extra-test
+	$(if $(JAX_EXTRA),$(DEVICE_PYTHON) -m pip install --quiet 'jax[$(JAX_EXTRA)]')
+endif
+	$(DEVICE_PYTHON) -m benchmarks.speed.accelerator
+	XLA_FLAGS= $(DEVICE_PYTHON) -m pytest -q -m "not subprocess" $(addprefix tests/,$(ON_DEVICE))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import io
 import json
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -32,7 +33,7 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", ["uci", "images.cifar", "images.camvid", "speed", "scale", "prior"]
+    "module", ["uci", "images.cifar", "images.camvid", "images.passes", "speed", "scale", "prior"]
 )
 def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
     command = ["-m", f"benchmarks.{module}", "--quick", "--work", tmp_path]
@@ -40,14 +41,19 @@ def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
     printed = python(*command)
     (results,) = tmp_path.glob("quick/*/results")
     committed = ROOT.glob(f"benchmarks/results/{module.removeprefix('images.')}_*.md")
-    assert (
-        {path.name for path in results.glob("*.md")} == {path.name for path in committed} != set()
-    )
+    without_a_peer = {path.name for path in committed if "real_size" not in path.name}
+    assert {path.name for path in results.glob("*.md")} == without_a_peer != set()
     assert "jax" in json.loads(next(results.glob("*.json")).read_text())["versions"]
     if module == "uci":
         steps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.msgpack")}
         assert python(*command) == printed and "nan" not in printed
         assert steps == {path: path.stat().st_mtime_ns for path in steps}
+
+
+def test_the_accelerator_benchmark_names_its_device_and_compares_tiles(tmp_path):
+    printed = python("-m", "benchmarks.speed.accelerator", "--quick", "--work", tmp_path)
+    assert printed.startswith(f"Device: {jax.default_backend()}, ")
+    assert all(name in printed for name in ("automatic tile", "tile=(1, 16)", "plain vmap"))
 
 
 def test_quick_shift_writes_every_committed_table(data, tmp_path):
