@@ -75,7 +75,7 @@ def _problem(is_classifier: bool) -> _Problem:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(_TEST.stop, _FEATURES)).astype(np.float32)
     signal = x[:, :_CLASSES]
-    noisy = signal + 0.5 * signal * rng.normal(size=signal.shape).astype(np.float32)
+    noisy = signal + (0.3 + 0.2 * np.abs(signal)) * rng.normal(size=signal.shape).astype(np.float32)
     if is_classifier:
         return _Problem(mcbn.models.MLP(_CLASSES), x, noisy.argmax(1))
     return _Problem(mcbn.models.MLP(), x, noisy[:, :1])
