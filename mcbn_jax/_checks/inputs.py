@@ -71,6 +71,9 @@ def as_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
 
     Host arrays of 64 bits come back in the types that JAX would give them.
     """
+    is_plain = type(tree) is np.ndarray and tree.dtype == np.float32
+    if (is_plain or isinstance(tree, jax.Array)) and tree.shape:  # The usual request is ready.
+        return tree, tree.shape[0]
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
     return _rows(structure, [narrowed(as_array(leaf, name), name) for leaf in leaves], name)
 
