@@ -1,8 +1,9 @@
 """Every use of JAX's Python internals. None of it runs at import.
 
-When a JAX release breaks the library, the repair belongs here. Two uses only buy speed, and say
-when they are unavailable: `can_run_equations`, for staging, and `is_eager`, for compiler options.
-The rest are needed to tell whether a model can be handled exactly.
+When a JAX release breaks the library, the repair belongs here. Three uses only buy speed, and do
+without when they are unavailable: `can_run_equations`, for staging, `is_eager`, for compiler
+options and padding, and `put_like`. The rest are needed to tell whether a model can be handled
+exactly.
 """
 
 import functools
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import jax
 import jax.ad_checkpoint
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from mcbn_jax._base.types import AnyArray, PyTree, Shape, Shapes
@@ -74,6 +76,27 @@ def is_eager() -> bool:
         return trace_state() == _eager_state()
     except _BROKEN:
         return False
+
+
+def put_like(values: np.ndarray, like: Array) -> Array:
+    """`jax.device_put` to the devices of `like`. On one device it is several times quicker."""
+    sharding = like.sharding
+    if isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(sharding.mesh, PartitionSpec())
+    else:
+        try:
+            put = _internal("jaxlib._jax.batched_device_put")
+            array_type = _array_type(values.shape, values.dtype)
+            devices = list(sharding.device_set)
+            return put(array_type, sharding, [values], devices, like.committed, enable_x64=True)
+        except (*_BROKEN, jax.errors.JaxRuntimeError):  # As under a transfer guard.
+            pass
+    return jax.device_put(values, sharding if like.committed else None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _array_type(shape: Shape, dtype: np.dtype) -> "ArrayType":
+    return _internal("jax.core.ShapedArray")(shape, dtype)
 
 
 class ArrayType(Protocol):

@@ -1,0 +1,100 @@
+"""Adding rows to arrays and cutting them off, outside any compiled program.
+
+In JAX either is a small program, compiled for each size. For arrays on a CPU, NumPy does the work
+in its place. On an accelerator the small programs run, so that the arrays stay where they are.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from mcbn_jax._base.jax_internals import put_like
+from mcbn_jax._base.types import AnyArray
+
+_Tree = TypeVar("_Tree")
+_Other = TypeVar("_Other")
+
+
+class Padded(NamedTuple, Generic[_Tree]):
+    """Arrays that may end in padding.
+
+    Attributes:
+        arrays: Any pytree.
+        num_real: How many of its rows are real, or None if the request was not padded.
+        axis: That of the rows.
+    """
+
+    arrays: _Tree
+    num_real: int | None
+    axis: int = 0
+
+    def map(self, function: Callable[[_Tree], _Other]) -> "Padded[_Other]":
+        """`function` must treat the rows independently."""
+        return Padded(function(self.arrays), self.num_real, self.axis)
+
+    def trimmed(self) -> _Tree:
+        """The arrays without the padding."""
+        if self.num_real is None:
+            return self.arrays
+        leaves, structure = jax.tree.flatten(self.arrays)
+        if leaves[0].shape[self.axis] == self.num_real:
+            return self.arrays
+        if not all(map(is_in_host_memory, leaves)):
+            return _trimmed_on_device(self.arrays, self.num_real, self.axis)
+        real = (slice(None),) * self.axis + (slice(self.num_real),)
+        cut = [put_like(np.asarray(leaf)[real], leaf) for leaf in leaves]
+        return jax.tree.unflatten(structure, cut)
+
+
+def resized(rows: _Tree, num_rows: int) -> _Tree:
+    """The first `num_rows` rows. If there are fewer, the last one is repeated."""
+
+    def resize(leaf: AnyArray) -> AnyArray:
+        if leaf.shape[0] == num_rows:
+            return leaf
+        if isinstance(leaf, np.ndarray):
+            return _resized_on_host(leaf, num_rows)
+        if is_in_host_memory(leaf):
+            return put_like(_resized_on_host(np.asarray(leaf), num_rows), leaf)
+        return _resized_on_device(leaf, num_rows)
+
+    return jax.tree.map(resize, rows)
+
+
+def is_split(array: AnyArray) -> bool:
+    """Whether its devices each hold a part of it."""
+    return not isinstance(array, np.ndarray) and not array.is_fully_replicated
+
+
+def is_in_host_memory(array: AnyArray) -> bool:
+    """Whether NumPy can stand in for JAX, without a transfer and with no change of type."""
+    if isinstance(array, np.ndarray):
+        return True
+    if not isinstance(array.dtype, np.dtype) or array.weak_type:  # A random key is no NumPy array.
+        return False
+    sharding = array.sharding
+    is_whole = sharding.is_fully_replicated and sharding.is_fully_addressable
+    device: Any = next(iter(sharding.device_set))
+    return is_whole and device.platform == "cpu"
+
+
+def _resized_on_host(rows: np.ndarray, num_rows: int) -> np.ndarray:
+    result = np.empty((num_rows, *rows.shape[1:]), rows.dtype)
+    result[: len(rows)] = rows[:num_rows]
+    result[len(rows) :] = rows[-1]
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized_on_device(rows: Array, num_rows: int) -> Array:
+    return rows[jnp.minimum(jnp.arange(num_rows), len(rows) - 1)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _trimmed_on_device(arrays: _Tree, num_rows: int, axis: int) -> _Tree:
+    return jax.tree.map(lambda leaf: jax.lax.slice_in_dim(leaf, 0, num_rows, axis=axis), arrays)
