@@ -24,8 +24,14 @@ def is_concrete(*trees: PyTree) -> bool:
 
 
 def length(tree: PyTree) -> int:
-    """The size of the leading axis that all leaves share."""
-    return int(jax.tree.leaves(tree)[0].shape[0])
+    """The size of the leading axis that all leaves share. Under `jax.export` it may be a symbol."""
+    size: int = jax.tree.leaves(tree)[0].shape[0]
+    return size
+
+
+def is_symbolic(size: int) -> bool:
+    """Whether a size is one of `jax.export.symbolic_shape`, and so is known only at run time."""
+    return jax.export.is_symbolic_dim(size)
 
 
 def take_rows(tree: _Tree, rows: AnyArray | slice | int) -> _Tree:

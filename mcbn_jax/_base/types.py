@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 AnyArray: TypeAlias = Array | np.ndarray
 """An array on a device or on the host."""
@@ -17,6 +17,9 @@ ArrayLike: TypeAlias = numpy.typing.ArrayLike
 
 Scalar: TypeAlias = Float[Array, ""]
 Shape: TypeAlias = tuple[int, ...]
+
+Count: TypeAlias = Int[AnyArray, ""]
+"""A number of rows that a program learns only when it runs."""
 
 PyTree: TypeAlias = Any
 """Arrays in any nesting of tuples, lists, dicts and registered classes."""

@@ -6,11 +6,12 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from mcbn_jax._base.jax_internals import is_tracer
-from mcbn_jax._base.pytrees import length
+from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._math.moments import Valid
 
 _Tree = TypeVar("_Tree")
@@ -109,3 +110,19 @@ def spread_map(
         return function(split, whole)
     stacked = spread(lambda part, _, whole: function(part, whole), mesh, split, whole)
     return join(stacked, length(split), out_axis)
+
+
+def deal_map(
+    function: Callable[[_Split, _Whole], _Tree],
+    mesh: Mesh,
+    split: _Split,
+    whole: _Whole,
+    out_axis: int,
+) -> _Tree:
+    """Like `spread_map`, but of D devices the first gets the entries 0, D, 2D and so on."""
+    total = length(split)
+    hands = np.arange(total + padding(total, mesh)).reshape(-1, mesh.size).T
+    dealt = take_rows(split, np.minimum(hands.ravel(), total - 1))
+    stacked = spread(lambda part, _, whole: function(part, whole), mesh, dealt, whole)
+    by_round = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, out_axis + 1), stacked)
+    return join(by_round, total, out_axis)

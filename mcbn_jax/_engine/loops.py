@@ -12,8 +12,8 @@ from jaxtyping import Array
 
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.jax_internals import ArrayType
-from mcbn_jax._base.pytrees import length
-from mcbn_jax._base.types import PyTree, Shape
+from mcbn_jax._base.pytrees import is_symbolic, length
+from mcbn_jax._base.types import Count, PyTree, Shape
 from mcbn_jax._engine.tiling import ceil_div
 from mcbn_jax._math.moments import SummaryT, Valid
 
@@ -33,17 +33,27 @@ def _window(tree: PyTree, start: Array | int, size: int) -> PyTree:
 
 
 def map_tiles(
-    function: Callable[[PyTree], PyTree], xs: PyTree, size: int, out_axis: int = 0
+    function: Callable[[PyTree], PyTree],
+    xs: PyTree,
+    size: int,
+    out_axis: int = 0,
+    count: Count | None = None,
 ) -> PyTree:
-    """`function(xs)`, computed for `size` of the leading axis at a time."""
+    """`function(xs)`, computed for `size` of the leading axis at a time.
+
+    With `count`, the loop stops after that many entries, and the results for the others mean
+    nothing. JAX has no reverse-mode gradient of such a loop.
+    """
     total = length(xs)
-    if size >= total:
+    if not is_symbolic(total) and size >= total:
         return function(xs)
+    num_steps = ceil_div(total, size) if count is None else (count + size - 1) // size
+    last_start = total - size if count is None else jnp.maximum(count - size, 0)
     # A gradient computes each tile again, and so keeps to the budget too.
     function = jax.checkpoint(function, prevent_cse=False)
 
     def step(i: Array, results: PyTree) -> PyTree:
-        start = jnp.minimum(i * size, total - size)
+        start = jnp.minimum(i * size, last_start)
         return jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, out_axis),
             results,
@@ -54,7 +64,20 @@ def map_tiles(
         return zeros(part, (*part.shape[:out_axis], total, *part.shape[out_axis + 1 :]))
 
     one_tile = jax_internals.trace(function, _window(xs, 0, size)).types
-    return jax.lax.fori_loop(0, ceil_div(total, size), step, jax.tree.map(room_for_all, one_tile))
+    return jax.lax.fori_loop(0, num_steps, step, jax.tree.map(room_for_all, one_tile))
+
+
+def map_any_length(
+    function: Callable[[PyTree], PyTree], xs: PyTree, size: int, out_axis: int
+) -> PyTree:
+    """`map_tiles` for a symbolic length. It may be less than a tile, so here `xs` is padded."""
+    total = length(xs)
+
+    def extended(leaf: Array) -> Array:
+        return jnp.concatenate([leaf, jnp.repeat(leaf[:1], size - 1, axis=0)])
+
+    results = map_tiles(function, jax.tree.map(extended, xs), size, out_axis, jnp.asarray(total))
+    return jax.tree.map(lambda leaf: jax.lax.slice_in_dim(leaf, 0, total, axis=out_axis), results)
 
 
 def fold_tiles(

@@ -14,19 +14,28 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.pytrees import length, num_bytes, unsharded
-from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
+from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, unsharded
+from mcbn_jax._base.types import Count, Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
 from mcbn_jax._checks.inputs import as_rows, as_unread_rows
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine import devices
+from mcbn_jax._engine.capacities import rows_below
 from mcbn_jax._engine.final_activation import final_activation
-from mcbn_jax._engine.loops import fold_tiles, map_tiles, merge_all
+from mcbn_jax._engine.loops import fold_tiles, map_any_length, map_tiles, merge_all
 from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options
 from mcbn_jax._engine.probe import probe, trace_pass
 from mcbn_jax._engine.staging.partition import partition, undivided
 from mcbn_jax._engine.staging.run import Stages, staged, unstaged
-from mcbn_jax._engine.tiling import MIB, Cost, Tile, check_tile, choose_tile
+from mcbn_jax._engine.tiling import (
+    MIB,
+    Cost,
+    Tile,
+    ceil_div,
+    check_tile,
+    choose_tile,
+    rows_per_step,
+)
 from mcbn_jax._math.moments import SummaryT, Valid
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Network, Stats
@@ -41,16 +50,22 @@ _OUTPUTS_HELD_BY_STACK = 2
 # A likelihood holds the outputs, and up to three arrays that it derives from them.
 _OUTPUTS_HELD_BY_A_LIKELIHOOD = 4
 _QUICKLY_READ = 64 * MIB
+# A program for a symbolic number of rows gets the tile that suits up to this many.
+_USUAL_REQUEST = 16
 
 _Result = TypeVar("_Result")
 
 
 class Query(NamedTuple):
-    """The arrays that passes run on: `net.apply(params, stats[t], x)` for every draw t."""
+    """The arrays that passes run on: `net.apply(params, stats[t], x)` for every draw t.
+
+    With `num_real`, only that many rows of `x` are real, and the results for the rest mean nothing.
+    """
 
     params: Params
     stats: Stats
     x: Inputs
+    num_real: Count | None = None
 
 
 def as_query(params: Params, stats: Stats, x: Inputs, mesh: Mesh | None) -> Query:
@@ -61,8 +76,8 @@ def as_query(params: Params, stats: Stats, x: Inputs, mesh: Mesh | None) -> Quer
 
 def rehearse(run: Callable[[Query], PyTree], params: Params, stats: Stats, x: Inputs) -> None:
     """Traces `run` on a large `x`, so that a refusal of its size comes before `x` is read."""
-    rows, _ = as_unread_rows(x, "x")
-    if num_bytes(rows) > _QUICKLY_READ:
+    rows, num_rows = as_unread_rows(x, "x")
+    if not is_symbolic(num_rows) and num_bytes(rows) > _QUICKLY_READ:
         jax.eval_shape(run, Query(params, stats, rows))
 
 
@@ -92,6 +107,7 @@ class _Work(NamedTuple):
     stats: Stats
     valid: Valid
     rows: _Rows
+    num_real: Count | None
     shared: PyTree
 
 
@@ -123,24 +139,44 @@ class Passes:
 
     Attributes:
         num_draws: T.
-        num_rows: N.
+        num_rows: N, with any padding. Under `jax.export` it may be a symbol.
         program: One pass, traced on a few rows.
         row: The shapes of one row's outputs under one draw.
     """
 
     def __init__(self, net: Network, query: Query, options: Options) -> None:
-        params, stats, x = unsharded(query)
+        params, stats, x, num_real = unsharded(query)
         stats, self.num_draws = as_draws(stats)
         self.num_rows = length(x)
+        if options.mesh is not None and is_symbolic(self.num_rows):
+            raise ValueError(
+                f"mesh needs a fixed number of rows, but that of x is the symbol {self.num_rows}. "
+                "Leave out mesh, or export for a fixed number."
+            )
         self.program = probe(net, params, stats, x)
         self.row: Shapes = _with_leading(self.program.shapes, (), drop=1)
         self._net = net
-        self._query = Query(params, stats, x)
+        self._query = Query(params, stats, x, num_real)
         self._options = options
 
     def check(self, likelihood: Likelihood) -> None:
         """Refuses a likelihood that does not fit what the model returns."""
         likelihood._check_model(self.program.shapes, final_activation(self.program.outputs[0]))
+
+    def without_padding(self, results: _Result, blank: PyTree) -> _Result:
+        """`results`, with `blank` in the rows that are not real. It is a prefix of their tree."""
+        if self._query.num_real is None:
+            return results
+        is_real = jnp.arange(self.num_rows) < self._query.num_real
+
+        def fill(value: float, part: PyTree) -> PyTree:
+            def on_leaf(leaf: Array) -> Array:
+                mask = jnp.expand_dims(is_real, range(1, leaf.ndim))
+                return jnp.where(mask, leaf, float(value))
+
+            return jax.tree.map(on_leaf, part)
+
+        return jax.tree.map(fill, blank, results)
 
     def stack(
         self,
@@ -232,8 +268,8 @@ class Passes:
         return _spread_rows(on_device, self._work(extras), self._options.mesh, row_axis=0)
 
     def _work(self, extras: Extras) -> _Work:
-        params, stats, x = self._query
-        return _Work(params, stats, None, _Rows(x, extras.per_row), extras.shared)
+        params, stats, x, num_real = self._query
+        return _Work(params, stats, None, _Rows(x, extras.per_row), num_real, extras.shared)
 
     def _one_output(self) -> Shapes:
         """The outputs for one draw of one row."""
@@ -249,17 +285,21 @@ class Passes:
         mesh = self._options.mesh
         if mesh is None:
             return None
-        wasted_on_rows = devices.padding(self.num_rows, mesh) * self.num_draws
-        wasted_on_draws = devices.padding(self.num_draws, mesh) * self.num_rows
-        tolerated = _TOLERATED_PADDING * self.num_rows * self.num_draws
+        num_rows = self._fewest_real_rows()
+        wasted_on_rows = devices.padding(num_rows, mesh) * self.num_draws
+        wasted_on_draws = devices.padding(self.num_draws, mesh) * num_rows
+        tolerated = _TOLERATED_PADDING * num_rows * self.num_draws
         return mesh if wasted_on_rows > max(wasted_on_draws, tolerated) else None
+
+    def _fewest_real_rows(self) -> int:
+        return self.num_rows if self._query.num_real is None else rows_below(self.num_rows) + 1
 
     def _over_row_tiles(
         self, on_tile: Callable[[_RowTile], _Result], work: _Work, cost: Cost, row_axis: int
     ) -> _Result:
         """Joins the results of `on_tile` along `row_axis`. `cost` is the memory that it adds."""
         num_draws = length(work.stats)
-        size = self._tile(num_draws, length(work.rows.x), cost)
+        size = self._tile(work, cost)
         stages = self._stages(work, size.rows)
         draws = _Draws(jnp.arange(num_draws), jax.vmap(stages.prepare_draw)(work.stats))
 
@@ -277,7 +317,9 @@ class Passes:
             extras = Extras(work.shared, rows.per_row)
             return on_tile(_RowTile(jax.vmap(one_draw), draws, size.draws, extras))
 
-        return map_tiles(on_rows, work.rows, size.rows, row_axis)
+        if is_symbolic(self.num_rows):
+            return map_any_length(on_rows, work.rows, size.rows, row_axis)
+        return map_tiles(on_rows, work.rows, size.rows, row_axis, work.num_real)
 
     def _stages(self, work: _Work, num_rows: int) -> Stages:
         if not jax_internals.can_run_equations():
@@ -285,20 +327,33 @@ class Passes:
         program = trace_pass(self._net, work.params, work.stats, work.rows.x, num_rows)
         return staged(program, partition(program))
 
-    def _tile(self, num_draws: int, num_rows: int, added: Cost) -> Tile:
+    def _cost(self, added: Cost) -> Cost:
         divide = partition if jax_internals.can_run_equations() else undivided
         parts = divide(self.program)
         probed_rows = length(self.program.shapes)
         per_pair = peak_bytes(parts.per_pair.steps, parts.per_pair.outputs) // probed_rows
         per_row = peak_bytes(parts.per_row.steps, parts.per_row.outputs) // probed_rows
-        cost = Cost(max(per_pair, added.per_pair, 1), per_row + added.per_row, added.stored)
+        return Cost(max(per_pair, added.per_pair, 1), per_row + added.per_row, added.stored)
+
+    def _tile(self, work: _Work, added: Cost) -> Tile:
+        cost = self._cost(added)
+        num_draws, num_rows = length(work.stats), length(work.rows.x)
         platform, budget = self._options.platform, self._options.budget
         chosen = self._options.tile
-        if not chosen:
+        if chosen:
+            rows = chosen.rows if is_symbolic(num_rows) else min(chosen.rows, num_rows)
+            tile = Tile(min(chosen.draws, num_draws), rows)
+            check_tile(tile, cost, platform, budget)
+            return tile
+        if is_symbolic(num_rows):
+            span = _USUAL_REQUEST
+        elif work.num_real is not None:
+            # Twice the fewest real rows, or of this device's share of them.
+            span = ceil_div(2 * rows_below(self.num_rows) * num_rows, self.num_rows)
+        else:
             return choose_tile(num_draws, num_rows, cost, platform, budget)
-        tile = Tile(min(chosen.draws, num_draws), min(chosen.rows, num_rows))
-        check_tile(tile, cost, platform, budget)
-        return tile
+        most_rows = rows_per_step(num_draws, span, cost, num_bytes(work.params), platform)
+        return choose_tile(num_draws, most_rows, cost, platform, budget)
 
 
 def _with_leading(tree: PyTree, axes: Shape, drop: int = 0) -> Shapes:
@@ -317,7 +372,12 @@ def _spread_rows(
         return run(whole._replace(rows=rows))
 
     without_rows = work._replace(rows=_Rows(None, None))
-    return devices.spread_map(on_device, mesh, work.rows, without_rows, row_axis)
+    if mesh is None or work.num_real is None:
+        return devices.spread_map(on_device, mesh, work.rows, without_rows, row_axis)
+    # The padding comes last, so the rows are dealt like cards to give every device real ones.
+    most_real = (work.num_real + mesh.size - 1) // mesh.size
+    without_rows = without_rows._replace(num_real=most_real)
+    return devices.deal_map(on_device, mesh, work.rows, without_rows, row_axis)
 
 
 def _spread_draws(run: Callable[[_Work], _Result], work: _Work, mesh: Mesh) -> _Result:

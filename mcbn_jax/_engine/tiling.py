@@ -1,5 +1,6 @@
 """Choosing a tile: how many draws and rows to evaluate at once."""
 
+import math
 from typing import NamedTuple
 
 from mcbn_jax._checks.limits import check_working_size
@@ -15,6 +16,13 @@ _SHARES_OF_THE_BUDGET = 3
 _CPU_MAX_ROWS = 8192
 # Draws fill a tile up to here: enough for XLA to use every core, and little enough for the cache.
 _CPU_WORKING_SET = 5 * MIB
+# Starting a tile's operations takes about as long as computing this many bytes of activations.
+_CPU_START = 8 * 1024
+_ACCELERATOR_START = 16 * MIB
+# Each tile also reads the weights, this many bytes of them in the time that it computes one.
+_WEIGHTS_READ_PER_BYTE = 64
+# A loop that stops after half of this many steps wastes at most an eighth of its work.
+_MOST_STEPS = 16
 
 
 class Tile(NamedTuple):
@@ -63,6 +71,19 @@ def choose_tile(num_draws: int, num_rows: int, cost: Cost, platform: str, budget
     rows = tile_size(num_rows, most_rows)
     most_draws = (room // rows - cost.per_row) // cost.per_pair
     return Tile(tile_size(num_draws, most_draws), rows)
+
+
+def rows_per_step(num_draws: int, span: int, cost: Cost, weight_bytes: int, platform: str) -> int:
+    """The most rows in a tile, for a loop that is likely to stop in the second half of `span` rows.
+
+    Each step costs a start, and the last step wastes up to a tile. The sum of the two is least
+    where the number of steps is the square root of the whole work, measured in starts.
+    """
+    start = _CPU_START if platform == "cpu" else _ACCELERATOR_START
+    start += weight_bytes // _WEIGHTS_READ_PER_BYTE
+    work = span * (num_draws * cost.per_pair + cost.per_row)
+    num_steps = min(math.isqrt(work // start), _MOST_STEPS)
+    return ceil_div(span, max(1, num_steps))
 
 
 def check_tile(tile: Tile, cost: Cost, platform: str, budget: int) -> None:
