@@ -1,9 +1,12 @@
 """The predictive distribution, straight from the network."""
 
+import math
 from typing import overload
 
 from jax.sharding import Mesh
 
+from mcbn_jax._base.pytrees import is_symbolic, num_bytes
+from mcbn_jax._base.resizing import Padded
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
@@ -12,10 +15,11 @@ from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.final_activation import final_activation
 from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.padding import check_padded_size, run_padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._evidence import Evidence, Packed, Witnessed, pack
+from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed, Witnessed, pack
 from mcbn_jax.likelihoods._heads import Heads, as_likelihood, check_cov_sizes, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
 from mcbn_jax.network import Network, Stats
@@ -103,17 +107,39 @@ def predict(
         >>> size.std.shape, skipped
         ((5, 1), None)
     """
-    check_network(net)
     options = as_options(mesh, memory_budget, tile)
+    cov_limit = as_cov_limit(full_cov, max_result_bytes)
+    return predict_padded(net, params, stats, x, likelihood, options, cov_limit).trimmed()
+
+
+def as_cov_limit(full_cov: bool, max_result_bytes: int) -> int | None:
+    """The most bytes that the covariance may take, or None for no covariance."""
+    return as_count(max_result_bytes, "max_result_bytes") if full_cov else None
+
+
+def predict_padded(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    likelihood: Likelihood | LikelihoodTree,
+    options: Options,
+    cov_limit: int | None = None,
+    checks_values: bool = True,
+) -> Padded[PyTree]:
+    """`predict`, before any padding is cut off. The padding is NaN, which checks pass over."""
+    check_network(net)
     likelihood = as_likelihood(likelihood)._for_draws(stats)
-    cov_limit = as_count(max_result_bytes, "max_result_bytes") if full_cov else None
-    if full_cov:
+    if cov_limit is not None:
         rehearse(lambda query: launch(net, options, cov_limit, query, likelihood), params, stats, x)
-    query = as_query(params, stats, x, mesh)
-    prediction, evidence = launch(net, options, cov_limit, query, placed(likelihood, mesh))
-    likelihood._check_outputs(evidence)
-    likelihood._check_prediction(prediction)
-    return prediction
+    query = as_query(params, stats, x, options.mesh)
+    on_devices = placed(likelihood, options.mesh)
+    results = run_padded(launch, net, (options, cov_limit), query, on_devices)
+    prediction, evidence = results.arrays
+    if checks_values:
+        likelihood._check_outputs(evidence)
+        likelihood._check_prediction(prediction)
+    return Padded(prediction, results.num_real)
 
 
 @jit_passes(static_argnums=(0, 1, 2))
@@ -124,13 +150,10 @@ def launch(
     query: Query,
     likelihood: Likelihood[PredictionT],
 ) -> tuple[PredictionT, Packed | None]:
-    """Starts `predict`'s work and does not wait for it. The caller must check both results.
-
-    `cov_limit` is the most bytes that the covariance may take, or None for no covariance.
-    """
+    """Starts `predict`'s work and does not wait for it. The caller must check both results."""
     passes = Passes(net, query, options)
     _check_model(passes, likelihood)
-    if cov_limit is not None:
+    if cov_limit is not None and not is_symbolic(passes.num_rows):
         rows = cov_rows(likelihood, passes.row, leading_axes=0)
         remedy = "pass fewer rows of x at a time, as `predict_batches` does"
         check_cov_sizes(passes.num_rows, rows, cov_limit, remedy)
@@ -145,7 +168,10 @@ def launch(
     extras = Extras(shared=likelihood)
     all_draws = likelihood._needs_all_draws
     prediction, evidence = passes.fold(reduce, finish, extras, all_draws=all_draws)
-    return prediction, pack(evidence)
+    check_padded_size(query, num_bytes(prediction))
+    if evidence is not None:
+        evidence = passes.without_padding(evidence, NO_EVIDENCE)
+    return passes.without_padding(prediction, math.nan), pack(evidence)
 
 
 def _check_model(passes: Passes, likelihood: Likelihood) -> None:

@@ -4,13 +4,14 @@ import functools
 
 from jax.sharding import Mesh
 
-from mcbn_jax._base.pytrees import num_bytes
+from mcbn_jax._base.pytrees import is_symbolic, num_bytes
 from mcbn_jax._base.types import Inputs, Params, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.padding import check_padded_size, run_padded
 from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
 from mcbn_jax.network import Network, Stats
 
@@ -40,16 +41,21 @@ def sample_outputs(
     check_network(net)
     options = as_options(mesh, memory_budget, tile)
     limit = as_count(max_result_bytes, "max_result_bytes")
-    run = functools.partial(_sample_outputs, net, options, limit)
-    rehearse(run, params, stats, x)
-    return run(as_query(params, stats, x, mesh))
+    rehearse(functools.partial(_sample_outputs, net, options, limit), params, stats, x)
+    query = as_query(params, stats, x, mesh)
+    samples = run_padded(_sample_outputs, net, (options, limit), query)
+    return samples._replace(axis=1).trimmed()
 
 
 @jit_passes(static_argnums=(0, 1, 2))
 def _sample_outputs(net: Network, options: Options, limit: int, query: Query) -> Samples:
     passes = Passes(net, query, options)
+    if is_symbolic(passes.num_rows):
+        return passes.stack()
+    size = passes.num_draws * passes.num_rows * num_bytes(passes.row)
+    check_padded_size(query, size)
     check_result_size(
-        passes.num_draws * passes.num_rows * num_bytes(passes.row),
+        size,
         limit,
         f"The outputs for {passes.num_draws:,} draws of {passes.num_rows:,} rows",
         "Pass fewer rows of x, or use fewer draws (`predict` and `predict_batches` store no "

@@ -1,5 +1,6 @@
 """How much a prediction would change under another set of random draws."""
 
+import functools
 import math
 from typing import NamedTuple, Self, overload
 
@@ -12,9 +13,10 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.padding import padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
 from mcbn_jax._math.moments import Norm, Valid
-from mcbn_jax.kernel._predict import predict
+from mcbn_jax.kernel._predict import predict_padded
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
@@ -90,10 +92,13 @@ def standard_error(
         (['epistemic_var', 'mean', 'std'], (5, 1))
     """
     likelihood = as_likelihood(likelihood)
-    prediction = predict(net, params, stats, x, likelihood, mesh=mesh, memory_budget=memory_budget)
     options = as_options(mesh, memory_budget)
+    prediction = predict_padded(net, params, stats, x, likelihood, options)
     query = as_query(params, stats, x, mesh)
-    return _errors(net, options, query, placed(likelihood, mesh), prediction)
+    if prediction.num_real is not None:
+        query = padded(query)
+    errors_of = functools.partial(_errors, net, options, query, placed(likelihood, mesh))
+    return prediction.map(errors_of).trimmed()
 
 
 @jit_passes(static_argnums=(0, 1))

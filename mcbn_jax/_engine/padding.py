@@ -1,0 +1,110 @@
+"""Serving requests of every size from a few compiled programs.
+
+An eager request is padded to a *capacity*. The program for that capacity is told how many rows are
+real, and its loop over the rows stops after them. Which program runs depends on the request alone
+and not on earlier ones, so equal requests give equal bits.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from mcbn_jax._base import jax_internals
+from mcbn_jax._base.pytrees import length
+from mcbn_jax._base.resizing import Padded, is_split, resized
+from mcbn_jax._base.types import AnyArray, Count, PyTree
+from mcbn_jax._engine.capacities import MOST_UNPADDED_ROWS, capacity_for, next_power_of_two
+from mcbn_jax._engine.passes import Query
+from mcbn_jax._engine.tiling import MIB
+from mcbn_jax.network import Network
+
+_Result = TypeVar("_Result")
+
+# Padded inputs or results are a second, larger copy. None above this size is made.
+MOST_PADDED_BYTES = 64 * MIB
+# From this many bytes on, a power of two rows gets a program of its own, whose tiles are larger.
+_WORTH_ITS_OWN_PROGRAM = 32 * 1024
+
+# For each network, the padded calls that were refused although their requests were sound.
+_REFUSED = weakref.WeakKeyDictionary[Network, set[Hashable]]()
+
+
+def run_padded(
+    function: Callable[..., _Result],
+    net: Network,
+    settings: tuple[Hashable, ...],
+    query: Query,
+    *arrays: PyTree,
+) -> Padded[_Result]:
+    """`function(net, *settings, query, *arrays)`, with the query padded where that pays.
+
+    A refusal of the padded call would count the padding against a limit, or name a shape that the
+    user never passed. So the request then runs as it came, and is judged by its own rows.
+    """
+    if not _should_pad(jax.tree.leaves(query.x)):
+        return Padded(function(net, *settings, query, *arrays), None)
+    refused = _REFUSED.get(net)
+    if not refused or (function, settings, _padded_shapes(query, arrays)) not in refused:
+        with contextlib.suppress(Exception):
+            return Padded(function(net, *settings, padded(query), *arrays), length(query.x))
+    result = function(net, *settings, query, *arrays)
+    _REFUSED.setdefault(net, set()).add((function, settings, _padded_shapes(query, arrays)))
+    return Padded(result, None)
+
+
+def padded(query: Query) -> Query:
+    """The query at its capacity."""
+    first = jax.tree.leaves(query.x)[0]
+    num_rows = first.shape[0]
+    x = resized(query.x, capacity_for(num_rows))
+    return Query(query.params, query.stats, x, _count(num_rows, first))
+
+
+def check_padded_size(query: Query, result_bytes: int) -> None:
+    """While tracing: makes `run_padded` do without padding, if the results are large."""
+    if query.num_real is not None and result_bytes > MOST_PADDED_BYTES:
+        raise ValueError("The results are too large to be padded.")
+
+
+def _should_pad(inputs: list[AnyArray]) -> bool:
+    num_rows = inputs[0].shape[0]
+    if not isinstance(num_rows, int) or num_rows <= MOST_UNPADDED_ROWS:
+        return False
+    # A traced call may be differentiated, and one that is being debugged should meet no NaN.
+    if not jax_internals.is_eager() or jax.debug_nans.value:
+        return False
+    size = 0
+    for array in inputs:
+        if is_split(array):
+            return False
+        size += array.size * array.dtype.itemsize
+    if num_rows == next_power_of_two(num_rows):
+        return size < _WORTH_ITS_OWN_PROGRAM
+    return size // num_rows * capacity_for(num_rows) <= MOST_PADDED_BYTES
+
+
+def _padded_shapes(query: Query, arrays: PyTree) -> Hashable:
+    """Equal for calls that one padded program would serve."""
+    rows = jax.tree.map(lambda leaf: leaf.shape[1:], query.x)
+    others = jax.tree.map(np.shape, (query.params, query.stats, arrays))
+    sizes, structure = jax.tree.flatten((capacity_for(length(query.x)), rows, others))
+    return tuple(sizes), structure
+
+
+def _count(num_rows: int, like: AnyArray) -> Count:
+    """It goes where the rows are, so that a request on a device makes no implicit transfer."""
+    if isinstance(like, np.ndarray) or not like.committed:
+        return _free_count(num_rows)
+    return jax_internals.put_like(np.array(num_rows, np.int32), like)
+
+
+@functools.lru_cache(maxsize=1024)
+def _free_count(num_rows: int) -> Count:
+    """It is tied to no device, whatever mesh the first caller has set."""
+    with jax.set_mesh(None):
+        return jax.device_put(np.int32(num_rows))
