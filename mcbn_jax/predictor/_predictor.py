@@ -12,13 +12,16 @@ from mcbn_jax import conformal, shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete, length
-from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._base.resizing import Padded
+from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
-from mcbn_jax.kernel import predict
+from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax.kernel._predict import as_cov_limit, predict_padded
+from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor import _saving
 from mcbn_jax.predictor._columns import Columns, lined_up
 from mcbn_jax.predictor._report import FitReport
@@ -75,19 +78,8 @@ class Predictor(Generic[PredictionT]):
 
         A DataFrame's columns are taken by name. The keywords are those of `mcbn.predict`.
         """
-        prediction = predict(
-            self.net,
-            self.params,
-            self.stats,
-            lined_up(x, self.columns, "x"),
-            self.likelihood,
-            full_cov=full_cov,
-            mesh=mesh,
-            memory_budget=memory_budget,
-            tile=tile,
-            max_result_bytes=max_result_bytes,
-        )
-        return in_units(prediction, self.units)
+        options = as_options(mesh, memory_budget, tile)
+        return self._padded(x, options, as_cov_limit(full_cov, max_result_bytes)).trimmed()
 
     def interval(
         self: "Predictor[RegressionPrediction]",
@@ -99,7 +91,7 @@ class Predictor(Generic[PredictionT]):
         """Conformal intervals `(low, high)`, which hold a target with probability `level`."""
         if self.units is None:
             raise TypeError("interval is for regression. For a classifier call label_sets(x).")
-        return _interval(self.predict(x, mesh=mesh, memory_budget=memory_budget), self.threshold)
+        return self._padded(x, as_options(mesh, memory_budget)).map(self._conformal).trimmed()
 
     def label_sets(
         self: "Predictor[ClassificationPrediction]",
@@ -111,7 +103,40 @@ class Predictor(Generic[PredictionT]):
         """Conformal sets of labels, as a mask. They hold the true one with probability `level`."""
         if self.units is not None:
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
-        return _label_sets(self.predict(x, mesh=mesh, memory_budget=memory_budget), self.threshold)
+        return self._padded(x, as_options(mesh, memory_budget)).map(self._conformal).trimmed()
+
+    def warm_up(
+        self,
+        x: Inputs,
+        *,
+        max_rows: int,
+        mesh: Mesh | None = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        """Compiles `predict`, and `interval` or `label_sets`, for up to `max_rows` rows.
+
+        `x` is an example of a request, as in `mcbn.warm_up`. Pass the keywords that they will get.
+        """
+        options = as_options(mesh, memory_budget)
+
+        def serve(rows: Inputs) -> list[Padded]:
+            prediction = self._padded(rows, options, checks_values=False)
+            return [prediction, prediction.map(self._conformal)]
+
+        serve_each_size(serve, lined_up(x, self.columns, "x"), max_rows, mesh)
+
+    def _padded(
+        self, x: Inputs, options: Options, cov_limit: int | None = None, checks_values: bool = True
+    ) -> Padded[PredictionT]:
+        """The prediction keeps its padding to the end, so that every step shares its programs."""
+        arguments = self.net, self.params, self.stats, lined_up(x, self.columns, "x")
+        padded = predict_padded(*arguments, self.likelihood, options, cov_limit, checks_values)
+        return padded.map(lambda prediction: in_units(prediction, self.units))
+
+    def _conformal(self, prediction: Prediction) -> PyTree:
+        """Intervals for a regression, and label sets for a classifier."""
+        function = _label_sets if self.units is None else _interval
+        return function(prediction, self.threshold)
 
     def with_monitor(self, monitor: shift.Monitor | None) -> Self:
         """A copy that holds `monitor`, from `shift.fit`, and saves it in its own file.
