@@ -51,7 +51,7 @@ _OUTPUTS_HELD_BY_STACK = 2
 _OUTPUTS_HELD_BY_A_LIKELIHOOD = 4
 _QUICKLY_READ = 64 * MIB
 # A program for a symbolic number of rows gets the tile that suits up to this many.
-_USUAL_REQUEST = 16
+_USUAL_REQUEST = 8
 
 _Result = TypeVar("_Result")
 

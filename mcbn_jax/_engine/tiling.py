@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from mcbn_jax._checks.limits import check_working_size
+from mcbn_jax._engine.capacities import next_power_of_two
 
 MIB = 2**20
 _CPU_BUDGET = 64 * MIB
@@ -19,7 +20,11 @@ _CPU_WORKING_SET = 5 * MIB
 # Starting a tile's operations takes about as long as computing this many bytes of activations.
 _CPU_START = 8 * 1024
 _ACCELERATOR_START = 16 * MIB
-# Each tile also reads the weights, this many bytes of them in the time that it computes one.
+# From about this many bytes of activations on, XLA shares a tile's operations among the cores.
+_CPU_SHARED_WORK = 3 * MIB // 2
+# Below this many rows, convolutions run at least as fast on many draws of a single row.
+_CPU_MANY_ROWS = 32
+# A tile's start includes reading the weights: this many bytes, in the time of computing one.
 _WEIGHTS_READ_PER_BYTE = 64
 # A loop that stops after half of this many steps wastes at most an eighth of its work.
 _MOST_STEPS = 16
@@ -81,9 +86,17 @@ def rows_per_step(num_draws: int, span: int, cost: Cost, weight_bytes: int, plat
     """
     start = _CPU_START if platform == "cpu" else _ACCELERATOR_START
     start += weight_bytes // _WEIGHTS_READ_PER_BYTE
-    work = span * (num_draws * cost.per_pair + cost.per_row)
-    num_steps = min(math.isqrt(work // start), _MOST_STEPS)
-    return ceil_div(span, max(1, num_steps))
+    work_per_row = num_draws * cost.per_pair + cost.per_row
+    num_steps = min(math.isqrt(span * work_per_row // start), _MOST_STEPS)
+    rows = ceil_div(span, max(1, num_steps))
+    if platform != "cpu":
+        return rows
+    is_one_row_enough = work_per_row >= max(_CPU_SHARED_WORK, _MOST_STEPS * start)
+    if is_one_row_enough and rows < _CPU_MANY_ROWS:
+        return 1
+    # Smaller tiles would leave cores idle that the same rows in one tile keep busy.
+    rows_for_all_cores = next_power_of_two(ceil_div(_CPU_SHARED_WORK, work_per_row))
+    return max(rows, rows_for_all_cores) if rows_for_all_cores < span else rows
 
 
 def check_tile(tile: Tile, cost: Cost, platform: str, budget: int) -> None:
