@@ -142,6 +142,14 @@ def mark(array: Array, name: str) -> Array:
     return jax.ad_checkpoint.checkpoint_name(array, name)
 
 
+class Kernel(NamedTuple):
+    """The sizes of a convolution's weights."""
+
+    channels_in: int
+    channels_out: int
+    window: Shape
+
+
 Interpreter: TypeAlias = Callable[["Body", Sequence[AnyArray]], list[AnyArray]]
 """Evaluates a traced function on arrays, in a way of its own."""
 
@@ -229,6 +237,27 @@ class Equation:
     def num_groups(self) -> int:
         """Of a convolution's features."""
         return int(self._eqn.params["feature_group_count"])
+
+    @property
+    def plain_kernel(self) -> Kernel | None:
+        """Of a 2-D convolution in float32 with no groups and no dilated input. Otherwise None."""
+        params, kernel = self._eqn.params, self.inputs[1].aval
+        is_ungrouped = self.num_groups == params["batch_group_count"] == 1
+        if not is_ungrouped or params["lhs_dilation"] != (1, 1) or kernel.dtype != np.float32:
+            return None
+        axes = params["dimension_numbers"].rhs_spec
+        channels_out, channels_in, *window = (kernel.shape[axis] for axis in axes)
+        return Kernel(channels_in, channels_out, tuple(window))
+
+    def run_dilated(self, inputs: Sequence[AnyArray]) -> list[Array]:
+        """The same plain convolution, with all that is measured along its first axis doubled."""
+        params = dict(self._eqn.params)
+        for name in ("window_strides", "lhs_dilation", "rhs_dilation"):
+            first, second = params[name]
+            params[name] = (2 * first, second)
+        (before, after), second = params["padding"]
+        params["padding"] = ((2 * before, 2 * after), second)
+        return Equation(self._eqn.replace(params=params)).run(inputs)
 
 
 def _is_body(parameter: object) -> bool:

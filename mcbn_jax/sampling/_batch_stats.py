@@ -14,6 +14,7 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.stats import as_stats
+from mcbn_jax._engine import convolutions
 from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.memory import peak_bytes
@@ -43,7 +44,10 @@ class _Source(NamedTuple):
 
 
 def _one_batch(net: Network, params: Params, batch: Inputs) -> Stats:
-    stats = as_stats(net.batch_stats(params, batch), "The result of batch_stats")
+    def checked(batch: Inputs) -> Stats:
+        return as_stats(net.batch_stats(params, batch), "The result of batch_stats")
+
+    stats = convolutions.call(checked, batch)
     return jax.tree.map(lambda s: s.astype(jnp.promote_types(s.dtype, jnp.float32)), stats)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, PyTree
+from mcbn_jax._engine import convolutions
 from mcbn_jax._engine.staging.flatten import Program, Step, Value
 from mcbn_jax._engine.staging.partition import Partition, Stage
 from mcbn_jax.network import Stats
@@ -48,6 +49,6 @@ def unstaged(function: Callable[[Stats, Inputs], Outputs]) -> Stages:
 def _run(steps: list[Step], given: dict[Value, AnyArray]) -> dict[Value, AnyArray]:
     arrays = dict(given)
     for step in steps:
-        results = step.equation.run([arrays[value] for value in step.inputs])
+        results = convolutions.run(step.equation, [arrays[value] for value in step.inputs])
         arrays.update(zip(step.outputs, results, strict=True))
     return arrays

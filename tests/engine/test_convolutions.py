@@ -1,0 +1,81 @@
+"""Steering convolutions to Eigen changes no result, and works under the caller's `jit`."""
+
+import functools
+import platform
+
+import flax.linen as nn
+import jax
+import pytest
+
+import mcbn_jax as mcbn
+from mcbn_jax._engine import convolutions
+from tests.helpers import KEY, close, normal, randomized
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or platform.machine() != "x86_64", reason="For x86-64 CPUs."
+)
+IMAGES = normal(4, 7, 6, 24)  # Wide enough for YNNPACK.
+DILATED = "lhs_dilate = [2, 1]"
+
+
+def convolve(x, kernel, stride=(1, 1), padding="SAME", **options):
+    options.setdefault("dimension_numbers", ("NHWC", "HWIO", "NHWC"))
+    return jax.lax.conv_general_dilated(x, kernel, stride, padding, **options)
+
+
+def lowered(function, *args, platform="cpu"):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "is_steered"),
+    [
+        ((3, 3, 24, 20), {}, True),
+        ((2, 3, 24, 20), {"stride": (2, 3)}, True),
+        ((3, 1, 24, 20), {"stride": (3, 1), "padding": [(-1, 4), (0, 2)]}, True),
+        ((3, 2, 24, 20), {"rhs_dilation": (3, 2), "padding": "VALID"}, True),
+        ((20, 24, 3, 2), {"dimension_numbers": ("NWHC", "OIHW", "NCHW")}, True),
+        ((1, 1, 24, 20), {}, False),
+        ((3, 3, 6, 20), {"feature_group_count": 4}, False),
+        ((3, 3, 24, 20), {"lhs_dilation": (3, 3), "padding": [(1, 1), (1, 1)]}, False),
+    ],
+)
+def test_values_and_gradients_are_those_of_the_plain_convolution(kernel, options, is_steered):
+    plain, args = functools.partial(convolve, **options), (IMAGES, normal(*kernel, seed=1) / 10)
+    steered = functools.partial(convolutions.call, plain)
+
+    def with_gradients(function):
+        outputs, pull_back = jax.vjp(function, *args)
+        return outputs, pull_back(outputs)
+
+    close(*jax.jit(lambda: (with_gradients(steered), with_gradients(plain)))(), 1e-4)
+    assert (DILATED in lowered(steered, *args).as_text()) == is_steered
+
+
+def test_a_loop_is_entered_and_other_platforms_are_left_alone():
+    def layers(x, kernels):
+        return jax.lax.scan(lambda x, kernel: (jax.jit(convolve)(x, kernel), None), x, kernels)[0]
+
+    steered, args = functools.partial(convolutions.call, layers), (IMAGES, normal(2, 3, 3, 24, 24))
+    close(jax.jit(steered)(*args) / 100, layers(*args) / 100, 1e-4)
+    assert DILATED in lowered(steered, *args).as_text()
+    assert DILATED not in lowered(steered, *args, platform="cuda").as_text()
+
+
+@pytest.mark.optimized
+def test_drawing_and_predicting_under_jit_give_ynnpack_no_convolution():
+    model = nn.Sequential([nn.BatchNorm(False), nn.Conv(24, (3, 3)), nn.BatchNorm(False)])
+    net, params = mcbn.from_linen(model), randomized(model, IMAGES)
+
+    def both(params, x):
+        stats = mcbn.sample_stats(KEY, net, params, x, batch_size=2, num_samples=3)
+        return mcbn.sample_outputs(net, params, stats, x)
+
+    def num_left_to_eigen(function, *args):
+        """A convolution that YNNPACK takes is the root of a fused computation of its own."""
+        lines = lowered(function, *args).compile().as_text().splitlines()
+        found = [line for line in lines if " convolution(" in line]
+        return sum("ROOT" not in line for line in found), len(found)
+
+    assert num_left_to_eigen(both, params, IMAGES) == (2, 2)
+    assert num_left_to_eigen(lambda x: convolve(x, normal(3, 3, 24, 24)) + 1, IMAGES) == (0, 1)
