@@ -25,5 +25,5 @@ def times(ratio: float) -> str:
 
 def peer_ratios(best: dict[str, float]) -> Row:
     """How many times as long the peer takes as each way to call the library."""
-    calls = ("predict", "under jit", "jit with options")
+    calls = ("predict", "under jit")
     return {f"{PEER} / {call}": times(best[PEER] / best[call]) for call in calls}

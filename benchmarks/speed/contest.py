@@ -13,12 +13,11 @@ from benchmarks.common import Run, temporary_bytes
 from benchmarks.speed.cells import PEER, Row, Tables, mib, ms, peer_ratios, times
 from benchmarks.speed.timing import Peer, race, timer
 from benchmarks.speed.workloads import Setup, Workload, flops
-from mcbn_jax._engine.compile import compiler_options
 
 TABLES = ("times", "ratios", "costs")
 _SQUARE = 2048
 _RIVALS = ("Flax loop", "plain vmap")
-_COLUMNS = ("predict", "under jit", "jit with options", PEER, *_RIVALS, "with mesh")
+_COLUMNS = ("predict", "under jit", PEER, *_RIVALS, "with mesh")
 
 
 def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int) -> Tables:
@@ -60,11 +59,9 @@ def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int)
 
 
 def _contenders(setup: Setup, workload: Workload) -> dict[str, Callable[[], object]]:
-    with_options = jax.jit(mcbn.predict, compiler_options=compiler_options())
     contenders: dict[str, Callable[[], object]] = {
         "predict": setup.predict,
         "under jit": functools.partial(jax.jit(mcbn.predict), *setup.operands),
-        "jit with options": functools.partial(with_options, *setup.operands),
         "Flax loop": setup.loop,
         "plain vmap": setup.vmap,
     }

@@ -11,9 +11,10 @@ import mcbn_jax as mcbn
 from benchmarks.speed.cells import Row, Tables, ms
 from benchmarks.speed.timing import race, timer
 from benchmarks.speed.workloads import Product, Setup, Workload, flops
-from mcbn_jax._engine.compile import compiler_options
 
 TABLES = ("profile", "last_block")
+_OURS = "in predict"
+_PLAIN = "in a plain jit"
 
 
 def measure(workload: Workload, rounds: int) -> Tables:
@@ -27,14 +28,12 @@ def measure(workload: Workload, rounds: int) -> Tables:
             mcbn.predict, net, setup.params, setup.draw(net), setup.x, setup.likelihood
         ),
     }
-    libraries = {"Eigen": compiler_options(), "XLA's default": {}}
     kinds = _by_kind(setup.products[:-1])
     for name, (product, *_) in kinds.items():
         convolve = functools.partial(product.primitive.bind, **product.params)
         arrays = [jnp.ones(operand.aval.shape) for operand in product.invars]
-        for library, options in libraries.items():
-            compiled = jax.jit(convolve, compiler_options=options)
-            functions[f"{name}, {library}"] = functools.partial(compiled, *arrays)
+        functions[f"{name}, {_OURS}"] = _through_the_library(convolve, *arrays)
+        functions[f"{name}, {_PLAIN}"] = functools.partial(jax.jit(convolve), *arrays)
     jax.block_until_ready([function() for function in functions.values()])
     best = race({name: timer(function) for name, function in functions.items()}, rounds)
 
@@ -42,15 +41,28 @@ def measure(workload: Workload, rounds: int) -> Tables:
     total = 0.0
     for name, group in kinds.items():
         row = {"convolution": name, "layers": str(len(group))}
-        for library in libraries:
+        for library in (_OURS, _PLAIN):
             rate = flops(group[0]) / best[f"{name}, {library}"]
             row[f"GFLOP/s, {library}"] = f"{rate / 1e9:.0f}"
-        seconds = best[f"{name}, Eigen"] * len(group) * workload.num_draws
+        seconds = best[f"{name}, {_OURS}"] * len(group) * workload.num_draws
         rows.append(row | {"ms for T passes": ms(seconds)})
         total += seconds
     rows.append({"convolution": "all convolutions, alone", "ms for T passes": ms(total)})
     rows.append({"convolution": "predict", "ms for T passes": ms(best["predict"])})
     return {"profile": rows, "last_block": [_last_block(setup, best)]}
+
+
+def _through_the_library(
+    convolve: Callable[[jax.Array, jax.Array], jax.Array], images: jax.Array, kernel: jax.Array
+) -> Callable[[], object]:
+    """One pass of a network that is this convolution alone."""
+    unused = mcbn.LayerStats(jnp.zeros(1), jnp.ones(1))
+    net = mcbn.from_functions(
+        lambda kernel, batch: {"unused": unused}, lambda kernel, stats, x: convolve(x, kernel)
+    )
+    one_draw = jax.tree.map(lambda leaf: leaf[None], {"unused": unused})
+    in_one_tile = functools.partial(mcbn.sample_outputs, tile=(1, len(images)))
+    return functools.partial(jax.jit(in_one_tile), net, kernel, one_draw, images)
 
 
 def _by_kind(convolutions: list[Product]) -> dict[str, list[Product]]:

@@ -24,7 +24,6 @@ from benchmarks.common import Params
 from benchmarks.speed.cells import PEER, Tables, ms, peer_ratios, times
 from benchmarks.speed.flax_resnet18 import ResNet18, variables_from
 from benchmarks.speed.timing import SETTLING_SECONDS, Timer, race, timer
-from mcbn_jax._engine.compile import compiler_options
 
 _FLAX = "Flax model"
 _DRAWING = "drawing"
@@ -91,7 +90,6 @@ def _contenders(sizes: Sizes, data: np.ndarray, queries: list[np.ndarray]) -> di
     calls: dict[str, _Wrap] = {
         "predict": lambda function: function,
         "under jit": jax.jit,
-        "jit with options": functools.partial(jax.jit, compiler_options=compiler_options()),
     }
     contenders = {
         name: _ours(net, params, sizes, data, queries, wrap) for name, wrap in calls.items()

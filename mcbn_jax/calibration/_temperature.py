@@ -10,12 +10,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from typing_extensions import TypeVar
 
-from mcbn_jax._base.programs import quick_jit
+from mcbn_jax._base.programs import jit, quick_jit
 from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.targets import Masked, as_labels
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
@@ -220,7 +219,7 @@ def _stored_losses(
     return _Sweep(losses.sum(0) / labels.mask.sum(), evidence.packed())
 
 
-@jit_passes(static_argnums=(0, 1))
+@jit(0, 1)
 def _streamed_losses(
     net: Network,
     options: Options,

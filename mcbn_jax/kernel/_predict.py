@@ -5,13 +5,13 @@ from typing import overload
 
 from jax.sharding import Mesh
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, num_bytes
 from mcbn_jax._base.resizing import Padded
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.final_activation import final_activation
 from mcbn_jax._engine.options import Options, as_options
@@ -142,7 +142,7 @@ def predict_padded(
     return Padded(prediction, results.num_real)
 
 
-@jit_passes(static_argnums=(0, 1, 2))
+@jit(0, 1, 2)
 def launch(
     net: Network,
     options: Options,

@@ -4,12 +4,12 @@ import functools
 
 from jax.sharding import Mesh
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, num_bytes
 from mcbn_jax._base.types import Inputs, Params, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import check_padded_size, run_padded
 from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
@@ -47,7 +47,7 @@ def sample_outputs(
     return samples._replace(axis=1).trimmed()
 
 
-@jit_passes(static_argnums=(0, 1, 2))
+@jit(0, 1, 2)
 def _sample_outputs(net: Network, options: Options, limit: int, query: Query) -> Samples:
     passes = Passes(net, query, options)
     if is_symbolic(passes.num_rows):

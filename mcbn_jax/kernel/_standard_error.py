@@ -8,9 +8,9 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import padded
@@ -101,7 +101,7 @@ def standard_error(
     return prediction.map(errors_of).trimmed()
 
 
-@jit_passes(static_argnums=(0, 1))
+@jit(0, 1)
 def _errors(
     net: Network, options: Options, query: Query, likelihood: Likelihood, prediction: PyTree
 ) -> PyTree:

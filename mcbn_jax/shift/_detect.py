@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, unsharded
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.inputs import as_rows
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import _finite_rows, _one_batch, not_finite
 from mcbn_jax.shift import _origin
@@ -124,7 +124,7 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
     return checked.detection
 
 
-@jit_passes(static_argnums=(0,))
+@jit(0)
 def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Checked:
     params, monitor, batch = unsharded((params, monitor, batch))
     with explained("batch", batch):

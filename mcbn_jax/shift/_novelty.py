@@ -5,11 +5,11 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import length, unsharded
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.inputs import as_rows
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import _finite_rows
@@ -76,7 +76,7 @@ def novelty(
     return p
 
 
-@jit_passes(static_argnums=(0, 1))
+@jit(0, 1)
 def _novelty(
     net: Network, options: Options, params: Params, monitor: Monitor, x: Inputs
 ) -> tuple[Float[Array, " N"], Bool[Array, ""]]:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import length, take_rows, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.memory import peak_bytes
@@ -69,7 +69,7 @@ def map_rows(
     return map_tiles(lambda rows: reduce(jax.vmap(stats_of)(rows)), x, size)
 
 
-@jit_passes(static_argnums=(0, 1, 2))
+@jit(0, 1, 2)
 def stats_of_rows(
     net: Network,
     options: Options,

@@ -6,13 +6,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
+from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, take_rows, unsharded
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_unread_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._engine.compile import jit_passes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Passes, Query, as_query
@@ -111,7 +111,7 @@ def _first_draw(query: Query) -> Query:
     return query._replace(stats=take_rows(unsharded(query.stats), slice(1)))
 
 
-@jit_passes(static_argnums=(0, 1, 2))
+@jit(0, 1, 2)
 def _thin(
     net: Network,
     options: Options,

@@ -9,7 +9,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax._engine import convolutions
-from tests.helpers import KEY, close, normal, randomized
+from tests.helpers import KEY, close, draw, normal, randomized
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or platform.machine() != "x86_64", reason="For x86-64 CPUs."
@@ -62,10 +62,28 @@ def test_a_loop_is_entered_and_other_platforms_are_left_alone():
     assert DILATED not in lowered(steered, *args, platform="cuda").as_text()
 
 
+def convolutional():
+    model = nn.Sequential([nn.BatchNorm(False), nn.Conv(24, (3, 3)), nn.BatchNorm(False)])
+    return mcbn.from_linen(model), randomized(model, IMAGES)
+
+
+def test_eager_and_transformed_calls_agree_with_the_model():
+    net, params = convolutional()
+    stats = mcbn.sample_stats(KEY, net, params, IMAGES, batch_size=4, num_samples=1)
+    close(draw(stats, 0), net.batch_stats(params, IMAGES), 1e-4)
+    expected = net.apply(params, draw(stats, 0), IMAGES)[None]
+    outputs = functools.partial(mcbn.sample_outputs, net, params, stats)
+
+    close(outputs(IMAGES), expected, 1e-4)
+    close(jax.vmap(outputs)(IMAGES[None])[0], expected, 1e-4)
+    close(jax.jvp(outputs, (IMAGES,), (IMAGES,))[0], expected, 1e-4)
+    with jax.disable_jit():
+        close(outputs(IMAGES), expected, 1e-4)
+
+
 @pytest.mark.optimized
 def test_drawing_and_predicting_under_jit_give_ynnpack_no_convolution():
-    model = nn.Sequential([nn.BatchNorm(False), nn.Conv(24, (3, 3)), nn.BatchNorm(False)])
-    net, params = mcbn.from_linen(model), randomized(model, IMAGES)
+    net, params = convolutional()
 
     def both(params, x):
         stats = mcbn.sample_stats(KEY, net, params, x, batch_size=2, num_samples=3)
