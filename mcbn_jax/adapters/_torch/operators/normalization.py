@@ -11,20 +11,25 @@ from mcbn_jax.network import LayerStats
 
 def channel_stats(x: Array) -> LayerStats:
     """Over every axis but the second."""
-    x = x.astype(stats_dtype(x.dtype))
-    axes = (0, *range(2, x.ndim))
-    return LayerStats(x.mean(axes), x.var(axes))
+    last = jnp.moveaxis(x, 1, -1).astype(stats_dtype(x.dtype))
+    axes = tuple(range(x.ndim - 1))
+    return LayerStats(last.mean(axes), last.var(axes))
 
 
 def normalize_channels(
     x: Array, stats: LayerStats, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:
+    """It works with the channels last, as convolutions do, so that XLA cancels the moves."""
     dtype = stats_dtype(x.dtype)
     scale = jax.lax.rsqrt(stats.var.astype(dtype) + eps)
     if weight is not None:
         scale = scale * weight
-    centred = x.astype(dtype) - along(stats.mean, 1, x.ndim)
-    return _scale_and_shift(centred, scale, bias).astype(x.dtype)
+    last = x.ndim - 1
+    centred = jnp.moveaxis(x, 1, last).astype(dtype) - along(stats.mean, last, x.ndim)
+    y = centred * along(scale, last, x.ndim)
+    if bias is not None:
+        y = y + along(bias, last, x.ndim)
+    return jnp.moveaxis(y.astype(x.dtype), last, 1)
 
 
 def _scale_and_shift(x: Array, weight: Array | None, bias: Array | None) -> Array:

@@ -65,12 +65,14 @@ def _windows(
 
 
 def _slide(x: Array, windows: list[_Windows], is_max: bool) -> Array:
-    """The maximum or the sum of each window."""
-    windows = [_Windows(length, 1, 1, 0, 1, False) for length in x.shape[: -len(windows)]] + windows
+    """The maximum or the sum of each window. It works with the channels last, like convolutions."""
+    channel_axis = x.ndim - len(windows) - 1
+    *rows, channels = [_Windows(n, 1, 1, 0, 1, False) for n in x.shape[: channel_axis + 1]]
+    windows = [*rows, *windows, channels]
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     lowest = -np.inf if is_float else jnp.iinfo(x.dtype).min
-    return jax.lax.reduce_window(
-        x,
+    pooled = jax.lax.reduce_window(
+        jnp.moveaxis(x, channel_axis, -1),
         np.array(lowest if is_max else 0, x.dtype),
         jax.lax.max if is_max else jax.lax.add,
         window_dimensions=[each.size for each in windows],
@@ -78,6 +80,7 @@ def _slide(x: Array, windows: list[_Windows], is_max: bool) -> Array:
         padding=[each.edges for each in windows],
         window_dilation=[each.dilation for each in windows],
     )
+    return jnp.moveaxis(pooled, -1, channel_axis)
 
 
 def max_pool(
