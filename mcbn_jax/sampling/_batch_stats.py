@@ -1,7 +1,6 @@
 """The statistics of many batches, in one compiled call, and the checks around it."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,12 +13,12 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.stats import as_stats
-from mcbn_jax._engine import convolutions
 from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options
-from mcbn_jax._engine.staging.flatten import flatten
+from mcbn_jax._engine.staging.flatten import Program, flatten
+from mcbn_jax._engine.staging.run import with_fixed_work_done
 from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.network import Network, Stats
 
@@ -44,10 +43,7 @@ class _Source(NamedTuple):
 
 
 def _one_batch(net: Network, params: Params, batch: Inputs) -> Stats:
-    def checked(batch: Inputs) -> Stats:
-        return as_stats(net.batch_stats(params, batch), "The result of batch_stats")
-
-    stats = convolutions.call(checked, batch)
+    stats = as_stats(net.batch_stats(params, batch), "The result of batch_stats")
     return jax.tree.map(lambda s: s.astype(jnp.promote_types(s.dtype, jnp.float32)), stats)
 
 
@@ -87,8 +83,9 @@ def stats_of_batches(
             finite_rows = _finite_rows(batch)
             return Drawn(_one_batch(net, source.params, batch), finite_rows)
 
-        size = _batches_at_once(one_draw, batches, options)
-        return map_tiles(jax.vmap(one_draw), batches, size)
+        program = flatten(lambda _, batch: one_draw(batch), None, take_rows(batches, 0))
+        size = _batches_at_once(program, length(batches), options)
+        return map_tiles(jax.vmap(with_fixed_work_done(program) or one_draw), batches, size)
 
     source = unsharded(_Source(params, data))
     return spread_map(on_device, options.mesh, unsharded(batches), source)
@@ -99,12 +96,11 @@ def _finite_rows(batch: Inputs) -> Bool[Array, " M"]:
     return functools.reduce(jnp.logical_and, finite)
 
 
-def _batches_at_once(one_draw: Callable[[PyTree], Drawn], batches: PyTree, options: Options) -> int:
+def _batches_at_once(one_draw: Program, num_batches: int, options: Options) -> int:
     if options.platform == "cpu":
         return 1  # One batch keeps a CPU busy, and a draw then has the same bits whatever T is.
-    program = flatten(lambda _, batch: one_draw(batch), None, take_rows(batches, 0))
-    bytes_per_batch = _HEADROOM * peak_bytes(program.steps, program.outputs)
-    return tile_size(length(batches), options.budget // (bytes_per_batch + 1))
+    bytes_per_batch = _HEADROOM * peak_bytes(one_draw.steps, one_draw.outputs)
+    return tile_size(num_batches, options.budget // (bytes_per_batch + 1))
 
 
 def not_finite(row: str) -> ValueError:

@@ -16,6 +16,7 @@ from mcbn_jax._base.pytrees import is_concrete, unsharded
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._engine import convolutions
 from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import _finite_rows, _one_batch, not_finite
 from mcbn_jax.shift import _origin
@@ -144,7 +145,7 @@ def _scores(
 ) -> dict[str, Float[Array, " 1"]]:
     test = monitor._batches
     if isinstance(test, BatchTest):
-        stats = _one_batch(net, params, batch)
+        stats = convolutions.call(functools.partial(_one_batch, net, params), batch)
         _origin.check_layers(monitor, stats)
         one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
         return larger_scores(test.metric, test.means, one_draw)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import length, take_rows, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._engine import convolutions
 from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.memory import peak_bytes
@@ -53,7 +54,8 @@ def row_stats(
     batch = [jnp.broadcast_to(leaf, (copies, *leaf.shape)) for leaf in leaves]
     if companions:
         batch = [jnp.concatenate(pair) for pair in zip(batch, companions, strict=True)]
-    return _one_batch(net, params, jax.tree.unflatten(structure, batch))
+    stats_of = functools.partial(_one_batch, net, params)
+    return convolutions.call(stats_of, jax.tree.unflatten(structure, batch))
 
 
 def map_rows(

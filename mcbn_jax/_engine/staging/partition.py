@@ -31,7 +31,7 @@ class Partition(NamedTuple):
 
 
 def partition(program: Program) -> Partition:
-    largest_statistic = max(value.type.size for value in program.stats)
+    largest_statistic = max((value.type.size for value in program.stats), default=0)
 
     def is_stored(value: Value) -> bool:
         """Whether an earlier stage hands the value on. If not, its reader computes it."""

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import jax
 
+from mcbn_jax._base import jax_internals
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, PyTree
 from mcbn_jax._engine import convolutions
 from mcbn_jax._engine.staging.flatten import Program, Step, Value
-from mcbn_jax._engine.staging.partition import Partition, Stage
+from mcbn_jax._engine.staging.partition import Partition, Stage, partition
 from mcbn_jax.network import Stats
 
 
@@ -39,6 +40,17 @@ def staged(program: Program, parts: Partition) -> Stages:
         prepare_rows=functools.partial(run_stage, parts.per_row),
         combine=combine,
     )
+
+
+def with_fixed_work_done(program: Program) -> Callable[[Inputs], Outputs] | None:
+    """A program of the rows alone, as a function that repeats no work on the weights.
+
+    It is None where this JAX cannot run the steps.
+    """
+    if not jax_internals.can_run_equations():
+        return None
+    stages = staged(program, partition(program))
+    return lambda x: stages.combine(stages.prepare_draw(None), stages.prepare_rows(x))
 
 
 def unstaged(function: Callable[[Stats, Inputs], Outputs]) -> Stages:
