@@ -31,6 +31,7 @@ from mcbn_jax._engine.tiling import (
     MIB,
     Cost,
     Tile,
+    budget_for,
     ceil_div,
     check_tile,
     choose_tile,
@@ -333,12 +334,18 @@ class Passes:
         probed_rows = length(self.program.shapes)
         per_pair = peak_bytes(parts.per_pair.steps, parts.per_pair.outputs) // probed_rows
         per_row = peak_bytes(parts.per_row.steps, parts.per_row.outputs) // probed_rows
-        return Cost(max(per_pair, added.per_pair, 1), per_row + added.per_row, added.stored)
+        return Cost(
+            per_pair=max(per_pair, added.per_pair, 1),
+            per_row=per_row + added.per_row,
+            stored=added.stored,
+            weights=num_bytes(self._query.params),
+        )
 
     def _tile(self, work: _Work, added: Cost) -> Tile:
         cost = self._cost(added)
         num_draws, num_rows = length(work.stats), length(work.rows.x)
-        platform, budget = self._options.platform, self._options.budget
+        platform = self._options.platform
+        budget = budget_for(self._options.memory_budget, platform, cost.weights)
         chosen = self._options.tile
         if chosen:
             rows = chosen.rows if is_symbolic(num_rows) else min(chosen.rows, num_rows)
@@ -352,7 +359,7 @@ class Passes:
             span = ceil_div(2 * rows_below(self.num_rows) * num_rows, self.num_rows)
         else:
             return choose_tile(num_draws, num_rows, cost, platform, budget)
-        most_rows = rows_per_step(num_draws, span, cost, num_bytes(work.params), platform)
+        most_rows = rows_per_step(num_draws, span, cost, platform)
         return choose_tile(num_draws, most_rows, cost, platform, budget)
 
 

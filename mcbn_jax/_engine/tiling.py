@@ -9,6 +9,8 @@ from mcbn_jax._engine.capacities import next_power_of_two
 MIB = 2**20
 _CPU_BUDGET = 64 * MIB
 _ACCELERATOR_BUDGET = 1024 * MIB
+# A tile much smaller than the weights spends its time reading them, so a large model gets more.
+_BUDGET_IN_WEIGHTS = 4
 # A tile that the user chose may take this many default budgets: 4 GiB on a CPU, 64 GiB elsewhere.
 _BUDGETS_FOR_A_CHOSEN_TILE = 64
 # XLA's buffers can take twice a tile's estimated size, and a third share is for `Cost.stored`.
@@ -42,15 +44,20 @@ class Cost(NamedTuple):
         per_pair: For each draw of each row.
         per_row: For each row's work that no draw affects, and for its running summary.
         stored: For each row's finished outputs, which need not stay in a cache.
+        weights: Of the model. They are no part of the budget, but every tile reads them anew.
     """
 
     per_pair: int
     per_row: int
     stored: int = 0
+    weights: int = 0
 
 
-def budget_for(memory_budget: int | None, platform: str) -> int:
-    return memory_budget or (_CPU_BUDGET if platform == "cpu" else _ACCELERATOR_BUDGET)
+def budget_for(memory_budget: int | None, platform: str, weight_bytes: int = 0) -> int:
+    if platform != "cpu":
+        return memory_budget or _ACCELERATOR_BUDGET
+    for_a_large_model = min(_BUDGET_IN_WEIGHTS * weight_bytes, _ACCELERATOR_BUDGET)
+    return memory_budget or max(_CPU_BUDGET, for_a_large_model)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -72,20 +79,20 @@ def choose_tile(num_draws: int, num_rows: int, cost: Cost, platform: str, budget
     most_rows = room // max(cost.per_pair + cost.per_row, cost.stored)
     if platform == "cpu":
         most_rows = min(most_rows, _CPU_MAX_ROWS)
-        room = min(room, _CPU_WORKING_SET)
+        room = min(room, max(_CPU_WORKING_SET, cost.weights))
     rows = tile_size(num_rows, most_rows)
     most_draws = (room // rows - cost.per_row) // cost.per_pair
     return Tile(tile_size(num_draws, most_draws), rows)
 
 
-def rows_per_step(num_draws: int, span: int, cost: Cost, weight_bytes: int, platform: str) -> int:
+def rows_per_step(num_draws: int, span: int, cost: Cost, platform: str) -> int:
     """The most rows in a tile, for a loop that is likely to stop in the second half of `span` rows.
 
     Each step costs a start, and the last step wastes up to a tile. The sum of the two is least
     where the number of steps is the square root of the whole work, measured in starts.
     """
     start = _CPU_START if platform == "cpu" else _ACCELERATOR_START
-    start += weight_bytes // _WEIGHTS_READ_PER_BYTE
+    start += cost.weights // _WEIGHTS_READ_PER_BYTE
     work_per_row = num_draws * cost.per_pair + cost.per_row
     num_steps = min(math.isqrt(span * work_per_row // start), _MOST_STEPS)
     rows = ceil_div(span, max(1, num_steps))

@@ -73,12 +73,12 @@ def test_every_size_has_one_class_and_fits_its_capacity():
 
 def test_a_step_wastes_little_unless_the_work_is_too_small_to_cut():
     heavy, light = Cost(per_pair=100_000, per_row=0), Cost(per_pair=10, per_row=0)
-    assert rows_per_step(32, 128, heavy, 0, "cpu") == 1
-    assert rows_per_step(32, 1024, heavy, 0, "cpu") == 64
-    assert rows_per_step(1, 64, heavy, 0, "cpu") == 16  # Fewer would run on one core.
-    assert rows_per_step(1, 128, light, 0, "cpu") == 128
-    assert rows_per_step(1, 128, heavy, 10**9, "cpu") == 128  # Each step would read the weights.
-    assert rows_per_step(32, 128, heavy, 0, "gpu") == 32
+    assert rows_per_step(32, 128, heavy, "cpu") == 1
+    assert rows_per_step(32, 1024, heavy, "cpu") == 64
+    assert rows_per_step(1, 64, heavy, "cpu") == 16  # Fewer would run on one core.
+    assert rows_per_step(1, 128, light, "cpu") == 128
+    assert rows_per_step(1, 128, heavy._replace(weights=10**9), "cpu") == 128
+    assert rows_per_step(32, 128, heavy, "gpu") == 32
 
 
 def test_the_other_results_share_programs_too(compiles):
