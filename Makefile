@@ -24,7 +24,8 @@ test-core: $(VENV)/.extra-test
 
 # PyTorch is large, so its tests have an environment of their own.
 TORCH_VENV ?= .venv-torch
-WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_downloaded.py test_docs.py
+WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_downloaded.py \
+	kernel/test_export.py test_docs.py
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/.extra-test-torch
 	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist loadfile --torch \

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from benchmarks.common import Run, hardware, parser
-from benchmarks.speed import contest, convolutions, first_answer, requests
+from benchmarks.speed import contest, convolutions, first_answer, request_sizes
 from benchmarks.speed.cells import PEER, Tables
 from benchmarks.speed.parts import Kept, Part, run_parts
 from benchmarks.speed.workloads import QUICK, WORKLOADS
@@ -55,7 +55,7 @@ def _parts(run: Run, peer: Path | None, rounds: int) -> dict[str, Part]:
         "first-answer": Part(
             ("first_answer",), lambda: {"first_answer": first_answer.measure(run.quick)}
         ),
-        "requests": Part(("requests",), lambda: {"requests": requests.measure(run.quick)}),
+        "requests": Part(("requests",), lambda: {"requests": request_sizes.measure(run.quick)}),
     }
 
 

@@ -44,7 +44,6 @@ class Peer:
 
     def __init__(self, python: Path, arrays: dict[str, Any], work: Path) -> None:
         np.savez(work / "peer.npz", **arrays)
-        # As a script, it would take this folder's `requests.py` for the package of that name.
         command = [str(python), "-m", "benchmarks.speed.peer", str(work / "peer.npz")]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -18,6 +18,7 @@ _ROOT = Path(__file__).parents[2]
 _FEATURES = 13
 _BATCH_SIZE = 32
 _CALLS_IN_A_TURN = 5
+_TIMED_EVERY = 3  # Of the sizes. Each needs an exact program to compare with.
 
 _Variables: TypeAlias = Mapping[str, Any]
 _Serve: TypeAlias = Callable[[jax.Array], object]
@@ -44,7 +45,12 @@ class _Server(NamedTuple):
 
 def measure(quick: bool) -> list[dict[str, str]]:
     """The table's rows, from a fresh process that has no persistent cache."""
-    command = [sys.executable, "-m", "benchmarks.speed.requests", *(["--quick"] if quick else [])]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.speed.request_sizes",
+        *(["--quick"] if quick else []),
+    ]
     finished = subprocess.run(command, cwd=_ROOT, check=True, stdout=subprocess.PIPE, text=True)
     rows: list[dict[str, str]] = json.loads(finished.stdout.splitlines()[-1])
     return rows
@@ -135,7 +141,8 @@ def _rows(scale: _Scale) -> list[dict[str, str]]:
     for server in _servers(params, data, scale):
         plain_compile = _plain_compile(params, requests[0], scale.num_plain_compiles)
         num_programs, seconds = _first_calls(server.eager, requests)
-        eager, exact = np.transpose([_warm_seconds(server, x, scale.num_turns) for x in requests])
+        timed = requests[::_TIMED_EVERY]
+        eager, exact = np.transpose([_warm_seconds(server, x, scale.num_turns) for x in timed])
         ratios = eager / exact
         rows.append(
             {
@@ -144,7 +151,7 @@ def _rows(scale: _Scale) -> list[dict[str, str]]:
                 "plain compiles": f"{seconds / plain_compile:.0f}",
                 "warm call, ms": f"{1000 * eager.mean():.3g}",
                 "warm / exact, mean": f"{ratios.mean():.2f}x",
-                "warm / exact, worst": f"{ratios.max():.2f}x at {scale.sizes[ratios.argmax()]}",
+                "warm / exact, worst": f"{ratios.max():.2f}x at {len(timed[ratios.argmax()])}",
             }
         )
     return rows
