@@ -88,8 +88,9 @@ def predict(
             likelihood in the place of each output. None, or a key left out of a dict, skips one.
         full_cov: For regression, also compute the covariance between outputs, within each head.
         mesh: Devices to spread the rows or the draws over. Every one gets the whole result.
-        memory_budget: Bytes of temporary memory on each device. By default 64 MiB on a CPU and
-            1 GiB elsewhere. A tile is never less than one draw of one row.
+        memory_budget: Bytes of temporary memory on each device. By default 1 GiB on an
+            accelerator. On a CPU it is four times the weights, between 64 MiB and 1 GiB. A tile is
+            never less than one draw of one row.
         tile: `(draws, rows)` to evaluate at once, in place of the automatic choice.
         max_result_bytes: A larger covariance is refused before any work. By default 2 GiB.
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mcbn_jax as mcbn
-from mcbn_jax._engine.tiling import Cost, choose_tile
+from mcbn_jax._engine.tiling import Cost, budget_for, choose_tile
 from tests.helpers import MIB, abstract, close, problem, temporary_bytes
 
 NOISE = mcbn.Gaussian([1.0, 2.0, 4.0], [0.5, 1.0, 3.0])
@@ -37,3 +37,13 @@ def test_a_tile_fits_its_budget(num_draws, num_rows, per_pair, data):
     draws, rows = choose_tile(num_draws, num_rows, Cost(per_pair, 50), platform, 8 * MIB)
     assert 1 <= draws <= num_draws and 1 <= rows <= num_rows
     assert draws * rows == 1 or rows * (draws * per_pair + 50) <= 8 * MIB
+
+
+def test_a_large_model_gets_tiles_that_are_worth_reading_its_weights():
+    small = Cost(per_pair=6 * MIB, per_row=0)
+    large = small._replace(weights=48 * MIB)
+    budget = budget_for(None, "cpu", large.weights)
+    assert (budget_for(None, "cpu", MIB), budget) == (64 * MIB, 192 * MIB)
+    assert choose_tile(32, 1, small, "cpu", budget) == (1, 1)
+    assert choose_tile(32, 1, large, "cpu", budget) == (8, 1)
+    assert choose_tile(32, 1, large, "cpu", budget_for(20 * MIB, "cpu", large.weights)) == (1, 1)

@@ -1,7 +1,5 @@
 """`jax.export` with a symbolic number of rows, and for other platforms."""
 
-import importlib.util
-
 import jax
 import numpy as np
 import pytest
@@ -20,13 +18,10 @@ def exported(function, x=ANY_ROWS, **keywords):
     """The program as a server gets it, returning plain arrays."""
     serve = jax.jit(lambda x: tuple(jax.tree.leaves(function(x))))
     program = jax.export.export(serve, **keywords)(x)
-    can_serialize = importlib.util.find_spec("flatbuffers")  # PyTorch's environment lacks it.
-    return jax.export.deserialize(program.serialize()) if can_serialize else program
+    return jax.export.deserialize(program.serialize())
 
 
-def check_against_eager(
-    function,
-):
+def check_against_eager(function):
     program = exported(function)
     for num_rows in (1, 21):
         x = normal(num_rows, 3, seed=num_rows)
