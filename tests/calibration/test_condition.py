@@ -12,7 +12,7 @@ from scipy import stats as distributions
 
 import mcbn_jax as mcbn
 from mcbn_jax.calibration import condition
-from tests.helpers import ROOT, close, normal, same, same_on_a_cpu
+from tests.helpers import ROOT, close, normal, same
 
 T, UNITS = 12, 8
 WEIGHTS = {"first": normal(2, UNITS, seed=1), "last": normal(UNITS, 2, seed=2)}
@@ -205,7 +205,7 @@ def test_every_way_to_predict_agrees(tmp_path):
     close(predict(fit, tile=(5, 70), mesh=mesh), expected)
     close(mcbn.summarize(draws(X), fit), expected, 1e-3)
     (streamed,) = mcbn.predict_batches(NET, WEIGHTS, STATS, [X], fit)
-    same_on_a_cpu(streamed, expected)
+    close(streamed, expected, 1e-5)  # `predict` pads its rows, and so has other tiles.
     mcbn.save(tmp_path / "file", STATS, fit)
     stats, loaded = mcbn.load(tmp_path / "file")
     same(predict(loaded, stats=stats), expected)
