@@ -10,7 +10,6 @@ import platform
 from collections.abc import Callable, Sequence
 
 import jax
-from jaxtyping import Array
 
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.jax_internals import Body, Constant, Equation, Variable
@@ -22,7 +21,7 @@ _FEWEST_CHANNELS = 16
 _NARROW = 16
 
 
-def run(equation: Equation, inputs: Sequence[AnyArray]) -> list[Array]:
+def run(equation: Equation, inputs: Sequence[AnyArray]) -> Sequence[AnyArray]:
     """`equation.run(inputs)`, with the faster convolutions, those inside a loop too."""
     if _suits_eigen(equation):
         return jax.lax.platform_dependent(

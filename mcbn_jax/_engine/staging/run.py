@@ -50,7 +50,7 @@ def with_fixed_work_done(program: Program) -> Callable[[Inputs], Outputs] | None
     if not jax_internals.can_run_equations():
         return None
     stages = staged(program, partition(program))
-    return lambda x: stages.combine(stages.prepare_draw(None), stages.prepare_rows(x))
+    return lambda x: stages.combine(stages.prepare_draw({}), stages.prepare_rows(x))
 
 
 def unstaged(function: Callable[[Stats, Inputs], Outputs]) -> Stages:
