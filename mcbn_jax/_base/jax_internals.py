@@ -168,15 +168,24 @@ class Equation:
 
         Args:
             inputs: The arrays.
-            interpret: Evaluates the bodies of a loop or of branches, in JAX's place.
+            interpret: Evaluates the bodies of a loop, of branches or of `remat`, in JAX's place.
         """
         primitive = self._eqn.primitive
         params = self._eqn.params
+        if interpret and self.is_remat:
+            body = functools.partial(interpret, Body(params["jaxpr"]))
+            prevent_cse = bool(np.any(params["prevent_cse"]))
+            return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(inputs)
         if interpret and self.name in _LOOPS_AND_BRANCHES:
             params = {name: _reinterpreted(value, interpret) for name, value in params.items()}
         with self._eqn.ctx.manager:
             results = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return list(results) if primitive.multiple_results else [results]
+
+    @property
+    def is_remat(self) -> bool:
+        """Whether it is a call that a gradient computes again, to save memory."""
+        return self.name in _PLAIN_CALLS and self.name != "jit"
 
     @property
     def function_name(self) -> str | None:

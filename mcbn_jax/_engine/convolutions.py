@@ -31,7 +31,7 @@ def run(equation: Equation, inputs: Sequence[AnyArray]) -> Sequence[AnyArray]:
         )
     if not any(map(_suits_eigen, equation.nested())):
         return equation.run(inputs)
-    called = equation.called()
+    called = None if equation.is_remat else equation.called()
     return _interpret(called, inputs) if called else equation.run(inputs, _interpret)
 
 
@@ -61,6 +61,8 @@ def _suits_eigen(equation: Equation) -> bool:
         return False
     kernel = equation.plain_kernel
     if kernel is None or kernel.window == (1, 1):  # XLA makes a matrix product of the latter.
+        return False
+    if any(size == 0 for size in equation.outputs[0].aval.shape):
         return False
     is_wide = max(kernel.channels_in, kernel.channels_out) > _NARROW
     return is_wide and kernel.channels_in >= _FEWEST_CHANNELS

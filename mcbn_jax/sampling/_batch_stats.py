@@ -83,7 +83,8 @@ def stats_of_batches(
             finite_rows = _finite_rows(batch)
             return Drawn(_one_batch(net, source.params, batch), finite_rows)
 
-        program = flatten(lambda _, batch: one_draw(batch), None, take_rows(batches, 0))
+        first = take_rows(batches, 0)
+        program = flatten(lambda _, batch: one_draw(batch), None, first, keeps_remat=True)
         size = _batches_at_once(program, length(batches), options)
         return map_tiles(jax.vmap(with_fixed_work_done(program) or one_draw), batches, size)
 

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax._base import jax_internals
 from mcbn_jax._engine import convolutions
 from tests.helpers import KEY, close, draw, normal, randomized
 
@@ -36,6 +37,7 @@ def lowered(function, *args, platform="cpu"):
         ((3, 2, 24, 20), {"rhs_dilation": (3, 2), "padding": "VALID"}, True),
         ((20, 24, 3, 2), {"dimension_numbers": ("NWHC", "OIHW", "NCHW")}, True),
         ((1, 1, 24, 20), {}, False),
+        ((3, 3, 24, 20), {"padding": [(-3, -4), (0, 0)]}, False),
         ((3, 3, 6, 20), {"feature_group_count": 4}, False),
         ((3, 3, 24, 20), {"lhs_dilation": (3, 3), "padding": [(1, 1), (1, 1)]}, False),
     ],
@@ -60,6 +62,32 @@ def test_a_loop_is_entered_and_other_platforms_are_left_alone():
     close(jax.jit(steered)(*args) / 100, layers(*args) / 100, 1e-4)
     assert DILATED in lowered(steered, *args).as_text()
     assert DILATED not in lowered(steered, *args, platform="cuda").as_text()
+
+
+def test_remat_is_kept_in_drawing_and_inside_a_loop():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _=None):
+            return nn.Conv(24, (3, 3))(nn.BatchNorm(False)(x)), None
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            axes = {"params": 0, "batch_stats": 0}
+            loop = nn.scan(nn.remat(Block), axes, split_rngs={"params": True}, length=2)
+            return nn.BatchNorm(False)(loop()(nn.remat(Block)()(x)[0], None)[0])
+
+    net, params = mcbn.from_linen(Model()), randomized(Model(), IMAGES)
+
+    def drawn(params):
+        return mcbn.sample_stats(KEY, net, params, IMAGES, batch_size=4, num_samples=1)
+
+    close(draw(drawn(params), 0), net.batch_stats(params, IMAGES), 1e-3)
+    remats = [
+        eqn for eqn in jax_internals.trace(drawn, params).body.all_equations() if eqn.is_remat
+    ]
+    assert sum(any(inner.is_convolution for inner in eqn.nested()) for eqn in remats) == 2
+    assert lowered(drawn, params).as_text().count(DILATED) == 2
 
 
 def convolutional():

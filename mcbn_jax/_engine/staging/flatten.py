@@ -55,7 +55,7 @@ class Program(NamedTuple):
         stats: The leaves of the first argument.
         x: The leaves of the second.
         constants: The weights, and all else that the function closed over.
-        steps: The operations in order, with calls of `jit` and `remat` inlined.
+        steps: The operations in order, with calls of `jit`, and usually of `remat`, inlined.
         outputs: The leaves of the result.
         shapes: The result's pytree.
         has_effects: Whether a step does more than compute, as a callback or a write to a ref does.
@@ -70,13 +70,18 @@ class Program(NamedTuple):
     has_effects: bool
 
 
-def flatten(function: Callable[[PyTree, Inputs], Outputs], stats: PyTree, x: Inputs) -> Program:
+def flatten(
+    function: Callable[[PyTree, Inputs], Outputs],
+    stats: PyTree,
+    x: Inputs,
+    keeps_remat: bool = False,
+) -> Program:
     body, shapes = jax_internals.trace(function, stats, x)
     num_stats = len(jax.tree.leaves(stats))
     by_draw = [Value(variable.aval, Varies.BY_DRAW) for variable in body.inputs[:num_stats]]
     by_row = [Value(variable.aval, Varies.BY_ROW) for variable in body.inputs[num_stats:]]
     # Steps with effects must stay together and in order, so then none may leave the inner loop.
-    recorder = Recorder(at_least=Varies.BY_BOTH if body.has_effects else Varies.NEVER)
+    recorder = Recorder(Varies.BY_BOTH if body.has_effects else Varies.NEVER, keeps_remat)
     outputs = recorder.record(body, by_draw + by_row)
     return Program(
         by_draw, by_row, recorder.constants, recorder.steps, outputs, shapes, body.has_effects
@@ -88,10 +93,12 @@ class Recorder:
 
     Args:
         at_least: What every step is taken to vary by, whatever its inputs.
+        keeps_remat: Whether a `remat` stays one step, so that a gradient still saves its memory.
     """
 
-    def __init__(self, at_least: Varies = Varies.NEVER) -> None:
+    def __init__(self, at_least: Varies = Varies.NEVER, keeps_remat: bool = False) -> None:
         self.at_least = at_least
+        self.keeps_remat = keeps_remat
         self.steps: list[Step] = []
         self.constants: dict[Value, AnyArray] = {}
 
@@ -105,7 +112,7 @@ class Recorder:
 
         for equation in body.equations:
             inputs = [read(operand) for operand in equation.inputs]
-            inner = equation.called()
+            inner = None if self.keeps_remat and equation.is_remat else equation.called()
             outputs = self.record(inner, inputs) if inner else self._step(equation, inputs)
             values.update(zip(equation.outputs, outputs, strict=True))
         return [read(operand) for operand in body.outputs]
