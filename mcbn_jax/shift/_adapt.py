@@ -1,7 +1,7 @@
 """Moving the draws towards unlabelled new rows."""
 
 from dataclasses import dataclass, field
-from typing import Literal, overload
+from typing import Literal, TypeAlias, overload
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import is_concrete, length, take_rows
-from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.settings import as_count
@@ -21,13 +21,13 @@ from mcbn_jax._engine.tiling import ceil_div
 from mcbn_jax.centering import recenter
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._classification import Classification
-from mcbn_jax.likelihoods._protocol import check_likelihood
+from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model, not_finite
 from mcbn_jax.sampling._sample import gathered_on_host
+from mcbn_jax.shift._calls import Call, by_call, split
 from mcbn_jax.shift._class_mix import is_beyond_any_mix
+from mcbn_jax.shift._classifiers import only_classifiers
 from mcbn_jax.shift._depth import choose_depth
 from mcbn_jax.shift._evidence import Move, Sizes, weigh
 from mcbn_jax.shift._features import EPSILON
@@ -36,6 +36,9 @@ from mcbn_jax.shift._order import layer_order
 _FEWEST_DRAWS = 8
 _MAX_BATCHES = 1024  # More rows would add no evidence, beside what the draws leave uncertain.
 _MAX_JUDGED_ROWS = 256
+_FEWEST_POSITIONS = 8  # A layer counts as dense if a row gives each unit fewer values.
+
+_Moves: TypeAlias = dict[Call, Move]
 
 
 @pytrees.register
@@ -44,7 +47,8 @@ class Adaptation:
     """What `adapt` did.
 
     Attributes:
-        shares: For each layer, how far it moved: 0 is not at all, and 1 is all the way.
+        shares: For each layer, how far it moved: 0 is not at all, and 1 is all the way. For a
+            layer with several calls, that of the call which moved furthest.
         layers: The layers, in the order of the pass.
     """
 
@@ -73,7 +77,7 @@ def adapt(
     x: Inputs,
     *,
     batch_size: int,
-    likelihood: Likelihood | None = ...,
+    likelihood: Likelihood | LikelihoodTree | None = ...,
     full_output: Literal[False] = ...,
     mesh: Mesh | None = ...,
     memory_budget: int | None = ...,
@@ -86,7 +90,7 @@ def adapt(
     x: Inputs,
     *,
     batch_size: int,
-    likelihood: Likelihood | None = ...,
+    likelihood: Likelihood | LikelihoodTree | None = ...,
     full_output: Literal[True],
     mesh: Mesh | None = ...,
     memory_budget: int | None = ...,
@@ -98,7 +102,7 @@ def adapt(
     x: Inputs,
     *,
     batch_size: int,
-    likelihood: Likelihood | None = None,
+    likelihood: Likelihood | LikelihoodTree | None = None,
     full_output: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
@@ -119,9 +123,10 @@ def adapt(
         stats: At least 8 draws. For a later shift, start again from the same ones.
         x: Any number of unlabelled rows, in any order. With fewer than 2, nothing moves.
         batch_size: The batch size that `stats` were drawn with.
-        likelihood: Always pass a classifier's. Its predictions on `x` then choose how many of the
+        likelihood: Pass a classifier's. Its predictions on `x` then choose how many of the
             first layers move, if any. Without it, rows of a few classes do great harm. It costs up
-            to five passes over at most 256 rows. A regression's changes nothing.
+            to five passes over at most 256 rows. A regression's changes nothing. For several
+            heads, a pytree as for `predict`.
         full_output: Whether to return `(stats, Adaptation)`.
         mesh: As in `predict`.
         memory_budget: As in `predict`.
@@ -137,34 +142,37 @@ def adapt(
     check_network(net)
     options = as_options(mesh, memory_budget)
     stats, x = _read(net, params, stats, x, batch_size)
-    if likelihood is not None:
-        check_likelihood(likelihood)
-    layers = layer_order(net, params, stats, x)
+    classifiers = only_classifiers(likelihood)
+    row_sizes = layer_order(net, params, stats, x)
+    layers = tuple(row_sizes)
     shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
     sizes = Sizes(batch_size, len(shuffled))
 
-    moves: dict[str, Move] = {}
+    moves: _Moves = {}
     if sizes.new >= 2:
-        new = _new_stats(net, options, params, x, shuffled, batch_size)
-        moves = _moves(stats, new, layers, sizes)
-    if isinstance(likelihood, Classification):
+        usual = split(stats, layers)
+        new = split(_new_stats(net, options, params, x, shuffled, batch_size), layers)
+        moves = _moves(usual, new, sizes, row_sizes)
+    if moves and classifiers is not None:
         judged = take_rows(x, np.sort(shuffled[:_MAX_JUDGED_ROWS]))
 
-        def one_pass(depth: int) -> ClassificationPrediction:
+        def one_pass(depth: int) -> PyTree:
             center = _center(stats, _first(moves, depth))
             return predict(
-                net, params, center, judged, likelihood, mesh=mesh, memory_budget=memory_budget
+                net, params, center, judged, classifiers, mesh=mesh, memory_budget=memory_budget
             )
 
         def is_large(num_classes: int) -> bool:
-            early = layers[: ceil_div(len(layers), 2)]
-            return any(is_beyond_any_mix(stats[at], new[at], sizes, num_classes) for at in early)
+            early = _first(moves, ceil_div(len(moves), 2))
+            return any(is_beyond_any_mix(usual[at], new[at], sizes, num_classes) for at in early)
 
         depth = choose_depth(one_pass, [move.share for move in moves.values()], is_large)
         moves = _first(moves, depth)
 
     moved = _moved(stats, moves)
-    shares = {path: np.float32(moves[path].share if path in moves else 0) for path in layers}
+    shares = dict.fromkeys(layers, np.float32(0))
+    for call, move in moves.items():
+        shares[call.path] = max(shares[call.path], np.float32(move.share))
     return (moved, Adaptation(jax.device_put(shares), layers)) if full_output else moved
 
 
@@ -206,39 +214,48 @@ def _new_stats(
     return drawn.stats
 
 
-def _moves(stats: Stats, new: Stats, layers: tuple[str, ...], sizes: Sizes) -> dict[str, Move]:
-    """Each layer's move, in the order of the pass.
+def _moves(
+    usual: dict[Call, LayerStats],
+    new: dict[Call, LayerStats],
+    sizes: Sizes,
+    row_sizes: dict[str, int],
+) -> _Moves:
+    """Each call's move, in the order of the pass.
 
     Behind the first layer, a small batch's statistics are also distorted by its own normalization.
     So there n rows move them by a share of at most 1 - 2 / n, unless the first layer moves further,
-    and behind a dense layer not at all.
+    and from a dense layer on not at all.
     """
-    moves = {path: weigh(stats[path], new[path], sizes) for path in layers}
+    moves = {call: weigh(usual[call], new[call], sizes) for call in usual}
     if sizes.new >= sizes.batch:
         return moves
-    first = moves[layers[0]]
-    most = 0 if first.is_dense else max(first.share, 1 - 2 / sizes.new)
-    return {path: move if move is first else move.limited(most) for path, move in moves.items()}
+    first = next(iter(moves.values()))
+    most = max(first.share, 1 - 2 / sizes.new)
+    limited = {}
+    for call, move in moves.items():
+        if row_sizes[call.path] < _FEWEST_POSITIONS * len(move.mean):
+            most = 0
+        limited[call] = move if move is first else move.limited(most)
+    return limited
 
 
-def _first(moves: dict[str, Move], count: int) -> dict[str, Move]:
+def _first(moves: _Moves, count: int) -> _Moves:
     return dict(list(moves.items())[:count])
 
 
-def _center(stats: Stats, moves: dict[str, Move]) -> Stats:
+def _center(stats: Stats, moves: _Moves) -> Stats:
     """The average of the draws after these moves, as one draw."""
+    center = jax.tree.map(lambda part: by_call(part).mean(0), stats)
+    for call, move in moves.items():
+        mean, var = center[call.path]
+        mean[call.number] += move.mean
+        var[call.number] += (var[call.number] + EPSILON) * np.expm1(move.log_var)
+        var.clip(0, out=var)
+    as_draw = jax.tree.map(lambda part, like: part.reshape(1, *like.shape[1:]), center, stats)
+    return jax.device_put(as_draw)
 
-    def of_layer(path: str) -> LayerStats:
-        mean, var = (np.asarray(part).mean(0, keepdims=True) for part in stats[path])
-        if path in moves:
-            mean += moves[path].mean.reshape(mean.shape)
-            var += (var + EPSILON) * np.expm1(moves[path].log_var.reshape(var.shape))
-        return jax.device_put(LayerStats(mean, var.clip(0)))
 
-    return {path: of_layer(path) for path in stats}
-
-
-def _moved(stats: Stats, moves: dict[str, Move]) -> Stats:
-    moving = {path for path, move in moves.items() if move.share > 0}
+def _moved(stats: Stats, moves: _Moves) -> Stats:
+    moving = {call.path for call, move in moves.items() if move.share > 0}
     recentered = recenter(stats, _center(stats, moves)) if moving else stats
     return {path: recentered[path] if path in moving else stats[path] for path in stats}

@@ -7,7 +7,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
+from mcbn_jax._base.types import PyTree
 from mcbn_jax.predictions import ClassificationPrediction
+from mcbn_jax.shift._classifiers import heads_of
 
 _SHARES_OF_THE_DEPTH = (1 / 8, 1 / 4, 1 / 2, 1)
 _STANDARD_ERRORS = 2  # By which the confidence must rise.
@@ -37,13 +39,23 @@ class _Quality(NamedTuple):
         information = special.entr(probs.mean(0)).sum(-1) - special.entr(probs).sum(-1).mean(0)
         return cls(information.mean(), confidence, probs.shape[-1])
 
+    @classmethod
+    def of_heads(cls, predictions: PyTree) -> Self:
+        """Their average, with the most classes that any has."""
+        heads = [cls.of(head) for head in heads_of(predictions)]
+        return cls(
+            information=float(np.mean([head.information for head in heads])),
+            confidence=np.mean([head.confidence for head in heads], axis=0),
+            num_classes=max(head.num_classes for head in heads),
+        )
+
     def is_surer_than(self, other: Self) -> bool:
         gains = self.confidence - other.confidence
         return bool(gains.mean() > _STANDARD_ERRORS * gains.std(ddof=1) / np.sqrt(len(gains)))
 
 
 def choose_depth(
-    predict: Callable[[int], ClassificationPrediction],
+    predict: Callable[[int], PyTree],
     shares: Sequence[float],
     is_beyond_any_mix: Callable[[int], bool],
 ) -> int:
@@ -53,7 +65,7 @@ def choose_depth(
     shift is too large for a mix of classes, a depth must also raise the confidence.
 
     Args:
-        predict: Tries a depth.
+        predict: Tries a depth, and gives the prediction of each classifying head.
         shares: How far each layer would move.
         is_beyond_any_mix: Judges the shift, given the number of classes.
     """
@@ -62,7 +74,7 @@ def choose_depth(
     depths = sorted({int(moving[moving <= limit].max(initial=0)) for limit in limits} | {0})
     if depths == [0]:
         return 0
-    found = {depth: _Quality.of(predict(depth)) for depth in depths}
+    found = {depth: _Quality.of_heads(predict(depth)) for depth in depths}
     if not is_beyond_any_mix(found[0].num_classes):
         depths = [0, *(depth for depth in depths if found[depth].is_surer_than(found[0]))]
     return max(depths, key=lambda depth: found[depth].information)

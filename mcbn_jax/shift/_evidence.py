@@ -41,17 +41,15 @@ class Move(NamedTuple):
         mean: For each unit's mean.
         log_var: For the log of each unit's variance.
         share: The larger of the two, as a share of the way to the new statistics.
-        is_dense: Whether each row gives a unit a single value.
     """
 
     mean: _Units
     log_var: _Units
     share: float
-    is_dense: bool
 
     def limited(self, most: float) -> "Move":
         factor = most / self.share if self.share > most else 1.0
-        return Move(factor * self.mean, factor * self.log_var, factor * self.share, self.is_dense)
+        return Move(factor * self.mean, factor * self.log_var, factor * self.share)
 
 
 def weigh(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
@@ -80,7 +78,6 @@ def weigh(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
         mean=mean_step * std,
         log_var=log_var_step,
         share=max(mean_share, var_share),
-        is_dense=bool(np.median(between_rows / usual_var) > 0.5),
     )
 
 

@@ -18,12 +18,11 @@ from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.centering import running_stats
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._classification import Classification
-from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, _cached_batch, check_model
 from mcbn_jax.shift import _usual
+from mcbn_jax.shift._classifiers import only_classifiers
 from mcbn_jax.shift._fit_batches import average_stats, draw_batches, fit_pooled, fit_whole
 from mcbn_jax.shift._fit_rows import MAX_ROWS, Classifier, fit_rows
 from mcbn_jax.shift._gathering import Source
@@ -94,7 +93,7 @@ def fit(
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     why = "It is the number of reference batches, and no p-value is below 1 / (1 + num_samples)."
     num_samples = as_count(num_samples, "num_samples", _FEWEST_SAMPLES, why)
-    likelihood = _only_classifiers(likelihood)
+    likelihood = only_classifiers(likelihood)
     arrays = None if is_iterable_of_batches(x) else x
     if not is_concrete(key, params, arrays, likelihood):
         raise TypeError("shift.fit cannot be traced. Call it outside jit, and pass the monitor in.")
@@ -131,21 +130,6 @@ def fit(
     _check_references(batch_test.reference, rows.test.reference)
     monitor = Monitor(layout, batch_test, rows.test, checksum(params))
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
-
-
-def _only_classifiers(
-    likelihood: Likelihood | LikelihoodTree | None,
-) -> Likelihood | LikelihoodTree | None:
-    """The same with None for each regression, or None if no classifier is left."""
-    if likelihood is None:
-        return None
-    as_likelihood(likelihood)
-    kept = jax.tree.map(
-        lambda head: head if isinstance(head, Classification) else None,
-        likelihood,
-        is_leaf=lambda node: isinstance(node, Likelihood),
-    )
-    return kept if jax.tree.leaves(kept) else None
 
 
 def _read(x: Inputs | Iterable[Inputs], batch_size: int, num_samples: int) -> tuple[Inputs, int]:

@@ -22,8 +22,8 @@ from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction
 from mcbn_jax.sampling._batch_stats import _one_batch
+from mcbn_jax.shift._classifiers import heads_of
 from mcbn_jax.shift._ranking import surprise
 
 _HEADROOM = 3  # XLA's buffers can take twice the estimate of `peak_bytes`, and scoring needs some.
@@ -106,7 +106,7 @@ def entropies(
 
 @jax.jit
 def _mean_entropy(predictions: object) -> Float[Array, " N"]:
-    heads = jax.tree.leaves(predictions, lambda node: isinstance(node, ClassificationPrediction))
+    heads = heads_of(predictions)
     by_head = [head.entropy.reshape(len(head.entropy), -1).mean(-1) for head in heads]
     return jnp.stack(by_head).mean(0)
 

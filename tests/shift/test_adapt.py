@@ -2,7 +2,9 @@
 
 import functools
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
@@ -12,7 +14,7 @@ from mcbn_jax.shift import Adaptation, adapt
 from mcbn_jax.shift._class_mix import is_beyond_any_mix
 from mcbn_jax.shift._depth import _Quality
 from mcbn_jax.shift._evidence import Sizes
-from tests.helpers import KEY, close, normal, same
+from tests.helpers import KEY, close, normal, randomized, same
 
 M = 16
 WEIGHTS = {"input": normal(3, 6, seed=1), "hidden": normal(6, 5, seed=2)}
@@ -98,6 +100,39 @@ def test_a_small_batch_moves_only_the_first_dense_layer():
     assert isinstance(jax.jit(lambda done: done)(done), Adaptation)
 
 
+def stacked(stats):
+    """The first five units of both layers, as two calls of one."""
+    parts = zip(stats["input"], stats["hidden"], strict=True)
+    return {"both": mcbn.LayerStats(*(jnp.stack([a[..., :5], b], -2) for a, b in parts))}
+
+
+def test_the_calls_of_one_layer_move_as_layers_of_their_own():
+    def apply(params, stats, x):
+        calls = [mcbn.LayerStats(*(part[i] for part in stats["both"])) for i in range(2)]
+        return NET.apply(params, dict(zip(["input", "hidden"], calls, strict=True)), x)
+
+    weights = {"input": WEIGHTS["input"][:, :5], "hidden": WEIGHTS["hidden"][:5]}
+    net = mcbn.from_functions(lambda p, batch: stacked(NET.batch_stats(p, batch)), apply)
+    apart = mcbn.sample_stats(KEY, NET, weights, sensors(5000, 3), batch_size=M, num_samples=64)
+    for count in (2, 64):
+        x = 2 * sensors(count, 7) + 20
+        expected = adapt(NET, weights, apart, x, batch_size=M)
+        close(adapt(net, weights, stacked(apart), x, batch_size=M), stacked(expected), 1e-3)
+
+
+def test_a_small_batch_moves_no_dense_layer_behind_a_convolution():
+    layers = [nn.Conv(4, (3,)), nn.BatchNorm(False), nn.relu, lambda x: x.mean(1)]
+    model = nn.Sequential([*layers, nn.Dense(4), nn.BatchNorm(False)])
+    x = normal(600, 9, 2)
+    net, params = mcbn.from_linen(model), randomized(model, x)
+    stats = mcbn.sample_stats(KEY, net, params, x, batch_size=M, num_samples=32)
+    for count, moves in ((4, False), (M, True)):
+        ramp = np.linspace(0, 9, count, dtype=np.float32)[:, None, None]
+        _, done = adapt(net, params, stats, x[:count] + ramp, batch_size=M, full_output=True)
+        convolution, dense = (done.shares[path] for path in done.layers)
+        assert convolution > 0.9 and (dense > 0) == moves
+
+
 @pytest.mark.parametrize("count", [0, 1])
 def test_too_few_rows_move_nothing(count):
     same(adapted(sensors(count, 8) + 20, likelihood=mcbn.Categorical())[0], draws())
@@ -119,6 +154,16 @@ def test_a_classifier_follows_a_corruption_but_not_a_batch_of_one_class():
     unguarded, _ = adapted(one_class)
     assert (labels_of(unguarded, one_class) == labels_of(draws(), one_class)).mean() < 0.8
     same(adapted(one_class, likelihood=mcbn.Categorical())[0], draws())
+
+
+def test_the_classifiers_among_several_heads_guard_too():
+    net = mcbn.from_functions(NET.batch_stats, lambda *args: [NET.apply(*args)] * 2)
+    heads = [mcbn.Gaussian(1.0), mcbn.Categorical()]
+    clean = sensors(2000, 9)
+    labels = labels_of(draws(), clean)
+    for x in (0.1 * clean[:128], clean[labels == np.bincount(labels).argmax()][:128]):
+        expected, _ = adapted(x, likelihood=mcbn.Categorical())
+        close(adapt(net, WEIGHTS, draws(), x, batch_size=M, likelihood=heads), expected)
 
 
 def test_each_binary_label_is_judged_by_itself():
