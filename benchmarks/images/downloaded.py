@@ -4,11 +4,8 @@ The photos are split three ways: some give the draws, some fit the temperatures,
 scored. It needs the `torch` extra and timm. Run it again to resume.
 """
 
-import csv
 import functools
-import io
 import warnings
-import zipfile
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -17,11 +14,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import torch
-from PIL import Image
 from tqdm.auto import tqdm
 
 import mcbn_jax as mcbn
 from benchmarks.common import Run, parser
+from benchmarks.images.photo_archive import read_archive
 
 STANDARD = "standard pass"
 # The preprocessing that both models were trained with.
@@ -66,13 +63,9 @@ METHODS = {
 
 
 def read_photos(path: Path) -> Photos:
-    if not path.exists():
-        raise SystemExit(f"{path} does not exist. benchmarks/README.md says how to build it.")
-    with zipfile.ZipFile(path) as archive:
-        rows = list(csv.DictReader(io.StringIO(archive.read("labels.csv").decode("utf-8-sig"))))
-        images = [Image.open(archive.open(row["file"])).convert("RGB") for row in rows]
-    x = (np.array(images, np.float32) / 255 - MEAN) / STD
-    return Photos(np.moveaxis(x, -1, 1), np.array([int(row["label"]) for row in rows]))
+    archive = read_archive(path)
+    x = (archive.x.astype(np.float32) / 255 - MEAN) / STD
+    return Photos(np.moveaxis(x, -1, 1), archive.y)
 
 
 def load_model(name: str) -> tuple[torch.nn.Module, str]:

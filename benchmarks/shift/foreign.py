@@ -1,9 +1,6 @@
 """Images of other kinds than CIFAR-10's, as [N, side, side, 3] bytes."""
 
-import csv
 import importlib
-import io
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,16 +8,12 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import load
+from benchmarks.images.photo_archive import read_archive
 from benchmarks.shift.cifar import Images
 
 
 def read_photos(path: Path) -> Images:
-    if not path.exists():
-        raise SystemExit(f"{path} does not exist. benchmarks/README.md says how to build it.")
-    with zipfile.ZipFile(path) as archive:
-        rows = list(csv.DictReader(io.StringIO(archive.read("labels.csv").decode("utf-8-sig"))))
-        images = [Image.open(archive.open(row["file"])).convert("RGB") for row in rows]
-    return Images(np.array(images), np.array([int(row["label"]) for row in rows]))
+    return Images(*read_archive(path))
 
 
 def _resized(images: Iterable[np.ndarray], side: int) -> np.ndarray:
