@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar, Shape
-from mcbn_jax._checks.settings import as_positive, check_level, per_output
+from mcbn_jax._checks.settings import as_positive, check_level, num_outputs, per_output
 from mcbn_jax._checks.targets import Masked, Targets, as_mask, pick, spread_mask
 from mcbn_jax._math.densities import binary_unit
 from mcbn_jax.metrics._elements import (
@@ -63,7 +63,7 @@ def fit(
         shape, width = prediction._label_shape, 1
     else:
         shape = prediction.mean.shape
-        width = shape[-1] if len(shape) > 1 else 1
+        width = num_outputs(shape)
     rank = _rank(_counts(targets.where, shape, width), math.prod(shape) // width, level)
     threshold, has_nan = _score_at(rank, prediction, targets, width)
     if is_concrete(has_nan) and has_nan:

@@ -77,13 +77,18 @@ def check_level(level: ArrayLike) -> None:
         raise ValueError(f"level must lie between 0 and 1, but got {level!s}. For 90% pass 0.9.")
 
 
+def num_outputs(shape: Shape) -> int:
+    """D, for outputs of shape [N], or [N, ..., D]."""
+    return shape[-1] if len(shape) > 1 else 1
+
+
 def per_output(value: AnyArray, name: str, shape: Shape) -> Array:
     """A likelihood's parameter, with the rank of outputs that have `shape` [N, ...]."""
     value = jnp.asarray(value)
-    num_outputs = shape[-1] if len(shape) > 1 else 1
-    if value.size not in (1, num_outputs):
+    count = num_outputs(shape)
+    if value.size not in (1, count):
         raise ValueError(
-            f"{name} has {value.size} values, but the model has {num_outputs} output(s). Pass a "
+            f"{name} has {value.size} values, but the model has {count} output(s). Pass a "
             "scalar, or one value per output."
         )
     return value.reshape((1,) * (len(shape) - 1) + (-1,) if shape else ())

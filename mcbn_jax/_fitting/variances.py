@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import take_rows, unsharded
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
+from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.targets import Targets, masked_mean, read_values
 from mcbn_jax._checks.units import check_unit, is_out_of_range
 from mcbn_jax._fitting import Bounds
@@ -128,7 +129,7 @@ def _residuals(
             deviations, noise = deviations[:0], noise.mean(0, keepdims=True)
         return Residuals((y - mean) / unit, deviations, spread, noise, mask, unit)
 
-    width = y.shape[-1] if y.ndim > 1 else 1
+    width = num_outputs(y.shape)
     noise = jnp.broadcast_to(noise, (len(noise), *y.shape))
     data = jax.vmap(one_output, in_axes=-1)(
         means.reshape(len(means), -1, width),

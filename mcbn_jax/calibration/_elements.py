@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Samples, Shape
+from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.targets import aligned, as_mask
 from mcbn_jax._fitting.conditioning import Elements
 
@@ -65,7 +66,7 @@ def _by_output(samples: Samples, data: Labelled, rows: np.ndarray) -> list[Eleme
     y, mask = np.asarray(data.y[rows], np.float64), np.asarray(data.mask[rows])
     head = variances[0].mean(0, dtype=np.float64) if variances else None
     _check_values(y, means, head, mask, data.names, rows)
-    width = y.shape[-1] if y.ndim > 1 else 1
+    width = num_outputs(y.shape)
 
     def one_output(output: int) -> Elements:
         kept = mask.reshape(-1, width)[:, output]

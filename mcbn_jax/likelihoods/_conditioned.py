@@ -16,6 +16,7 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, length, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
 from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._checks.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities, posterior
@@ -173,7 +174,7 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
 
     def _finish(self, summary: _AllDraws, num_draws: int) -> RegressionPrediction:
         unfitted, shape = summary.unfitted, summary.unfitted.mean.shape
-        width = shape[-1] if len(shape) > 1 else 1
+        width = num_outputs(shape)
         if width != len(self.unit):
             raise ValueError(
                 f"The model has {width} output(s), but this Conditioned was fitted for "

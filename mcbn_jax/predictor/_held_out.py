@@ -9,12 +9,13 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax import conformal, metrics
 from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import AnyArray
+from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Tuner
 from mcbn_jax.predictor._choice import Choice
 from mcbn_jax.predictor._findings import CONFIDENCE
 from mcbn_jax.predictor._scores import loses_accuracy, of_labels
-from mcbn_jax.predictor._units import Units, for_each_output, in_units, num_outputs
+from mcbn_jax.predictor._units import Units, for_each_output, in_units
 from mcbn_jax.predictor._validation import Rows, Split, like_targets, targets_per_output
 from mcbn_jax.predictor._warnings import held_warnings
 

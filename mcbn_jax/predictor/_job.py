@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 from mcbn_jax._base.jax_internals import is_tracer
 from mcbn_jax._base.types import ArrayLike, Inputs, PyTree, Shapes
 from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
-from mcbn_jax._checks.settings import check_level
+from mcbn_jax._checks.settings import check_level, num_outputs
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.predictor import _training, _validation
@@ -20,7 +20,7 @@ from mcbn_jax.predictor._columns import Names, in_order, lined_up, names_of, val
 from mcbn_jax.predictor._model import Model
 from mcbn_jax.predictor._regression import RegressionTuner
 from mcbn_jax.predictor._training import Training
-from mcbn_jax.predictor._units import Units, as_units, num_outputs
+from mcbn_jax.predictor._units import Units, as_units
 from mcbn_jax.predictor._validation import Rows, Split
 from mcbn_jax.sampling._batch_stats import check_model
 

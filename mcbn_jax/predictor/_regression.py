@@ -7,13 +7,14 @@ import numpy as np
 from jaxtyping import Float
 
 from mcbn_jax import calibration
+from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._fitting import shares
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import RegressionPrediction
 from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Kind, Tuner
 from mcbn_jax.predictor._scores import Scores, by_row
-from mcbn_jax.predictor._units import Units, for_each_output, num_outputs
+from mcbn_jax.predictor._units import Units, for_each_output
 from mcbn_jax.predictor._validation import Rows
 from mcbn_jax.predictor._warnings import held_warnings
 

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
+from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.narrowing import narrowed
 from mcbn_jax._checks.settings import as_positive
@@ -35,11 +35,6 @@ class Units(NamedTuple):
 
     def for_jax(self) -> "Units":
         return Units(narrowed(self.scale, "target_scale"), narrowed(self.offset, "target_offset"))
-
-
-def num_outputs(shape: Shape) -> int:
-    """D, for outputs of shape [N], or [N, ..., D]."""
-    return shape[-1] if len(shape) > 1 else 1
 
 
 def for_each_output(values: np.ndarray) -> np.ndarray:

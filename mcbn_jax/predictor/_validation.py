@@ -11,11 +11,11 @@ from mcbn_jax._base.pytrees import length, num_bytes, take_rows
 from mcbn_jax._base.types import ArrayLike, Inputs, Shape, Shapes
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.narrowing import narrowed_rows
+from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.targets import aligned, as_labels, as_mask, as_values
 from mcbn_jax._checks.warn import warn
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.predictions import Prediction, RegressionPrediction
-from mcbn_jax.predictor._units import num_outputs
 from mcbn_jax.predictor._warnings import held_warnings
 
 FEWEST_HELD_OUT = 20  # An interval from fewer rows cannot be trusted.
@@ -71,7 +71,7 @@ def read_validation(x: Inputs, y: ArrayLike, where: ArrayLike | None, prediction
         for message in warnings:
             warn(message)
     else:
-        num_classes = prediction.log_probs.shape[-1] if prediction.log_complement is None else 2
+        num_classes = prediction._num_classes
         jax.eval_shape(lambda: as_labels(y, shape, num_classes, where, "y_val"))
     mask = np.asarray(as_mask(where, shape))
     return Rows(jax.tree.map(np.asarray, x), np.where(mask, y.reshape(shape), 0), mask)
