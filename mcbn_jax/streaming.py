@@ -14,7 +14,7 @@ from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
@@ -23,7 +23,7 @@ from mcbn_jax._engine.pieces import PieceSizes
 from mcbn_jax.kernel._predict import launch
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed
-from mcbn_jax.likelihoods._heads import as_likelihood, check_cov_sizes, cov_rows
+from mcbn_jax.likelihoods._heads import as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
 from mcbn_jax.network import Network, Stats
 

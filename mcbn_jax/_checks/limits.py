@@ -22,12 +22,14 @@ def check_result_size(size: int, limit: int, request: str, remedy: str) -> None:
         )
 
 
-def check_cov_size(num_rows: int, row: Shape, limit: int, remedy: str) -> None:
-    num_elements = num_rows * math.prod(row + row[-1:])
+def check_cov_sizes(num_rows: int, rows: list[Shape], limit: int, remedy: str) -> None:
+    """`rows` has the shape of a row of each head. The limit is on their covariances together."""
+    num_elements = num_rows * sum(math.prod(row + row[-1:]) for row in rows)
+    of_what = f"shape {rows[0]}" if len(rows) == 1 else f"heads with shapes {rows}"
     check_result_size(
         num_elements * jax.dtypes.canonicalize_dtype(float).itemsize,
         limit,
-        f"full_cov for {num_rows:,} rows of shape {row}",
+        f"full_cov for {num_rows:,} rows of {of_what}",
         f"Leave out full_cov, or {remedy}",
     )
 

@@ -10,7 +10,7 @@ from mcbn_jax._base.pytrees import is_symbolic, num_bytes
 from mcbn_jax._base.resizing import Padded
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.final_activation import final_activation
@@ -20,7 +20,7 @@ from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed, Witnessed, pack
-from mcbn_jax.likelihoods._heads import Heads, as_likelihood, check_cov_sizes, cov_rows
+from mcbn_jax.likelihoods._heads import Heads, as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
 from mcbn_jax.network import Network, Stats
 

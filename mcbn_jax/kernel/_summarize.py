@@ -7,11 +7,11 @@ import jax
 
 from mcbn_jax._base.pytrees import length, unsharded
 from mcbn_jax._base.types import PyTree, Samples
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import Packed, pack
-from mcbn_jax.likelihoods._heads import as_likelihood, check_cov_sizes, cov_rows
+from mcbn_jax.likelihoods._heads import as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT, as_samples
 from mcbn_jax.predictions import Prediction
 

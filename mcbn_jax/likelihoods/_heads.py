@@ -1,6 +1,5 @@
 """A pytree of likelihoods as one likelihood, for a model with several heads."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from jaxtyping import Array
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.types import ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
-from mcbn_jax._checks.limits import check_cov_size, check_result_size
 from mcbn_jax._checks.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._classification import Classification
@@ -160,20 +158,6 @@ def cov_rows(likelihood: Likelihood, outputs: Outputs, leading_axes: int) -> lis
         pairs = zip(likelihood._heads, likelihood._parts(outputs), strict=True)
         parts = [part for head, part in pairs if _has_cov(head)]
     return [jax.tree.leaves(part)[0].shape[leading_axes:] for part in parts]
-
-
-def check_cov_sizes(num_rows: int, rows: list[Shape], limit: int, remedy: str) -> None:
-    """The limit is on the covariances of all heads together."""
-    if len(rows) == 1:
-        check_cov_size(num_rows, rows[0], limit, remedy)
-        return
-    num_elements = num_rows * sum(math.prod(row + row[-1:]) for row in rows)
-    check_result_size(
-        num_elements * jax.dtypes.canonicalize_dtype(float).itemsize,
-        limit,
-        f"full_cov for {num_rows:,} rows of heads with shapes {rows}",
-        f"Leave out full_cov, or {remedy}",
-    )
 
 
 def _is_likelihood(node: object) -> bool:
