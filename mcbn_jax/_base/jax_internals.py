@@ -10,7 +10,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.ad_checkpoint
@@ -19,6 +19,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from mcbn_jax._base.types import AnyArray, PyTree, Shape, Shapes
+
+_Value = TypeVar("_Value")
 
 # How a moved or changed internal shows.
 _BROKEN = (AttributeError, ImportError, KeyError, TypeError)
@@ -300,6 +302,30 @@ class Body:
         for equation in self.equations:
             yield equation
             yield from equation.nested()
+
+    def walk(
+        self,
+        inputs: Sequence[_Value],
+        step: Callable[[Equation, list[_Value]], Sequence[_Value]],
+        constant: Callable[[Constant], _Value],
+    ) -> list[_Value]:
+        """Evaluates the function on values of any kind.
+
+        Args:
+            inputs: A value for each input.
+            step: Gives the results of an equation, from the values that it reads.
+            constant: Gives the value that stands for a constant.
+        """
+        values = dict(zip(self.inputs, inputs, strict=True))
+        values |= {variable: constant(held) for variable, held in self.constants.items()}
+
+        def read(operand: Variable | Constant) -> _Value:
+            return constant(operand) if isinstance(operand, Constant) else values[operand]
+
+        for equation in self.equations:
+            results = step(equation, [read(operand) for operand in equation.inputs])
+            values.update(zip(equation.outputs, results, strict=True))
+        return [read(operand) for operand in self.outputs]
 
     def marks(self) -> list[Mark]:
         """What `mark` has named, in order. A mark in a `scan` comes once for each step."""

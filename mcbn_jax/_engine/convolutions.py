@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.jax_internals import Body, Constant, Equation, Variable
+from mcbn_jax._base.jax_internals import Body, Equation
 from mcbn_jax._base.types import AnyArray, PyTree
 
 # Eigen gathers a dilated input pixel by pixel, which is slow with few channels.
@@ -44,16 +44,7 @@ def call(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 
 def _interpret(body: Body, inputs: Sequence[AnyArray]) -> list[AnyArray]:
-    arrays = dict(zip(body.inputs, inputs, strict=True))
-    arrays |= {variable: held.array for variable, held in body.constants.items()}
-
-    def read(operand: Variable | Constant) -> AnyArray:
-        return operand.array if isinstance(operand, Constant) else arrays[operand]
-
-    for equation in body.equations:
-        results = run(equation, [read(operand) for operand in equation.inputs])
-        arrays.update(zip(equation.outputs, results, strict=True))
-    return [read(operand) for operand in body.outputs]
+    return body.walk(inputs, run, lambda constant: constant.array)
 
 
 def _suits_eigen(equation: Equation) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.jax_internals import ArrayType, Body, Constant, Equation, Variable
+from mcbn_jax._base.jax_internals import ArrayType, Body, Constant, Equation
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, PyTree, Shapes
 
 
@@ -104,18 +104,11 @@ class Recorder:
 
     def record(self, body: Body, arguments: Sequence[Value]) -> list[Value]:
         """Adds the steps of `body(*arguments)`, and returns its results."""
-        values = dict(zip(body.inputs, arguments, strict=True))
-        values |= {name: self._constant(held) for name, held in body.constants.items()}
+        return body.walk(arguments, self._equation, self._constant)
 
-        def read(operand: Variable | Constant) -> Value:
-            return self._constant(operand) if isinstance(operand, Constant) else values[operand]
-
-        for equation in body.equations:
-            inputs = [read(operand) for operand in equation.inputs]
-            inner = None if self.keeps_remat and equation.is_remat else equation.called()
-            outputs = self.record(inner, inputs) if inner else self._step(equation, inputs)
-            values.update(zip(equation.outputs, outputs, strict=True))
-        return [read(operand) for operand in body.outputs]
+    def _equation(self, equation: Equation, inputs: list[Value]) -> list[Value]:
+        inner = None if self.keeps_remat and equation.is_remat else equation.called()
+        return self.record(inner, inputs) if inner else self._step(equation, inputs)
 
     def _constant(self, constant: Constant) -> Value:
         value = Value(constant.aval, Varies.NEVER)

@@ -11,12 +11,13 @@ With U uniform on [0, 1), a mask is `U < p`, as in `jax.random.bernoulli`, or `U
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.jax_internals import Body, Constant, Equation, Variable
+from mcbn_jax._base.jax_internals import Body, Constant, Equation
 from mcbn_jax._base.types import AnyArray
 
 
@@ -42,19 +43,15 @@ def without_noise(body: Body, inputs: Sequence[AnyArray]) -> list[AnyArray]:
 
 
 def _evaluate(body: Body, inputs: list[_Known]) -> list[_Known]:
-    known = dict(zip(body.inputs, inputs, strict=True))
-    known |= {name: _Known(constant.array) for name, constant in body.constants.items()}
+    return body.walk(inputs, _step, _constant)
 
-    def read(operand: Variable | Constant) -> _Known:
-        if not isinstance(operand, Constant):
-            return known[operand]
-        value = np.asarray(operand.array)
-        return _Known(operand.array, constant=value.item() if value.size == 1 else None)
 
-    for equation in body.equations:
-        results = _step(equation, [read(operand) for operand in equation.inputs])
-        known.update(zip(equation.outputs, results, strict=True))
-    return [read(operand) for operand in body.outputs]
+def _constant(constant: Constant) -> _Known:
+    array_type, array = constant
+    is_key = jax.dtypes.issubdtype(array_type.dtype, jax.dtypes.prng_key)
+    if array_type.size != 1 or is_key or jax_internals.is_tracer(array):
+        return _Known(array)
+    return _Known(array, constant=np.asarray(array).item())
 
 
 def _step(equation: Equation, inputs: list[_Known]) -> list[_Known]:
