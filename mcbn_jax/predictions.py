@@ -1,30 +1,25 @@
 """Predictive distributions. Both are immutable pytrees."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from scipy import special
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
-from mcbn_jax._checks.inputs import as_array, as_float
-from mcbn_jax._checks.narrowing import USE_64_BITS, RangeError, narrowed
+from mcbn_jax._checks.inputs import as_float
+from mcbn_jax._checks.rescaling import as_coefficient, check_rescaling, is_far_from_limits
 from mcbn_jax._checks.settings import check_level, per_output
 from mcbn_jax._checks.targets import Targets, pick, read_labels, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import as_vectors
-
-# A standard deviation must span this many steps of the mean's float type. Rounding then moves the
-# mean by at most a twentieth of it.
-_FEWEST_STEPS = 10
-_OTHER_UNITS = f"Choose units nearer to 1, or {USE_64_BITS}."
 
 
 @pytrees.register
@@ -94,97 +89,50 @@ class RegressionPrediction:
             >>> original.mean.item(), original.std.item()
             (105.0, 5.0)
         """
-        scale = _as_coefficient(scale, "scale", zero=False)
-        offset = _as_coefficient(offset, "offset", zero=True)
+        scale = as_coefficient(scale, "scale", zero=False)
+        offset = as_coefficient(offset, "offset", zero=True)
         prediction = jax.tree.map(lambda leaf: as_float(leaf, "the prediction"), self)
-        rescaled: RegressionPrediction = _rescaled(prediction, scale, offset)
-        if pytrees.is_concrete(self, scale, offset):
-            _check_rescaling(self, np.asarray(scale), np.asarray(offset), rescaled.mean.dtype)
-        return rescaled
+        rescaled = prediction._rescaled(scale, offset)
+        self._check_rescaled(rescaled, scale, offset)
+        return rescaled.prediction
+
+    @jit()
+    def _rescaled(self, scale: AnyArray, offset: AnyArray) -> "_Rescaled":
+        scale = per_output(scale, "scale", self.mean.shape)
+        offset = per_output(offset, "offset", self.mean.shape)
+        # One factor at a time: the square of a scale may be out of range where the result is not.
+        cov = self.cov
+        if cov is not None:
+            cov = cov * as_vectors(scale)[..., :, None] * as_vectors(scale)[..., None, :]
+        new = RegressionPrediction(
+            mean=self.mean * scale + offset,
+            epistemic_var=self.epistemic_var * scale * scale,
+            aleatoric_var=self.aleatoric_var * scale * scale,
+            cov=cov,
+        )
+        is_blank = jnp.isnan(self.mean) & jnp.isnan(self.var)  # As padding is.
+        return _Rescaled(new, jnp.all(is_blank | is_far_from_limits(new.mean, new.var, offset)))
+
+    def _check_rescaled(self, rescaled: "_Rescaled", scale: AnyArray, offset: AnyArray) -> None:
+        """Refuses a result that its dtype cannot hold. Only a doubtful one is read on the host."""
+        if pytrees.is_concrete(rescaled.is_safe) and np.asarray(rescaled.is_safe):
+            return
+        if not pytrees.is_concrete(self, scale, offset):
+            return
+        mean = np.asarray(self.mean, np.float64)
+        var = np.asarray(self.epistemic_var, np.float64) + np.asarray(self.aleatoric_var)
+        dtype = rescaled.prediction.mean.dtype
+        check_rescaling(mean, var, np.asarray(scale), np.asarray(offset), dtype)
 
     def __repr__(self) -> str:
         return table(self, ("mean", "std", "epistemic_var", "aleatoric_var", "cov"))
 
 
-def _as_coefficient(value: ArrayLike, name: str, *, zero: bool) -> AnyArray:
-    """`scale` or `offset` in JAX's float type. A bad value is refused, or is NaN if traced."""
-    array = as_array(value, name)
-    if array.ndim > 1:
-        raise ValueError(
-            f"{name} must be a scalar or one value per output, but has shape {array.shape}."
-        )
-    if not pytrees.is_concrete(array):
-        array = array.astype(float)
-        return jnp.where(jnp.isfinite(array) & (zero | (array != 0)), array, jnp.nan)
-    wide = np.asarray(array, np.float64)
-    if not np.all(np.isfinite(wide) & (zero | (wide != 0))):
-        wanted = "finite" if zero else "finite and not zero"
-        raise ValueError(f"{name} must be {wanted}, but got {value!s}.")
-    narrow = narrowed(wide, name)
-    if not zero and np.any(np.abs(narrow) < np.finfo(narrow.dtype).tiny):
-        raise RangeError(
-            f"{name} is {value!s}, which is too small for {narrow.dtype}. {_OTHER_UNITS}"
-        )
-    return narrow
+class _Rescaled(NamedTuple):
+    """A prediction in other units, and whether it is plain that its dtype holds it."""
 
-
-@jax.jit
-def _rescaled(
-    prediction: RegressionPrediction, scale: AnyArray, offset: AnyArray
-) -> RegressionPrediction:
-    scale = per_output(scale, "scale", prediction.mean.shape)
-    offset = per_output(offset, "offset", prediction.mean.shape)
-    # One factor at a time, since the square of a scale may be out of range where the result is not.
-    cov = prediction.cov
-    if cov is not None:
-        cov = cov * as_vectors(scale)[..., :, None] * as_vectors(scale)[..., None, :]
-    return RegressionPrediction(
-        mean=prediction.mean * scale + offset,
-        epistemic_var=prediction.epistemic_var * scale * scale,
-        aleatoric_var=prediction.aleatoric_var * scale * scale,
-        cov=cov,
-    )
-
-
-def _check_rescaling(
-    prediction: RegressionPrediction, scale: np.ndarray, offset: np.ndarray, dtype: np.dtype
-) -> None:
-    """Refuses a result that `dtype` cannot hold, by computing it in float64 on the host."""
-    mean = np.asarray(prediction.mean, np.float64)
-    var = np.asarray(prediction.epistemic_var, np.float64) + np.asarray(prediction.aleatoric_var)
-    if not mean.size:
-        return
-    num_outputs = mean.shape[-1] if mean.ndim > 1 else 1
-    mean, var = mean.reshape(-1, num_outputs), var.reshape(-1, num_outputs)
-    precision = np.finfo(dtype)
-    with np.errstate(over="ignore", under="ignore"):
-        new_mean = mean * scale
-        new_var = var * scale * scale
-        overflows = np.isfinite(mean) & (np.abs(new_mean + offset) > precision.max)
-    overflows |= np.isfinite(var) & (new_var > precision.max)
-    underflows = (var >= precision.tiny) & (new_var < precision.tiny)
-    if overflows.any() or underflows.any():
-        fate = "a mean or a variance infinite" if overflows.any() else "a variance zero"
-        raise RangeError(f"scale is {scale}, which would make {fate} in {dtype}. {_OTHER_UNITS}")
-    for output, one_offset in enumerate(np.broadcast_to(offset, num_outputs)):
-        _check_offset(new_mean[:, output], new_var[:, output], float(one_offset), dtype)
-
-
-def _check_offset(mean: np.ndarray, var: np.ndarray, offset: float, dtype: np.dtype) -> None:
-    """Refuses an offset whose rounding blurs one output's typical standard deviation."""
-    mean = mean[np.isfinite(mean)]
-    if not mean.size or abs(offset) <= np.abs(mean).max():
-        return  # The means were about as coarse before.
-    var = var[var > 0]
-    # A prediction without any variance still has the differences between its rows to lose.
-    spread = np.sqrt(np.median(var)) if var.size else mean.std()
-    step = abs(offset) * float(np.finfo(dtype).eps)
-    if 0 < spread < _FEWEST_STEPS * step:
-        raise RangeError(
-            f"offset is {offset:.3g}, where {dtype} has steps of about {step:.2g}. That is too "
-            f"coarse for a prediction with a spread of {spread:.2g}. Leave out the offset and "
-            f"subtract it from the targets, or {USE_64_BITS}."
-        )
+    prediction: RegressionPrediction
+    is_safe: Bool[Array, ""]
 
 
 @pytrees.register

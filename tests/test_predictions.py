@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax._checks.rescaling import check_rescaling
 from tests.helpers import close, normal, problem, same
 
 F = 2 * normal(9, 5, 3)
@@ -104,3 +105,24 @@ def test_an_offset_is_judged_by_the_typical_row():
     same(one_sharp_row.rescale(1, 1e5).mean, mean + 1e5)
     with pytest.raises(ValueError, match="too coarse"):
         mcbn.RegressionPrediction(mean, zeros, zeros).rescale(1, 1e9)
+
+
+@pytest.mark.parametrize("name", ["scale", "offset"])
+def test_the_quick_test_on_the_device_hides_no_refusal(name):
+    prediction = mcbn.summarize(F, SPREAD)
+    mean, var = np.asarray(prediction.mean, float), np.asarray(prediction.var, float)
+
+    def is_refused(call, *arguments):
+        try:
+            call(*arguments)
+        except ValueError:
+            return True
+        return False
+
+    outcomes = set()
+    for value in np.logspace(-25, 25, 501):
+        units = [*map(np.float32, ({"scale": 1, "offset": 0} | {name: value}).values())]
+        in_float64 = is_refused(check_rescaling, mean, var, *units, np.dtype("float32"))
+        assert is_refused(prediction.rescale, *units) == in_float64
+        outcomes.add(in_float64)
+    assert outcomes == {False, True}

@@ -65,6 +65,7 @@ def test_a_regressions_outputs_targets_and_mask_stay(reads):
     prediction = mcbn.summarize(samples, tau.fit(samples, y, where=where, fit_scale=False))
     metrics.coverage(prediction.interval(0.9), y, where=where)
     metrics.interval_width(prediction.interval(0.9), where=where)
+    prediction.rescale(10.0, 100.0)
     assert 0 < max(reads) <= FEW
 
 
