@@ -20,9 +20,9 @@ from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.passes import Query
 from mcbn_jax._engine.pieces import PieceSizes
-from mcbn_jax.kernel._predict import launch
+from mcbn_jax.kernel._predict import Launched, launch
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed
+from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence
 from mcbn_jax.likelihoods._heads import as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
 from mcbn_jax.network import Network, Stats
@@ -109,9 +109,9 @@ def predict_batches(
     likelihood = placed(likelihood, mesh)
     sizes = PieceSizes()
 
-    def start_piece(x: Inputs) -> _Piece:
+    def start_piece(x: Inputs) -> Launched:
         query = placed(Query(params, stats, x), mesh)
-        return _Piece(*launch(net, options, _NO_LIMIT if full_cov else None, query, likelihood))
+        return launch(net, options, _NO_LIMIT if full_cov else None, query, likelihood)
 
     def start(given: Inputs) -> _Pending:
         batch, num_rows = as_rows(given, "batches")
@@ -125,22 +125,15 @@ def predict_batches(
     return _checked(_one_behind(map(start, source)), likelihood)
 
 
-class _Piece(NamedTuple, Generic[PredictionT]):
-    """The results of one compiled call, which may still be running."""
-
-    prediction: PredictionT
-    evidence: Packed | None
-
-
 class _Pending(NamedTuple, Generic[PredictionT]):
     """A batch whose pieces have all been started."""
 
-    pieces: list[_Piece[PredictionT]]
+    pieces: list[Launched[PredictionT]]
     num_rows: int
 
 
 def _check_cov_size(
-    start_piece: Callable[[Inputs], _Piece],
+    start_piece: Callable[[Inputs], Launched],
     likelihood: Likelihood,
     batch: Inputs,
     size: int,

@@ -5,7 +5,6 @@ in its place. On an accelerator the small programs run, so that the arrays stay 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -33,9 +32,9 @@ class Padded(NamedTuple, Generic[_Tree]):
     num_real: int | None
     axis: int = 0
 
-    def map(self, function: Callable[[_Tree], _Other]) -> "Padded[_Other]":
-        """`function` must treat the rows independently."""
-        return Padded(function(self.arrays), self.num_real, self.axis)
+    def holding(self, arrays: _Other) -> "Padded[_Other]":
+        """Other arrays for the same rows."""
+        return Padded(arrays, self.num_real, self.axis)
 
     def trimmed(self) -> _Tree:
         """The arrays without the padding."""

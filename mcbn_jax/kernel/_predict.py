@@ -1,9 +1,10 @@
 """The predictive distribution, straight from the network."""
 
 import math
-from typing import overload
+from typing import Generic, NamedTuple, overload
 
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, num_bytes
@@ -110,12 +111,27 @@ def predict(
     """
     options = as_options(mesh, memory_budget, tile)
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
-    return predict_padded(net, params, stats, x, likelihood, options, cov_limit).trimmed()
+    launched = predict_padded(net, params, stats, x, likelihood, options, cov_limit)
+    return launched.holding(launched.arrays.prediction).trimmed()
 
 
 def as_cov_limit(full_cov: bool, max_result_bytes: int) -> int | None:
     """The most bytes that the covariance may take, or None for no covariance."""
     return as_count(max_result_bytes, "max_result_bytes") if full_cov else None
+
+
+class Launched(NamedTuple, Generic[PredictionT]):
+    """The results of one compiled call, which may still be running.
+
+    Attributes:
+        prediction: It has not been checked.
+        evidence: Of the model's outputs, for the likelihood to check.
+        derived: What the call's `derive` made of the prediction.
+    """
+
+    prediction: PredictionT
+    evidence: Packed | None
+    derived: PyTree
 
 
 def predict_padded(
@@ -126,21 +142,22 @@ def predict_padded(
     likelihood: Likelihood | LikelihoodTree,
     options: Options,
     cov_limit: int | None = None,
+    *,
+    derive: Partial | None = None,
     checks_values: bool = True,
-) -> Padded[PyTree]:
+) -> Padded[Launched]:
     """`predict`, before any padding is cut off. The padding is NaN, which checks pass over."""
     check_network(net)
     likelihood = as_likelihood(likelihood)._for_draws(stats)
     if cov_limit is not None:
         rehearse(lambda query: launch(net, options, cov_limit, query, likelihood), params, stats, x)
     query = as_query(params, stats, x, options.mesh)
-    on_devices = placed(likelihood, options.mesh)
-    results = run_padded(launch, net, (options, cov_limit), query, on_devices)
-    prediction, evidence = results.arrays
+    on_devices = placed((likelihood, derive), options.mesh)
+    launched = run_padded(launch, net, (options, cov_limit), query, *on_devices)
     if checks_values:
-        likelihood._check_outputs(evidence)
-        likelihood._check_prediction(prediction)
-    return Padded(prediction, results.num_real)
+        likelihood._check_outputs(launched.arrays.evidence)
+        likelihood._check_prediction(launched.arrays.prediction)
+    return launched
 
 
 @jit(0, 1, 2)
@@ -150,8 +167,9 @@ def launch(
     cov_limit: int | None,
     query: Query,
     likelihood: Likelihood[PredictionT],
-) -> tuple[PredictionT, Packed | None]:
-    """Starts `predict`'s work and does not wait for it. The caller must check both results."""
+    derive: Partial | None = None,
+) -> Launched[PredictionT]:
+    """Starts `predict`'s work, and `derive(prediction)` in the same program. It does not wait."""
     passes = Passes(net, query, options)
     _check_model(passes, likelihood)
     if cov_limit is not None and not is_symbolic(passes.num_rows):
@@ -172,7 +190,8 @@ def launch(
     check_padded_size(query, num_bytes(prediction))
     if evidence is not None:
         evidence = passes.without_padding(evidence, NO_EVIDENCE)
-    return passes.without_padding(prediction, math.nan), pack(evidence)
+    prediction = passes.without_padding(prediction, math.nan)
+    return Launched(prediction, pack(evidence), None if derive is None else derive(prediction))
 
 
 def _check_model(passes: Passes, likelihood: Likelihood) -> None:

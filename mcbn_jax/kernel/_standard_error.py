@@ -1,6 +1,5 @@
 """How much a prediction would change under another set of random draws."""
 
-import functools
 import math
 from typing import NamedTuple, Self, overload
 
@@ -93,12 +92,12 @@ def standard_error(
     """
     likelihood = as_likelihood(likelihood)
     options = as_options(mesh, memory_budget)
-    prediction = predict_padded(net, params, stats, x, likelihood, options)
+    launched = predict_padded(net, params, stats, x, likelihood, options)
     query = as_query(params, stats, x, mesh)
-    if prediction.num_real is not None:
+    if launched.num_real is not None:
         query = padded(query)
-    errors_of = functools.partial(_errors, net, options, query, placed(likelihood, mesh))
-    return prediction.map(errors_of).trimmed()
+    errors = _errors(net, options, query, placed(likelihood, mesh), launched.arrays.prediction)
+    return launched.holding(errors).trimmed()
 
 
 @jit(0, 1)

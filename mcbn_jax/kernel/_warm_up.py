@@ -72,7 +72,8 @@ def warm_up(
 
     def serve(rows: Inputs) -> list[Padded]:
         arguments = net, params, stats, rows, likelihood, options, cov_limit
-        return [predict_padded(*arguments, checks_values=False)]
+        launched = predict_padded(*arguments, checks_values=False)
+        return [launched.holding(launched.arrays.prediction)]
 
     serve_each_size(serve, x, max_rows, mesh)
 

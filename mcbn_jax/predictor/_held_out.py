@@ -15,7 +15,7 @@ from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Tuner
 from mcbn_jax.predictor._choice import Choice
 from mcbn_jax.predictor._findings import CONFIDENCE
 from mcbn_jax.predictor._scores import loses_accuracy, of_labels
-from mcbn_jax.predictor._units import Units, for_each_output, in_units
+from mcbn_jax.predictor._units import Units, for_each_output
 from mcbn_jax.predictor._validation import Rows, Split, like_targets, targets_per_output
 from mcbn_jax.predictor._warnings import held_warnings
 
@@ -49,7 +49,10 @@ def conclude(
         with held_warnings():  # The tuning rows have given the same ones.
             prediction = tuner.predict(candidate.stats, candidate.likelihood, rows.x)
         _check_finite(prediction, rows)
-        return in_units(prediction, units)
+        if units is None or units.is_identity:
+            return prediction
+        assert isinstance(prediction, RegressionPrediction)
+        return prediction.rescale(units.scale, units.offset)
 
     held_out = parts.held_out
     standard = predict(choice.standard, held_out)

@@ -2,18 +2,17 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self
+from typing import Any, Generic, Self, cast
 
-import jax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax import conformal, shift
+from mcbn_jax import shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete, length
 from mcbn_jax._base.resizing import Padded
-from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.kernel._predict import as_cov_limit, predict_padded
@@ -21,15 +20,13 @@ from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
 from mcbn_jax.predictor import _saving
+from mcbn_jax.predictor._answer import Answer, answer_of, derivation
 from mcbn_jax.predictor._columns import Columns, lined_up
 from mcbn_jax.predictor._report import FitReport
-from mcbn_jax.predictor._units import Units, in_units
+from mcbn_jax.predictor._units import Units
 from mcbn_jax.shift._origin import check_monitor_suits
-
-_interval = jax.jit(conformal.interval)
-_label_sets = jax.jit(conformal.label_sets)
 
 
 @pytrees.register
@@ -79,7 +76,8 @@ class Predictor(Generic[PredictionT]):
         A DataFrame's columns are taken by name. The keywords are those of `mcbn.predict`.
         """
         options = as_options(mesh, memory_budget, tile)
-        return self._padded(x, options, as_cov_limit(full_cov, max_result_bytes)).trimmed()
+        answer = self._answer(x, options, as_cov_limit(full_cov, max_result_bytes))
+        return cast(PredictionT, answer.holding(answer.arrays.prediction).trimmed())
 
     def interval(
         self: "Predictor[RegressionPrediction]",
@@ -91,7 +89,8 @@ class Predictor(Generic[PredictionT]):
         """Conformal intervals `(low, high)`, which hold a target with probability `level`."""
         if self.units is None:
             raise TypeError("interval is for regression. For a classifier call label_sets(x).")
-        return self._padded(x, as_options(mesh, memory_budget)).map(self._conformal).trimmed()
+        answer = self._answer(x, as_options(mesh, memory_budget))
+        return answer.holding(answer.arrays.covering).trimmed()
 
     def label_sets(
         self: "Predictor[ClassificationPrediction]",
@@ -103,7 +102,8 @@ class Predictor(Generic[PredictionT]):
         """Conformal sets of labels, as a mask. They hold the true one with probability `level`."""
         if self.units is not None:
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
-        return self._padded(x, as_options(mesh, memory_budget)).map(self._conformal).trimmed()
+        answer = self._answer(x, as_options(mesh, memory_budget))
+        return answer.holding(answer.arrays.covering).trimmed()
 
     def warm_up(
         self,
@@ -120,23 +120,24 @@ class Predictor(Generic[PredictionT]):
         options = as_options(mesh, memory_budget)
 
         def serve(rows: Inputs) -> list[Padded]:
-            prediction = self._padded(rows, options, checks_values=False)
-            return [prediction, prediction.map(self._conformal)]
+            answer = self._answer(rows, options, checks_values=False)
+            return [answer.holding(part) for part in answer.arrays]
 
         serve_each_size(serve, lined_up(x, self.columns, "x"), max_rows, mesh)
 
-    def _padded(
+    def _answer(
         self, x: Inputs, options: Options, cov_limit: int | None = None, checks_values: bool = True
-    ) -> Padded[PredictionT]:
-        """The prediction keeps its padding to the end, so that every step shares its programs."""
+    ) -> Padded[Answer]:
         arguments = self.net, self.params, self.stats, lined_up(x, self.columns, "x")
-        padded = predict_padded(*arguments, self.likelihood, options, cov_limit, checks_values)
-        return padded.map(lambda prediction: in_units(prediction, self.units))
-
-    def _conformal(self, prediction: Prediction) -> PyTree:
-        """Intervals for a regression, and label sets for a classifier."""
-        function = _label_sets if self.units is None else _interval
-        return function(prediction, self.threshold)
+        launched = predict_padded(
+            *arguments,
+            self.likelihood,
+            options,
+            cov_limit,
+            derive=derivation(self.units, self.threshold),
+            checks_values=checks_values,
+        )
+        return launched.holding(answer_of(launched.arrays, self.units, checks_values=checks_values))
 
     def with_monitor(self, monitor: shift.Monitor | None) -> Self:
         """A copy that holds `monitor`, from `shift.fit`, and saves it in its own file.

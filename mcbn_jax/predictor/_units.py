@@ -1,19 +1,15 @@
 """The targets' own units: `outputs * scale + offset`."""
 
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from mcbn_jax._base.display import named_tuple
-from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.narrowing import narrowed
 from mcbn_jax._checks.settings import as_positive
-from mcbn_jax.predictions import Prediction, RegressionPrediction
-
-_Prediction = TypeVar("_Prediction", bound=Prediction)
 
 
 class Units(NamedTuple):
@@ -59,11 +55,3 @@ def _read(value: ArrayLike, name: str, count: int) -> np.ndarray:
             "or one value per output."
         )
     return for_each_output(np.broadcast_to(array.reshape(-1), count).copy())
-
-
-def in_units(prediction: _Prediction, units: Units | None) -> _Prediction:
-    """The prediction in the targets' units. A classifier has none."""
-    if units is None or (is_concrete(units) and units.is_identity):
-        return prediction
-    assert isinstance(prediction, RegressionPrediction)
-    return cast(_Prediction, prediction.rescale(units.scale, units.offset))

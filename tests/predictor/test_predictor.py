@@ -6,8 +6,25 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import close
-from tests.predictor.tiny import EVENLY_NOISY, X_TRAIN, X_VAL, Y_VAL, X, classifier, fit, fitted
+import mcbn_jax as mcbn
+from mcbn_jax.predictor._units import as_units
+from tests.helpers import close, normal
+from tests.predictor.tiny import (
+    EVENLY_NOISY,
+    NET,
+    OFFSET,
+    PARAMS,
+    SCALE,
+    X_TRAIN,
+    X_VAL,
+    Y_VAL,
+    X,
+    apply,
+    classifier,
+    fit,
+    fitted,
+    network,
+)
 
 
 def test_it_passes_through_jit_and_another_fit_compiles_nothing(compiles):
@@ -21,6 +38,47 @@ def test_it_passes_through_jit_and_another_fit_compiles_nothing(compiles):
     close(interval(second, X), expected)
     assert not compiles
     assert str(jax.jit(lambda predictor: predictor)(second).report) == str(second.report)
+
+
+def test_it_is_the_public_functions_in_turn():
+    predictor = fitted()
+    unscaled = mcbn.predict(NET, PARAMS, predictor.stats, X, predictor.likelihood)
+    prediction = unscaled.rescale(SCALE, OFFSET)
+    close(predictor.predict(X), prediction, 1e-6)
+    close(predictor.interval(X), mcbn.conformal.interval(prediction, predictor.threshold), 1e-6)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("units", [(SCALE, OFFSET), (1.0, 0.0)])
+def test_targets_that_tie_with_the_threshold_are_covered(units):
+    """`fit` sets the threshold in programs of its own, which may round differently."""
+    predictor = dataclasses.replace(fitted(), units=as_units(*units, 2).for_jax())
+    for row, error in zip(X, 3 * normal(len(X), 2, seed=7), strict=True):
+        unscaled = mcbn.predict(NET, PARAMS, predictor.stats, row[None], predictor.likelihood)
+        prediction = unscaled.rescale(*units)
+        y = np.asarray(prediction.mean) + error
+        threshold = mcbn.conformal.fit(prediction, y, level=0.5)
+        low, high = dataclasses.replace(predictor, threshold=threshold).interval(row[None])
+        assert ((low <= y) & (y <= high)).all()
+
+
+@pytest.mark.parametrize(("make", "method"), [(fitted, "interval"), (classifier, "label_sets")])
+def test_its_methods_share_one_program(make, method, compiles):
+    predictor = dataclasses.replace(make(), net=network(lambda *args: apply(*args)))
+    compiles.clear()
+    predictor.predict(X[:11])
+    getattr(predictor, method)(X[:20])
+    assert len(compiles) == 1
+
+
+def test_an_interval_can_be_differentiated_and_mapped():
+    def high(x):
+        return fitted().interval(x)[1].sum()
+
+    step = np.float32([[0.01, 0, 0]])
+    slope = (high(X[:1] + step) - high(X[:1] - step)) / 0.02
+    np.testing.assert_allclose(jax.grad(high)(X[:1])[0, 0], slope, rtol=0.01)
+    close(jax.vmap(high)(X[:2, None]), fitted().interval(X[:2])[1].sum(1))
 
 
 def test_it_is_frozen_and_prints_readably():
