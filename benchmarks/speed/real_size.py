@@ -26,7 +26,9 @@ from benchmarks.speed.flax_resnet18 import ResNet18, variables_from
 from benchmarks.speed.timing import SETTLING_SECONDS, Timer, race, timer
 
 _FLAX = "Flax model"
+_REORDERED = "reordered"
 _DRAWING = "drawing"
+_RATIOS = ((PEER, _REORDERED), ("predict", _FLAX), (_REORDERED, _FLAX))
 
 _Wrap: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 """The caller's `jit`, if any."""
@@ -78,9 +80,9 @@ def measure(sizes: Sizes, rounds: int) -> Tables:
         drawn = {name: reused[name] + best[f"{name}, {_DRAWING}"] for name in contenders}
         for case, seconds in {"statistics reused": reused, "drawing counted": drawn}.items():
             title = {"": f"T {sizes.num_draws}, {rows} image{'s' * (rows > 1)}, {case}"}
-            to_flax = {f"predict / {_FLAX}": times(seconds["predict"] / seconds[_FLAX])}
+            ratios = {f"{a} / {b}": times(seconds[a] / seconds[b]) for a, b in _RATIOS}
             tables["real_size"].append(title | {name: ms(seconds[name]) for name in seconds})
-            tables["real_size_ratios"].append(title | peer_ratios(seconds) | to_flax)
+            tables["real_size_ratios"].append(title | peer_ratios(seconds) | ratios)
     return tables
 
 
@@ -94,6 +96,8 @@ def _contenders(sizes: Sizes, data: np.ndarray, queries: list[np.ndarray]) -> di
     contenders = {
         name: _ours(net, params, sizes, data, queries, wrap) for name, wrap in calls.items()
     }
+    reordered = mcbn.from_torch(module, data[:2], reorder_kernels=True)
+    contenders[_REORDERED] = _ours(*reordered, sizes, data, queries, calls["predict"])
 
     variables = variables_from({name: np.asarray(array) for name, array in params.items()})
     last_data, *last_queries = (np.moveaxis(images, 1, -1) for images in (data, *queries))

@@ -141,6 +141,7 @@ def from_torch(
     *,
     layers: Layers = None,
     output: str | int | None = None,
+    reorder_kernels: bool = False,
 ) -> tuple[Network, Params]:
     """Makes `(net, params)` from a PyTorch module. The network runs in JAX, on any number of rows.
 
@@ -154,12 +155,15 @@ def from_torch(
         layers: As in `from_linen`. A prefix may be written with dots, as `"layer4.1"`.
         output: The key or the position of the one output to keep, such as `"logits"` for a Hugging
             Face model. By default, all are kept.
+        reorder_kernels: Whether `params` holds the convolutions' kernels in the order that JAX
+            computes in, under names that end in `.reordered`. Otherwise every call reorders them,
+            which shows in the time of a large model on a few rows.
     """
     require("torch", "torch")
-    from mcbn_jax.adapters._torch import Torch, snapshot
+    from mcbn_jax.adapters._torch import Torch
 
-    adapter = Torch(module, example, output, layers)
+    adapter = Torch(module, example, output, layers, reorder_kernels)
     net = network_of(adapter)
     if not adapter.has_running_stats:
         net = dataclasses.replace(net, running_stats=None)
-    return net, snapshot(module)
+    return net, adapter.snapshot(module)

@@ -4,7 +4,7 @@ Its training call is never translated. It is watched in PyTorch, to see which la
 statistics and on what, and it is run there for `check`.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 
 import jax
@@ -21,6 +21,7 @@ from mcbn_jax.adapters._torch.export import NUM_ROWS, export
 from mcbn_jax.adapters._torch.graph import Graph
 from mcbn_jax.adapters._torch.hook import Hook, layer_call, on_own_statistics
 from mcbn_jax.adapters._torch.interface import Interface
+from mcbn_jax.adapters._torch.layout import Layout
 from mcbn_jax.adapters._torch.randomness import host_state, undisturbed
 from mcbn_jax.adapters._torch.reference import eager_training
 from mcbn_jax.adapters._torch.rows import check_one_row
@@ -30,10 +31,6 @@ from mcbn_jax.adapters._torch.translate import RandomOperator, translate
 from mcbn_jax.adapters._torch.watching import watch
 
 
-def snapshot(module: torch.nn.Module) -> dict[str, Array]:
-    return {name: jnp.asarray(to_numpy(weight)) for name, weight in weights(module).items()}
-
-
 class Torch(Adapter):
     remedies = Remedies(
         dropout="Have it follow `self.training`, as in F.dropout(x, p, self.training)",
@@ -41,7 +38,12 @@ class Torch(Adapter):
     )
 
     def __init__(
-        self, module: torch.nn.Module, example: Inputs, output: str | int | None, layers: Layers
+        self,
+        module: torch.nn.Module,
+        example: Inputs,
+        output: str | int | None,
+        layers: Layers,
+        reorder_kernels: bool,
     ) -> None:
         super().__init__(None, _with_slashes(layers))
         with undisturbed():
@@ -52,8 +54,15 @@ class Torch(Adapter):
         self._watched = {NUM_ROWS: watched}
         self._graph = self._inference_graph()
         self._try_operators()
+        self._layout = Layout.of(self._skeleton, self._graph, reorder_kernels)
         # Only now is it known what the network is built from.
-        self.key = (Torch, (self.key, self._graph.digest(), self._interface, watched))
+        built_from = self._graph.digest(), self._interface, self._layout.reordered, watched
+        self.key = (Torch, (self.key, *built_from))
+
+    def snapshot(self, module: torch.nn.Module) -> dict[str, Array]:
+        """The module's weights, as `params`."""
+        copies = {name: to_numpy(weight) for name, weight in weights(module).items()}
+        return self._layout.params(copies)
 
     @property
     def has_running_stats(self) -> bool:
@@ -70,7 +79,7 @@ class Torch(Adapter):
                 yield StateEntry(path_of(owner), last, params[name])
 
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        self._check_params(params)
+        params = self._layout.weights(params)
         inputs = self._interface.arrays(x)
         num_rows = len(inputs[0])
         if tracing.training:
@@ -86,7 +95,7 @@ class Torch(Adapter):
     def own_training(
         self, params: Params, batch: Inputs, stochastic: Collection[str]
     ) -> OwnTraining:
-        inputs = self._interface.arrays(batch)
+        params, inputs = self._layout.weights(params), self._interface.arrays(batch)
         return eager_training(
             self._skeleton, self._interface, params, inputs, self.selects, stochastic
         )
@@ -128,15 +137,6 @@ class Torch(Adapter):
             tracing.note(call.path, layer_call(x, call.live), x)
         read = {name: jnp.sum(params[name]) for name in watched.buffers_read}
         return [read.get(name, params[name]) for name in watched.buffers_behind_outputs]
-
-    def _check_params(self, params: Params) -> None:
-        for name, shape in self._skeleton.shapes.items():
-            found = params.get(name) if isinstance(params, Mapping) else None
-            if getattr(found, "shape", None) != shape:
-                raise ModelError(
-                    f"params has no array {name!r} of shape {shape}. Pass the dict that "
-                    "from_torch returned with this network."
-                )
 
 
 def _with_slashes(layers: Layers) -> Layers:

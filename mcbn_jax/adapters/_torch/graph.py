@@ -95,6 +95,13 @@ class Graph(NamedTuple):
     def normalizations(self) -> list[Normalization]:
         return [step.args for step in self.steps if step.operator == BATCH_NORM]
 
+    @property
+    def kernels(self) -> list[str]:
+        """The names of the weights that a convolution takes as they are, as [out, in, *window]."""
+        calls = [step.args for step in self.steps if step.operator == "convolution"]
+        plain = [kernel for _, kernel, *_, is_transposed, _, _ in calls if not is_transposed]
+        return [name for value, name in self.weights.items() if value in plain]
+
     def digest(self) -> str:
         """Equal for graphs that compute the same from their weights."""
         types = {value: (each.shape, each.dtype) for value, each in self.constants.items()}

@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import random
+import re
 import threading
 import weakref
 
@@ -46,6 +47,29 @@ def test_any_number_of_rows_from_an_example_of_one(convolutional, num_rows):
     expected = in_mode(module, False, IMAGES)[:num_rows]
     close(mcbn.sample_outputs(net, params, standard, IMAGES[:num_rows])[0], expected)
     close(net.apply(params, jax.tree.map(lambda s: s[0], standard), IMAGES[:num_rows]), expected)
+
+
+def test_reordered_kernels_give_the_same_with_no_work_on_them():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3), nn.ConvTranspose2d(3, 2, 2), nn.Conv2d(2, 4, 2)
+    module, images = nn.Sequential(*layers).eval(), normal(8, 3, 6, 6)
+    net, params = mcbn.from_torch(module, images, reorder_kernels=True)
+    same(params["3.weight.reordered"], module[3].weight.detach().permute(2, 3, 1, 0))
+    same(params["2.weight"], module[2].weight.detach())
+    close(round_trip(net, params, images), in_mode(module, True, images))
+    mcbn.check(net, params, images)
+
+    def compiled(net, params):
+        stats = mcbn.running_stats(net, params, images)
+        return jax.jit(mcbn.sample_outputs).lower(net, params, stats, images).compile().as_text()
+
+    plain_net, plain = mcbn.from_torch(module, images)
+    computes_the_kernel = re.compile(r"= f32\[2,2,2,4\]\S* (?!parameter)\w")
+    assert computes_the_kernel.search(compiled(plain_net, plain))
+    assert not computes_the_kernel.search(compiled(net, params))
+    assert plain["0.weight"].shape == params["0.weight.reordered"].shape
+    with pytest.raises(ValueError, match=r"no array '0\.weight\.reordered'"):
+        round_trip(net, plain, images)
 
 
 def test_one_image_has_statistics_of_its_own(convolutional):
