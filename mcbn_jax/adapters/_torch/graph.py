@@ -165,9 +165,14 @@ def _compute(step: Step, args: PyTree, kwargs: dict[str, PyTree]) -> PyTree:
 
 
 def _promoted(tree: PyTree, dtype: np.dtype) -> PyTree:
+    """A complex array is left as it is: its `abs` is real, and needs the imaginary part."""
     if jnp.issubdtype(dtype, jnp.floating):
         dtype = stats_dtype(dtype)
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if hasattr(leaf, "astype") else leaf, tree)
+
+    def promote(leaf: PyTree) -> PyTree:
+        return leaf.astype(dtype) if hasattr(leaf, "astype") and jnp.isrealobj(leaf) else leaf
+
+    return jax.tree.map(promote, tree)
 
 
 def _check_shapes(step: Step, result: PyTree) -> None:

@@ -191,6 +191,7 @@ def arithmetic():
         "bounds": lambda x: x.clamp(torch.linspace(-1, 0, 11), x[:, :1].abs()),
         "where": lambda x: (torch.where(x > 0, x, 2), x.masked_fill(x[:, :1] > 0, -3)),
         "mixes": lambda x: (torch.lerp(x, x * x, 0.3), torch.addcmul(x, x, x, value=2)),
+        "complex": lambda x: ((x + 2j * x.cos()).abs(), torch.linalg.vector_norm(x * 1j, dim=1)),
         "casts": lambda x: (x.half() * 2, x.bfloat16().float(), x.int(), x.bool()),
     }
 
