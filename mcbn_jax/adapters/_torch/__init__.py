@@ -61,7 +61,7 @@ class Torch(Adapter):
 
     def snapshot(self, module: torch.nn.Module) -> dict[str, Array]:
         """The module's weights, as `params`."""
-        copies = {name: to_numpy(weight) for name, weight in weights(module).items()}
+        copies = {name: to_numpy(weight, name) for name, weight in weights(module).items()}
         return self._layout.params(copies)
 
     @property

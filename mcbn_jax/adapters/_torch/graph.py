@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Outputs, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._checks.narrowing import USE_64_BITS
 from mcbn_jax.adapters._hooks import stats_dtype
 from mcbn_jax.adapters._torch.operators import OPERATORS, NotCovered
 
@@ -154,6 +155,11 @@ def _compute(step: Step, args: PyTree, kwargs: dict[str, PyTree]) -> PyTree:
         result = operator.function(*args, **kwargs)
     except NotCovered as option:
         raise not_covered([f"{describe(step.operator, step.caller)}, with {option}"]) from None
+    except OverflowError as error:
+        raise ModelError(
+            f"A number is too large for 32 bits in {describe(step.operator, step.caller)} "
+            f"({error}). Use a smaller one, or {USE_64_BITS}."
+        ) from error
     except Exception as error:  # PyTorch took these arguments, so the inputs are not to blame.
         cause = f"with these arguments ({type(error).__name__}: {error})"
         raise not_covered([f"{describe(step.operator, step.caller)}, {cause}"]) from error

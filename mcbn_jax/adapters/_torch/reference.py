@@ -41,6 +41,7 @@ def eager_training(
     if trained.had_dropout:
         left_out.insert(0, "dropout and noise, which were turned off")
     outputs = jax.tree.map(
-        lambda leaf: to_numpy(leaf) if isinstance(leaf, torch.Tensor) else None, trained.outputs
+        lambda leaf: to_numpy(leaf, "an output") if isinstance(leaf, torch.Tensor) else None,
+        trained.outputs,
     )
     return OwnTraining(outputs, tuple(left_out))

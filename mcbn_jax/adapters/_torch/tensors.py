@@ -7,6 +7,7 @@ import torch
 
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._checks.narrowing import narrowed
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -28,10 +29,11 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A copy, which later changes to the tensor do not reach."""
+def to_numpy(tensor: torch.Tensor, name: str) -> np.ndarray:
+    """A copy, which later changes to the tensor do not reach. No value of 64 bits may be lost."""
     readable = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-    return np.array(readable.numpy(force=True), jax_dtype(tensor.dtype), order="C")
+    values = narrowed(readable.numpy(force=True), name)
+    return np.array(values, jax_dtype(tensor.dtype), order="C")
 
 
 def to_torch(array: AnyArray, dtype: torch.dtype) -> torch.Tensor:

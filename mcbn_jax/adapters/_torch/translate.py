@@ -68,7 +68,8 @@ class _Translator:
             if id(held.get(spec.target)) in weight_names:
                 self.weights[self.values[node]] = weight_names[id(held[spec.target])]
             else:
-                constants[self.values[node]] = to_numpy(stored[spec.target])
+                name = f"the tensor {spec.target.removeprefix('module.')!r}"
+                constants[self.values[node]] = to_numpy(stored[spec.target], name)
 
         calls = [node for node in kept if node.op == "call_function"]
         self._check_operators(calls)

@@ -260,3 +260,19 @@ def test_a_closure_over_the_original_is_refused_before_it_changes_it():
 def test_a_call_that_cannot_be_translated_is_refused_at_once(after, message):
     with pytest.raises(ValueError, match=message):
         mcbn.from_torch(Module(lambda s, x: after(s.block(x))), X)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x: torch.tensor([2**33 + 5, 1, 2]).float(),
+        lambda x: (x.long() < 2**40).float(),
+        lambda x: x.double().masked_fill(x < 9, torch.finfo(torch.float64).min).softmax(1).float(),
+    ],
+)
+def test_a_number_that_needs_64_bits_is_refused_without_them(term):
+    module = Module(lambda self, x: self.block(x) * term(x)).eval()
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        mcbn.from_torch(module, X)
+    with jax.enable_x64():
+        close(round_trip(*mcbn.from_torch(module, X), X), in_mode(module, True, X))
