@@ -276,3 +276,12 @@ def test_a_number_that_needs_64_bits_is_refused_without_them(term):
         mcbn.from_torch(module, X)
     with jax.enable_x64():
         close(round_trip(*mcbn.from_torch(module, X), X), in_mode(module, True, X))
+
+
+def test_an_id_that_is_out_of_range_gives_nan():
+    module = Module(lambda self, ids: self.block(self.table(ids)), table=nn.Embedding(4, 3)).eval()
+    ids = np.array([-1, 3, 4])
+    net, params = mcbn.from_torch(module, ids)
+    outputs = mcbn.sample_outputs(net, params, mcbn.running_stats(net, params, ids), ids)[0]
+    assert np.isnan(outputs[::2]).all()
+    close(outputs[1:2], in_mode(module, False, ids[1:2]))

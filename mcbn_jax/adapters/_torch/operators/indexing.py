@@ -46,9 +46,14 @@ def put_slice(
     return x.at[_on_axis(x, dim, part)].set(src.astype(x.dtype))
 
 
+def _take(x: Array, key: tuple[int | slice | Array, ...]) -> Array:
+    """For operators that raise on a negative index too. Any that is out of range gives NaN."""
+    return x.at[key].get(mode="fill", wrap_negative_indices=False)
+
+
 @implements("index_select")
 def index_select(x: Array, dim: int, index: Array) -> Array:
-    return jnp.take(x, jnp.atleast_1d(index), dim)
+    return _take(x, _on_axis(x, dim, jnp.atleast_1d(index)))
 
 
 @implements("embedding")
@@ -59,12 +64,11 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Array:
-    """An index past the end gives NaN, where PyTorch would raise."""
-    return jnp.take(weight, indices, axis=0)
+    return _take(weight, (indices,))
 
 
 def _is_mask(index: Array | None) -> bool:
-    return index is not None and index.dtype == jnp.bool_
+    return index is not None and index.dtype in (jnp.bool_, jnp.uint8)
 
 
 def _as_key(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
@@ -107,14 +111,14 @@ def _cut_like(src: Operand, index: Array) -> Operand:
 
 @implements("gather")
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
-    return x.at[_positions(index, dim)].get(mode="fill")
+    return _take(x, _positions(index, dim))
 
 
 @implements("scatter.src", "scatter.value")
 def scatter(x: Array, dim: int, index: Array, src: Operand) -> Array:
-    return x.at[_positions(index, dim)].set(_cut_like(src, index))
+    return x.at[_positions(index, dim)].set(_cut_like(src, index), wrap_negative_indices=False)
 
 
 @implements("scatter_add")
 def scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
-    return x.at[_positions(index, dim)].add(_cut_like(src, index))
+    return x.at[_positions(index, dim)].add(_cut_like(src, index), wrap_negative_indices=False)
