@@ -285,3 +285,17 @@ def test_an_id_that_is_out_of_range_gives_nan():
     outputs = mcbn.sample_outputs(net, params, mcbn.running_stats(net, params, ids), ids)[0]
     assert np.isnan(outputs[::2]).all()
     close(outputs[1:2], in_mode(module, False, ids[1:2]))
+
+
+def test_a_vector_of_zeros_has_a_finite_gradient():
+    def forward(self, x):
+        y = self.block(x)
+        return nn.functional.normalize(y * (y > 1), dim=1)
+
+    module, x = Module(forward), np.float32([[-9, -9, -9], *X])
+    net, params = mcbn.from_torch(module, x)
+    given = torch.tensor(x, requires_grad=True)
+    outputs = module(given)
+    outputs.sum().backward()
+    assert not outputs[0].any()
+    close(jax.grad(lambda x: round_trip(net, params, x).sum())(x), given.grad, 1e-3)

@@ -57,7 +57,12 @@ def norm(
     dtype: DTypeLike | None = None,
 ) -> Array:
     """`ord` may be a float too, which JAX takes although its annotation does not."""
-    return jnp.linalg.vector_norm(x, axis=_axes(dim), keepdims=keepdim, ord=ord)
+    axes = _axes(dim)
+    # A vector of zeros is kept from the root, so that its gradient is 0 as in PyTorch, and not NaN.
+    is_zero = jnp.all(x == 0, axes, keepdims=True)
+    norms = jnp.linalg.vector_norm(jnp.where(is_zero, 1, x), axis=axes, keepdims=True, ord=ord)
+    norms = jnp.where(is_zero, 0, norms)
+    return norms if keepdim else jnp.squeeze(norms, axes)
 
 
 @implements("argmax")
