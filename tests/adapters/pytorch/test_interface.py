@@ -299,3 +299,12 @@ def test_a_vector_of_zeros_has_a_finite_gradient():
     outputs.sum().backward()
     assert not outputs[0].any()
     close(jax.grad(lambda x: round_trip(net, params, x).sum())(x), given.grad, 1e-3)
+
+
+def test_interpolating_bytes_is_refused():
+    def forward(self, x):
+        image = nn.functional.interpolate(x.byte()[:, None, None], size=(1, 6), mode="bilinear")
+        return self.block(image.flatten(1)[:, :3].float())
+
+    with pytest.raises(ValueError, match=r"uint8 images.*cast to float"):
+        mcbn.from_torch(Module(forward), X)

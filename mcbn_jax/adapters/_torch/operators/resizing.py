@@ -93,6 +93,8 @@ def interpolate(
     align_corners: bool,
     scale_factors: Sequence[float] | None,
 ) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise NotCovered(f"{x.dtype} images, which PyTorch rounds in its own way (cast to float)")
     for resize in _resizes(x, output_size, scale_factors):
         terms = [_weighted(x, resize.axis, tap) for tap in taps(resize, align_corners)]
         x = functools.reduce(jnp.add, terms)
