@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcbn_jax import likelihoods
-from mcbn_jax._base.types import PyTree
+from mcbn_jax._base.types import ArrayLike, PyTree
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.storage._contents import JSON
@@ -39,7 +39,7 @@ def encode(likelihood: Likelihood | LikelihoodTree | None) -> Encoded:
         if isinstance(node, Likelihood):
             prefix = "" if node is likelihood else _prefix(next(numbers))
             for field in _fields(type(node)):
-                arrays[prefix + field.name] = np.asarray(getattr(node, field.name))
+                arrays[prefix + field.name] = _storable(getattr(node, field.name))
             return _kind(node)
         if type(node) in _SEQUENCES.values():
             return {type(node).__name__: [layout(child) for child in node]}
@@ -75,6 +75,12 @@ def decode(encoded: Encoded) -> Likelihood | LikelihoodTree | None:
         raise ValueError("its header describes no likelihood.")
 
     return build(encoded.layout)
+
+
+def _storable(value: ArrayLike) -> np.ndarray:
+    """A file would lose a type that is not NumPy's own, such as bfloat16, so that is widened."""
+    array = np.asarray(value)
+    return array if array.dtype.kind in "biuf" else array.astype(np.float32)
 
 
 def _prefix(number: int) -> str:

@@ -166,3 +166,9 @@ def test_bad_contents_are_refused(saved, changes, match):
     rewrite(saved, **changes)
     with pytest.raises(ValueError, match=f"Cannot load .*draws: .*{match}"):
         mcbn.load(saved)
+
+
+def test_a_likelihood_in_bfloat16_opens_again(tmp_path):
+    halved = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), jax.device_put(NOISE))
+    mcbn.save(tmp_path / "draws", problem().stats, halved)
+    same(mcbn.load(tmp_path / "draws")[1], NOISE)
