@@ -30,11 +30,14 @@ def fingerprint(params: Params) -> str:
     """A hash of the arrays in order, whatever their containers, and without random state.
 
     Keys and uint32 arrays are left out: they advance as a model is used, and affect no prediction.
+    So are other objects, such as functions, whose bytes would be their addresses.
     """
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(params):
+        if hasattr(leaf, "detach"):
+            raise TypeError("params holds PyTorch tensors. Pass the dict that from_torch returned.")
         dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
-        if not jnp.issubdtype(dtype, jax.dtypes.prng_key) and dtype != np.uint32:
+        if not jnp.issubdtype(dtype, jax.dtypes.prng_key) and dtype not in (np.uint32, object):
             array = np.asarray(leaf)
             digest.update(f"{array.dtype.name}{list(array.shape)}".encode())
             digest.update(array.tobytes())

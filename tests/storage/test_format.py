@@ -172,3 +172,9 @@ def test_a_likelihood_in_bfloat16_opens_again(tmp_path):
     halved = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), jax.device_put(NOISE))
     mcbn.save(tmp_path / "draws", problem().stats, halved)
     same(mcbn.load(tmp_path / "draws")[1], NOISE)
+
+
+def test_a_function_among_the_params_is_no_part_of_the_fingerprint(tmp_path):
+    _, params, stats, *_ = problem()
+    mcbn.save(tmp_path / "draws", stats, params=(params, lambda x: x))
+    same(mcbn.load(tmp_path / "draws", params=(params, lambda x: x))[0], stats)

@@ -308,3 +308,10 @@ def test_interpolating_bytes_is_refused():
 
     with pytest.raises(ValueError, match=r"uint8 images.*cast to float"):
         mcbn.from_torch(Module(forward), X)
+
+
+def test_saving_with_a_state_dict_names_the_remedy(convolutional, tmp_path):
+    module, net, params = convolutional
+    stats = mcbn.running_stats(net, params, IMAGES)
+    with pytest.raises(TypeError, match="the dict that from_torch returned"):
+        mcbn.save(tmp_path / "draws", stats, params=module.state_dict())
