@@ -130,3 +130,19 @@ def test_batches_may_be_on_other_devices_than_the_weights(with_mesh):
     for place in (jax.devices()[-1], jax.NamedSharding(mesh, jax.P("devices"))):
         stats = mcbn.collect_stats(net, params, batches_on(place), mesh=mesh if with_mesh else None)
         close(draw(jax.device_get(stats), 2), numpy_mlp(params, data[40:])[1])
+
+
+@pytest.mark.parametrize("targets", ["free", "on another mesh"])
+def test_a_mask_may_be_tied_to_other_devices_than_the_prediction(targets):
+    first, second = jax.devices()[:2]
+    forward, backward = (
+        jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "rows"), jax.P("rows"))
+        for devices in ((first, second), (second, first))
+    )
+    y, where = normal(ROWS), np.arange(ROWS) > 3
+    prediction = mcbn.summarize(np.zeros((1, ROWS)), mcbn.Gaussian(1.0))
+    prediction = jax.device_put(prediction, forward)
+    places = (None, first) if targets == "free" else (forward, backward)
+    placed_y, placed_where = map(jax.device_put, (y, where), places)
+    close(metrics.rmse(prediction, placed_y, where=placed_where), np.sqrt(np.mean(y[where] ** 2)))
+    close(metrics.interval_width(prediction.interval(0.9), where=placed_where), 2 * 1.644854)

@@ -1,5 +1,6 @@
 """Lining targets and masks up with a prediction. What a mask leaves out is never checked."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -75,14 +76,29 @@ def as_mask(where: ArrayLike | None, shape: Shape, name: str = "where") -> AnyAr
     return np.broadcast_to(_with_rank_of(shape, _checked_mask(mask, name)), shape)
 
 
-def read_mask(where: ArrayLike | None, shape: Shape) -> AnyArray | None:
-    """`where`, checked and ready for `spread_mask`. If it is on a device it stays there."""
+def read_mask(where: ArrayLike | None, shape: Shape, beside: AnyArray) -> AnyArray | None:
+    """`where`, checked and ready for `spread_mask`.
+
+    One on a device stays there, if a program can take both it and the array `beside`.
+    """
     if where is None:
         return None
     mask = _covering(where, shape, "where")
-    if not is_concrete(mask) or (isinstance(mask, jax.Array) and _holds(_is_mask(mask))):
+    if not is_concrete(mask):
         return mask
-    return _checked_mask(mask, "where")
+    may_stay = isinstance(mask, jax.Array) and _place(mask) in (None, _place(beside))
+    return mask if may_stay and _holds(_is_mask(mask)) else _checked_mask(mask, "where")
+
+
+def _place(array: AnyArray) -> Hashable:
+    """The mesh or the device that an array is tied to, or None if `jit` may move it."""
+    if not (isinstance(array, jax.Array) and is_concrete(array) and array.committed):
+        return None
+    return getattr(array.sharding, "mesh", array.sharding)
+
+
+def _read_targets(array: AnyArray, where: ArrayLike | None, shape: Shape) -> Targets:
+    return Targets(array, read_mask(where, shape, beside=array))
 
 
 def spread_mask(where: AnyArray | None, shape: Shape) -> Bool[Array, "..."]:
@@ -134,15 +150,6 @@ def _refuse(invalid: AnyArray, values: np.ndarray, message: str) -> None:
 
 def _or_mask(maskable: bool) -> str:
     return ", or mask them with `where=`" if maskable else ""
-
-
-def _read_targets(array: AnyArray, where: ArrayLike | None, shape: Shape) -> Targets:
-    """A concrete mask stays on a device only beside the targets, so that one program takes both."""
-    if isinstance(where, jax.Array) and is_concrete(where):
-        devices = array.devices() if isinstance(array, jax.Array) and is_concrete(array) else None
-        if devices != where.devices():
-            where = np.asarray(where)
-    return Targets(array, read_mask(where, shape))
 
 
 def read_values(

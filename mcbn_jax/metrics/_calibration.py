@@ -89,7 +89,7 @@ def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Sc
     if is_wide(low) or is_wide(high):  # Subtracting first keeps the digits in which they differ.
         high = _narrowed_end(high.astype(float) - low.astype(float))
         low = np.zeros(high.shape, high.dtype)
-    return _mean_width(low, high, read_mask(where, low.shape))
+    return _mean_width(low, high, read_mask(where, low.shape, beside=low))
 
 
 @jit()
