@@ -57,9 +57,9 @@ def as_positive(
 
 
 def _held_by(dtype: np.dtype, given: np.ndarray, name: str, zero: bool) -> np.ndarray:
-    """The values in `dtype`, unless one would turn infinite, or zero where that is not allowed."""
+    """A copy in `dtype`, unless a value would turn infinite, or zero where that is not allowed."""
     with np.errstate(over="ignore", under="ignore"):
-        held = np.asarray(given, dtype)
+        held = np.array(given, dtype)
     precision = np.finfo(dtype)
     is_lost = np.isposinf(held) & np.isfinite(given)
     if not zero:

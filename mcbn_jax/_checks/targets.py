@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_concrete, unsharded
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.narrowing import host_floats, is_wide
@@ -98,7 +98,8 @@ def _place(array: AnyArray) -> Hashable:
 
 
 def _read_targets(array: AnyArray, where: ArrayLike | None, shape: Shape) -> Targets:
-    return Targets(array, read_mask(where, shape, beside=array))
+    """Host targets are copied, since a program may read them after the user's call has returned."""
+    return Targets(copy_host_arrays(array), read_mask(where, shape, beside=array))
 
 
 def spread_mask(where: AnyArray | None, shape: Shape) -> Bool[Array, "..."]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.programs import jit
+from mcbn_jax._base.pytrees import copy_host_arrays
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.limits import MAX_GRID_POINTS
@@ -46,7 +47,7 @@ def _as_interval(interval: object) -> tuple[AnyArray, AnyArray]:
     low, high = (as_array(end, "interval") for end in interval)
     if low.shape != high.shape:
         raise ValueError(f"The interval's ends differ in shape: {low.shape} and {high.shape}.")
-    return low, high
+    return copy_host_arrays((low, high))
 
 
 def coverage(
@@ -60,7 +61,9 @@ def coverage(
     """
     if getattr(region, "dtype", None) == bool:  # noqa: E721
         sets = as_array(region, "region")
-        return _in_sets(sets, read_labels(y, sets.shape[:-1], sets.shape[-1], where))
+        return _in_sets(
+            copy_host_arrays(sets), read_labels(y, sets.shape[:-1], sets.shape[-1], where)
+        )
     low, high = map(_narrowed_end, _as_interval(region))
     return _in_interval(low, high, read_values(y, low.shape, where))
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.narrowing import is_wide
@@ -26,7 +26,7 @@ def _read_scores(scores: ArrayLike, name: str) -> AnyArray:
     """Scores of 64 bits are replaced by floats in their order, so that rounding makes no tie."""
     array = as_array(scores, name)
     if not is_wide(array):
-        return array
+        return copy_host_arrays(array)
     _, ranks = np.unique(array, return_inverse=True)
     floats = _float_at(ranks.reshape(array.shape))
     return np.where(np.isnan(array), np.float32(np.nan), floats)

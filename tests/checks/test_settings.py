@@ -25,3 +25,10 @@ def test_no_form_of_tau_recompiles(compiles):
     for tau in taus:
         mcbn.predict(*problem().args, mcbn.Gaussian(tau))
     assert not compiles
+
+
+def test_a_likelihood_keeps_its_own_copy_of_an_array():
+    tau = np.ones(2, np.float32)
+    noise = mcbn.Gaussian(tau)
+    tau[:] = -5
+    assert noise.tau.tolist() == [1, 1]

@@ -31,3 +31,16 @@ def test_bad_targets_and_levels():
         prediction.log_prob([0.0, np.nan])
     with pytest.raises(ValueError, match=r"For 90% pass 0\.9"):
         prediction.interval(90)
+
+
+def test_a_buffer_of_targets_may_be_filled_again_at_once():
+    """On a CPU, JAX reads an aligned NumPy array in place, and may do so after the call."""
+    size = 2**14
+    room = np.empty(size + 16, np.float32)
+    buffer = room[-room.ctypes.data % 64 // 4 :][:size]
+    prediction = mcbn.summarize(np.zeros((1, size)), NOISE)
+    scores = []
+    for value in range(100):
+        buffer[:] = value
+        scores.append(mcbn.metrics.rmse(prediction, buffer))
+    close(np.array(scores), np.arange(100))
