@@ -172,16 +172,17 @@ def read_values(
     if isinstance(array, jax.Array) and _holds(_are_finite(targets, shape)):
         return targets
     host, kept = np.asarray(array).reshape(shape), as_mask(where, shape)
-    _refuse(
-        ~np.isfinite(host) & kept,
-        host,
-        f"{name} must be finite. Drop the NaN and infinite ones{_or_mask(maskable)}.",
-    )
+    check_finite(host, kept, name, maskable=maskable)
     if isinstance(array, jax.Array) or host.dtype.kind not in "iuf" or host.itemsize < 8:
         return targets
     if not kept.all():
         host = np.where(kept, host, host[kept][0])  # What is left out may be of any size.
     return Targets(host_floats(host, name), where)
+
+
+def check_finite(y: np.ndarray, mask: AnyArray, name: str, *, maskable: bool = True) -> None:
+    message = f"{name} must be finite. Drop the NaN and infinite ones{_or_mask(maskable)}."
+    _refuse(~np.isfinite(y) & mask, y, message)
 
 
 @jit(1)

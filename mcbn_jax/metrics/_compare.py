@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import ArrayLike
 from mcbn_jax._checks.settings import as_key, check_level
-from mcbn_jax._checks.targets import as_mask, read_labels, read_values
+from mcbn_jax._checks.targets import aligned, as_mask, check_finite, read_labels
 from mcbn_jax._checks.warn import warn
 from mcbn_jax.metrics._bootstrap import MAX_LEVEL, Sums, compare_means
 from mcbn_jax.metrics._comparison import Comparison, ScoreComparison
@@ -126,14 +126,15 @@ def _as_rows(
     """The last axis of the targets and the mask is that of the outputs, even if there is one."""
     y = np.asarray(y) if isinstance(y, jax.Array) else y
     if isinstance(prediction, RegressionPrediction):
-        shape, dtype, has_outputs = prediction.mean.shape, np.dtype(float), True
-        targets = read_values(y, shape, where)
+        shape, has_outputs = prediction.mean.shape, True
+        values, mask = np.asarray(aligned(y, shape, "y"), float), as_mask(where, shape)
+        check_finite(values, mask, "y")
+        values = np.where(mask, values, 0)
     else:
-        shape, dtype = prediction._label_shape, np.dtype(int)
-        has_outputs = prediction.log_complement is not None
-        targets = read_labels(y, shape, prediction._num_classes, where)
-    mask = as_mask(targets.where, shape)
-    values = np.where(mask, targets.y.reshape(shape), 0).astype(dtype)
+        shape, has_outputs = prediction._label_shape, prediction.log_complement is not None
+        labels = read_labels(y, shape, prediction._num_classes, where)
+        mask = as_mask(labels.where, shape)
+        values = np.where(mask, labels.y.reshape(shape), 0).astype(int)
     rank = len(shape)
 
     def on_host(leaf: ArrayLike) -> np.ndarray:

@@ -165,3 +165,9 @@ def test_the_table():
     y = Y.reshape(60, 10)
     lines = repr(compare(gaussian(y, 1), gaussian(0 * y, 1), y)).splitlines()
     assert len(lines) == 27 and lines[1].startswith("all") and "first 8 of 10" in lines[-1]
+
+
+def test_targets_keep_their_64_bits():
+    y, errors = 1e7 + 1e3 * normal(200).astype(float), 0.01 * normal(200, seed=1).astype(float)
+    prediction = mcbn.RegressionPrediction(y + errors, np.zeros(200), np.full(200, 1e-4))
+    close(compare(prediction, prediction, y)["rmse"].value, np.sqrt(np.mean(errors**2)), 1e-6)
