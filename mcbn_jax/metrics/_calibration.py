@@ -69,7 +69,11 @@ def coverage(
 
 
 def _narrowed_end(end: AnyArray) -> AnyArray:
-    return host_floats(np.asarray(end), "interval") if is_wide(end) else end
+    """An end beyond float32's range is as good as an infinite one."""
+    if not is_wide(end):
+        return end
+    is_beyond = np.abs(end) > np.finfo(np.float32).max
+    return host_floats(np.where(is_beyond, np.copysign(np.inf, end), end), "interval")
 
 
 @jit()
@@ -90,7 +94,8 @@ def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Sc
     """The mean width of an interval `(low, high)`."""
     low, high = _as_interval(interval)
     if is_wide(low) or is_wide(high):  # Subtracting first keeps the digits in which they differ.
-        high = _narrowed_end(high.astype(float) - low.astype(float))
+        with np.errstate(over="ignore", invalid="ignore"):
+            high = (high.astype(float) - low.astype(float)).astype(np.float32)
         low = np.zeros(high.shape, high.dtype)
     return _mean_width(low, high, read_mask(where, low.shape, beside=low))
 

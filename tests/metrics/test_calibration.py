@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from scipy import stats
 
 import mcbn_jax as mcbn
@@ -15,3 +16,13 @@ def test_intervals():
     close(metrics.coverage(prediction.interval(0.9), Y), covered[17])
     close(metrics.interval_width(prediction.interval(0.9)), 2 * 1.644854 * STD.mean())
     close(metrics.calibration_error(prediction, Y), np.abs(covered - levels).mean())
+
+
+@pytest.mark.filterwarnings("error")
+def test_intervals_in_float64():
+    middle = np.linspace(1e3, 1e4, 16) + 0.123
+    low, high = middle - 0.1, middle + 0.1
+    low[0] = high[0] = np.inf
+    close(metrics.interval_width((low, high), where=np.isfinite(low)), 0.2)
+    one_sided = np.full(2, np.finfo(float).min), np.ones(2)
+    close(metrics.coverage(one_sided, [0.0, 2.0]), 0.5)
