@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
 from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.narrowing import is_wide
@@ -34,6 +34,7 @@ def _read_scores(scores: ArrayLike, name: str) -> AnyArray:
 
 def _as_floats(scores: AnyArray) -> Float[Array, "..."]:
     """Floats in the order of `scores`, with no tie that rounding made."""
+    scores = unsharded(scores)
     if jnp.issubdtype(scores.dtype, jnp.integer):
         return jnp.asarray(_float_at(jnp.searchsorted(jnp.sort(scores.reshape(-1)), scores)))
     return as_float(scores, "scores")

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from sklearn import metrics as sk
@@ -41,3 +42,11 @@ def test_a_nan_among_float64_scores_shows_unless_masked():
     scores, positive = [0.0, np.nan, 1.0], [0, 0, 1]
     assert np.isnan(metrics.auroc(scores, positive))
     close(metrics.auroc(scores, positive, where=[1, 0, 1]), 1.0)
+
+
+def test_scores_that_are_sharded_over_an_explicit_axis():
+    scores, wrong = F[0].ravel(), (Y + F[0]).ravel() > 0
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    sharded = jax.device_put(scores, jax.NamedSharding(mesh, jax.P("rows")))
+    close(metrics.auroc(sharded, wrong), sk.roc_auc_score(wrong, scores))
+    close(metrics.aurc(sharded, wrong), metrics.aurc(scores, wrong))
