@@ -269,7 +269,9 @@ def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Arra
 
 def masked_mean(values: Array, mask: AnyArray) -> Float[Array, ""]:
     if not values.size:
-        raise ValueError("y has no rows, so there is nothing to score or fit. Pass at least one.")
+        raise ValueError(
+            "The arrays have no rows, so there is nothing to score. Pass at least one."
+        )
     return divided(jnp.where(mask, values, 0).sum(), mask.sum())
 
 

@@ -43,7 +43,8 @@ def report(
             raise ValueError(
                 "The score is not finite, so nothing can be fitted. Look for NaN or infinite "
                 "outputs in samples or from the model, or labels of probability 0, and mask them "
-                "with `where=`."
+                "with `where=`, which must leave every output a target. If the model returns a "
+                "log-variance, exponentiate it in the model's call."
             )
         reasons = [reason for reason, reached in bounds.items() if np.asarray(reached).any()]
         if reasons:
