@@ -1,10 +1,8 @@
 """The scores of `_scores.py` for each element, in float64 on the host. Nothing is compiled."""
 
-import math
-
 import numpy as np
-from scipy import special
 
+from mcbn_jax._fitting.shares import losses
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 
@@ -19,15 +17,10 @@ def element_scores(prediction: Prediction, y: np.ndarray) -> dict[str, np.ndarra
 def _regression(prediction: RegressionPrediction, y: np.ndarray) -> dict[str, np.ndarray]:
     error = y - np.asarray(prediction.mean, float)
     var = np.asarray(prediction.epistemic_var, float) + np.asarray(prediction.aleatoric_var)
-    std = np.sqrt(var)
-    z = error / std
-    nll = 0.5 * (z**2 + np.log(2 * math.pi * var))
-    spread = math.sqrt(2 / math.pi) * np.exp(-0.5 * z**2) - 1 / math.sqrt(math.pi)
-    crps = error * special.erf(z / math.sqrt(2)) + std * spread
     point_mass = np.where(error == 0, -np.inf, np.inf * np.abs(error))
     return {
-        "nll": np.where(var == 0, point_mass, nll),
-        "crps": np.where(var == 0, np.abs(error), crps),
+        "nll": np.where(var == 0, point_mass, losses(error, var, "nll")),
+        "crps": np.where(var == 0, np.abs(error), losses(error, var, "crps")),
         "rmse": error**2,
     }
 
