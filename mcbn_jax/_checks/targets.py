@@ -134,8 +134,8 @@ def _checked_mask(mask: AnyArray, name: str) -> Bool[np.ndarray, "..."]:
 
 
 @jit()
-def _is_mask(mask: Array) -> Bool[Array, ""]:
-    return ((mask == 0) | (mask == 1)).all() & mask.any()
+def _is_mask(mask: AnyArray) -> Bool[Array, ""]:
+    return jnp.all((mask == 0) | (mask == 1)) & jnp.any(mask)
 
 
 def _holds(verdict: Bool[Array, ""]) -> bool:

@@ -268,7 +268,6 @@ def indexing():
         "scatter_add": lambda x: x.scatter_add(1, order(x) // 2, x),
         "index_add": lambda x: x.index_add(1, index, x),
         "one_hot": lambda x: F.one_hot(x.argmax(1), 4),
-        "mask of bytes": lambda x: x.index_put(((x > 0).to(torch.uint8),), torch.tensor(7.0)),
         "embedding": lambda x: F.embedding(x.argmax(1), torch.arange(8.0).view(4, 2)),
     }
 

@@ -315,3 +315,14 @@ def test_saving_with_a_state_dict_names_the_remedy(convolutional, tmp_path):
     stats = mcbn.running_stats(net, params, IMAGES)
     with pytest.raises(TypeError, match="the dict that from_torch returned"):
         mcbn.save(tmp_path / "draws", stats, params=module.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_mask_of_bytes_is_not_read_as_indices():
+    def forward(self, x):
+        y = self.block(x)
+        y[:, torch.tensor([0, 1, 1], dtype=torch.uint8)] = torch.tensor([5.0, 6.0])
+        return y
+
+    with pytest.raises(ValueError, match="a boolean mask"):
+        mcbn.from_torch(Module(forward), X)
