@@ -10,7 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, take_rows
+from mcbn_jax._base.pytrees import (
+    copy_host_arrays,
+    filled_window,
+    is_concrete,
+    joined,
+    length,
+)
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
@@ -186,5 +192,4 @@ def _pieces(batch: Inputs, size: int) -> Iterator[Inputs]:
         return
     batch = jax.tree.map(np.asarray, batch)
     for start in range(0, num_rows, size):
-        rows = np.minimum(np.arange(start, start + size), num_rows - 1)
-        yield jax.device_put(take_rows(batch, rows))
+        yield jax.device_put(filled_window(batch, start, size))

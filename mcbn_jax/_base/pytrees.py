@@ -39,6 +39,11 @@ def take_rows(tree: _Tree, rows: AnyArray | slice | int) -> _Tree:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 
 
+def filled_window(tree: _Tree, start: int, size: int) -> _Tree:
+    """A copy of `size` rows from `start` on. Past the end, the last row is repeated."""
+    return take_rows(tree, np.minimum(np.arange(start, start + size), length(tree) - 1))
+
+
 def copy_host_arrays(tree: _Tree) -> _Tree:
     """Copies the host arrays of a loader's batch, as the loader may fill its buffer again."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mcbn_jax._base.pytrees import length, take_rows
+from mcbn_jax._base.pytrees import filled_window, length, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Samples, Shape
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.targets import aligned, as_mask
@@ -56,8 +56,7 @@ def chunks(
     num_rows = length(data.x)
     for start in range(0, num_rows, size):
         rows = np.arange(start, min(start + size, num_rows))
-        padded = np.pad(rows, (0, size - len(rows)), mode="edge")
-        samples = jax.device_get(evaluate(take_rows(data.x, padded)))
+        samples = jax.device_get(evaluate(filled_window(data.x, start, size)))
         yield _by_output(samples, data, rows)
 
 

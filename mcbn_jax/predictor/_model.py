@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mcbn_jax._base.pytrees import length, take_rows
+from mcbn_jax._base.pytrees import filled_window, length
 from mcbn_jax._base.types import Inputs, Params, Shapes
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
@@ -47,6 +47,5 @@ def in_pieces(function: Callable[[Inputs], _Result], x: Inputs, size: int) -> _R
     num_rows = length(x)
     parts = []
     for start in range(0, num_rows, size):
-        rows = np.minimum(np.arange(start, start + size), num_rows - 1)
-        parts.append(jax.device_get(function(take_rows(x, rows))))
+        parts.append(jax.device_get(function(filled_window(x, start, size))))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:num_rows], *parts)
