@@ -76,7 +76,11 @@ def is_in_host_memory(array: AnyArray) -> bool:
         return True
     if not isinstance(array.dtype, np.dtype) or array.weak_type:  # A random key is no NumPy array.
         return False
-    sharding = array.sharding
+    return _is_whole_on_a_cpu(array.sharding)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_whole_on_a_cpu(sharding: jax.sharding.Sharding) -> bool:
     is_whole = sharding.is_fully_replicated and sharding.is_fully_addressable
     device: Any = next(iter(sharding.device_set))
     return is_whole and device.platform == "cpu"

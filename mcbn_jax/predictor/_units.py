@@ -23,7 +23,8 @@ class Units(NamedTuple):
 
     @property
     def is_identity(self) -> bool:
-        return bool(np.all(np.asarray(self.scale) == 1) and not np.asarray(self.offset).any())
+        """Every request asks, and on so few values Python is quicker than NumPy."""
+        return set(np.asarray(self.scale).flat) == {1} and not any(np.asarray(self.offset).flat)
 
     def undo(self, y: np.ndarray) -> Float[np.ndarray, "N ..."]:
         """Targets in the units of the model's outputs, in float64."""
