@@ -1,6 +1,7 @@
 """Predictive distributions. Both are immutable pytrees."""
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -12,7 +13,7 @@ from scipy import special
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
-from mcbn_jax._base.programs import jit
+from mcbn_jax._base.programs import jit, numpy_if_small
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.rescaling import as_coefficient, check_rescaling, is_far_from_limits
@@ -40,11 +41,13 @@ class RegressionPrediction:
     cov: Float[Array, "N ... D D"] | None = None
 
     @property
+    @numpy_if_small
     def var(self) -> Float[Array, "N ..."]:
         """The predictive variance, `epistemic_var + aleatoric_var`."""
         return self.epistemic_var + self.aleatoric_var
 
     @property
+    @numpy_if_small
     @jit()
     def std(self) -> Float[Array, "N ..."]:
         """The predictive standard deviation."""
@@ -57,9 +60,10 @@ class RegressionPrediction:
             return self._within(-special.ndtri((1 - np.asarray(level)) / 2))
         return self._within(-ndtri((1 - level) / 2))
 
+    @numpy_if_small
     @jit()
     def _within(self, num_stds: AnyArray) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
-        half_width = num_stds * self.std
+        half_width = num_stds * densities.safe_sqrt(self.var)
         return self.mean - half_width, self.mean + half_width
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
@@ -154,11 +158,16 @@ class ClassificationPrediction:
     log_complement: Float[Array, "N ..."] | None = None
 
     @property
+    def _xp(self) -> ModuleType:
+        """NumPy or `jax.numpy`, whichever the arrays belong to."""
+        return self.log_probs.__array_namespace__()
+
+    @property
     def _by_class(self) -> Float[Array, "N ... C"]:
         """Log probabilities with a class axis, which is of size 2 for `Bernoulli`."""
         if self.log_complement is None:
             return self.log_probs
-        return jnp.stack([self.log_complement, self.log_probs], axis=-1)
+        return self._xp.stack([self.log_complement, self.log_probs], axis=-1)
 
     @property
     def _label_shape(self) -> Shape:
@@ -169,28 +178,33 @@ class ClassificationPrediction:
         return self.log_probs.shape[-1] if self.log_complement is None else 2
 
     @property
+    @numpy_if_small
+    @jit()
     def probs(self) -> Float[Array, "N ..."]:
         """The probability of each class, or of each label being 1."""
-        return jnp.exp(self.log_probs)
+        return self._xp.exp(self.log_probs)
 
     @property
+    @numpy_if_small
     @jit()
     def labels(self) -> Int[Array, "N ..."]:
         """The most probable label, or -1 where the probabilities are NaN."""
         by_class = self._by_class
-        return jnp.where(jnp.isnan(by_class).any(-1), -1, by_class.argmax(-1))
+        return self._xp.where(self._xp.isnan(by_class).any(-1), -1, by_class.argmax(-1))
 
     @property
+    @numpy_if_small
     @jit()
     def entropy(self) -> Float[Array, "N ..."]:
         """The entropy of `probs`: the total uncertainty."""
         return densities.entropy(self._by_class)
 
     @property
+    @numpy_if_small
     @jit()
     def mutual_information(self) -> Float[Array, "N ..."]:
         """`entropy - expected_entropy`: the epistemic uncertainty."""
-        return jnp.maximum(self.entropy - self.expected_entropy, 0)
+        return self._xp.maximum(densities.entropy(self._by_class) - self.expected_entropy, 0)
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log probability of each label."""

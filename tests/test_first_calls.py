@@ -8,7 +8,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax import calibration, conformal, metrics, tau
-from tests.helpers import KEY, normal, problem, same
+from tests.helpers import KEY, close, normal, problem, same
 
 _ROWS = itertools.count(211)
 
@@ -24,8 +24,6 @@ def binary(num_rows):
 
 
 CALLS = {
-    "std": (regression, lambda p, y: p.std),
-    "interval": (regression, lambda p, y: p.interval(0.9)),
     "log_prob": (regression, lambda p, y: p.log_prob(y)),
     "rmse": (regression, metrics.rmse),
     "crps": (regression, lambda p, y: metrics.crps(p, y, where=y > 3)),
@@ -37,8 +35,6 @@ CALLS = {
     "aurc": (regression, lambda p, y: metrics.aurc(p.mean, y)),
     "conformal.fit": (regression, lambda p, y: conformal.fit(p, y, level=0.9, where=y > 3)),
     "conformal.interval": (regression, lambda p, y: conformal.interval(p, 2.0)),
-    "labels": (binary, lambda p, y: p.labels),
-    "mutual_information": (binary, lambda p, y: p.mutual_information),
     "log_prob of labels": (binary, lambda p, y: p.log_prob(y)),
     "accuracy": (binary, metrics.accuracy),
     "brier": (binary, metrics.brier),
@@ -50,13 +46,47 @@ CALLS = {
 
 
 @pytest.mark.parametrize(("make", "call"), CALLS.values(), ids=CALLS)
-def test_a_score_or_a_property_is_one_program(make, call, compiles):
+def test_a_score_is_one_program(make, call, compiles):
     call(*make(next(_ROWS)))
     assert len(compiles) == 1
 
 
+PROPERTIES = {
+    name: (make, lambda p, name=name: getattr(p, name))
+    for make, names in [
+        (regression, ["var", "std"]),
+        (binary, ["probs", "labels", "entropy", "mutual_information"]),
+    ]
+    for name in names
+} | {"interval": (regression, lambda p: p.interval(0.9))}
+
+
+@pytest.mark.parametrize(("make", "read"), PROPERTIES.values(), ids=PROPERTIES)
+def test_a_property_compiles_nothing_if_small_and_else_one_program(make, read, compiles):
+    read(make(next(_ROWS))[0])
+    assert len(compiles) == (jax.default_backend() != "cpu")
+    compiles.clear()
+    read(make(2**18 + next(_ROWS))[0])
+    assert len(compiles) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("has_64_bits", [False, True])
+@pytest.mark.parametrize(("make", "read"), PROPERTIES.values(), ids=PROPERTIES)
+def test_a_small_property_is_what_jax_computes(make, read, has_64_bits):
+    values = np.float32([-0.3, -2, 0, -np.inf, np.nan, 1.5])
+    device = jax.devices()[-1]
+    with jax.enable_x64(has_64_bits):
+        parts = jax.device_put([values, np.abs(values), np.roll(values, 2)], device)
+        prediction = type(make(1)[0])(*parts)
+        found, expected = read(prediction), jax.jit(read)(prediction)
+    close(found, expected, 1e-6)
+    for array, like in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert (array.dtype, array.sharding, array.committed) == (like.dtype, like.sharding, True)
+
+
 def test_another_level_compiles_nothing(compiles):
-    prediction, y = regression(next(_ROWS))
+    prediction, y = regression(2**18 + next(_ROWS))
     for level in (0.9, 0.5):
         prediction.interval(level)
         conformal.interval(prediction, conformal.fit(prediction, y, level=level))

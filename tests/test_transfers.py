@@ -11,6 +11,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax import calibration, conformal, metrics, tau
+from mcbn_jax._base import programs
 from tests.helpers import close, draw, normal, numpy_mlp, problem
 
 ROWS = 64
@@ -21,6 +22,7 @@ FEW = 12  # The checks may read this many values at once.
 def reads(monkeypatch):
     """The size of each device array that reaches NumPy."""
     sizes = []
+    monkeypatch.setattr(programs, "is_in_host_memory", lambda array: False)  # As on a GPU.
 
     def watched(function):
         def call(given, *args, **keywords):

@@ -5,13 +5,16 @@ public function checks its arguments on the host, and leaves the rest to one fun
 """
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
+import numpy as np
 
-from mcbn_jax._base.jax_internals import is_eager
+from mcbn_jax._base.jax_internals import is_eager, put_like
+from mcbn_jax._base.resizing import is_in_host_memory
 from mcbn_jax._base.types import PyTree
 
 _Function = TypeVar("_Function", bound=Callable[..., PyTree])
@@ -60,6 +63,36 @@ def quick_jit(*static_argnums: int, level: int = 0) -> Callable[[_Function], _Fu
         return cast(_Function, run)
 
     return decorate
+
+
+def numpy_if_small(method: _Function) -> _Function:
+    """Leaves an eager call to NumPy, if the method's pytree holds few floats and is on a CPU.
+
+    A new shape then compiles nothing. The method must work on NumPy's arrays as on JAX's, and it
+    may be under `jit`. Its results are JAX arrays either way, and equal to rounding.
+    """
+    plain = inspect.unwrap(method)
+
+    @functools.wraps(method)
+    def run(tree: PyTree, *args: PyTree) -> PyTree:
+        leaves = jax.tree.leaves(tree)
+        if not (is_eager() and all(map(_suits_numpy, leaves))):
+            return method(tree, *args)
+
+        def for_jax(result: np.ndarray) -> jax.Array:
+            dtype = jax.dtypes.canonicalize_dtype(result.dtype)
+            return put_like(np.asarray(result, dtype), leaves[0])
+
+        with np.errstate(all="ignore"):
+            return jax.tree.map(for_jax, plain(jax.tree.map(np.asarray, tree), *args))
+
+    return cast(_Function, run)
+
+
+def _suits_numpy(leaf: object) -> bool:
+    if not isinstance(leaf, jax.Array) or leaf.dtype not in (np.float32, np.float64):
+        return False
+    return leaf.size <= _FEW_VALUES and is_in_host_memory(leaf)
 
 
 def _quick_options(level: int) -> dict[str, int | bool]:

@@ -8,8 +8,9 @@ from jaxtyping import Array, Float
 
 
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """A square root whose gradient at 0 is 0."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    """A square root whose gradient at 0 is 0. NumPy computes it for an array of its own."""
+    xp = x.__array_namespace__()
+    return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
 
 
 def normal_log_density(error: Float[Array, "..."], var: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -34,8 +35,10 @@ def mixture_log_density(error: Float[Array, "T ..."], var: Array) -> Float[Array
 
 
 def entropy(log_probs: Float[Array, "... C"]) -> Float[Array, "..."]:
-    finite = jnp.where(jnp.isneginf(log_probs), 0, log_probs)
-    return 0.0 - (jnp.exp(log_probs) * finite).sum(-1)
+    """NumPy computes it for an array of its own."""
+    xp = log_probs.__array_namespace__()
+    finite = xp.where(xp.isneginf(log_probs), 0, log_probs)
+    return 0.0 - (xp.exp(log_probs) * finite).sum(-1)
 
 
 def binary_unit(size: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -1,5 +1,6 @@
 """The scores of `_scores.py` for each element, in float64 on the host. Nothing is compiled."""
 
+import jax
 import numpy as np
 
 from mcbn_jax._fitting.shares import losses
@@ -26,10 +27,8 @@ def _regression(prediction: RegressionPrediction, y: np.ndarray) -> dict[str, np
 
 
 def _classification(prediction: ClassificationPrediction, y: np.ndarray) -> dict[str, np.ndarray]:
-    log_probs = np.asarray(prediction.log_probs, float)
+    log_probs = np.asarray(jax.device_get(prediction)._by_class, float)
     is_binary = prediction.log_complement is not None
-    if is_binary:
-        log_probs = np.stack([np.asarray(prediction.log_complement), log_probs], axis=-1)
     picked = np.take_along_axis(log_probs, y[..., None], axis=-1)[..., 0]
     brier = np.expm1(picked) ** 2
     if not is_binary:
