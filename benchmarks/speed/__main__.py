@@ -14,7 +14,6 @@ from benchmarks.speed.parts import Kept, Part, run_parts
 from benchmarks.speed.workloads import QUICK, WORKLOADS
 
 _PARTS = (*WORKLOADS, "convolutions", "first-answer", "requests", "real-size")
-_MOST_ROUNDS_AT_REAL_SIZE = 3
 _LIST_VERSIONS = (
     "import json; from importlib import metadata; "
     "print(json.dumps({d.name.lower().replace('_', '-'): d.version "
@@ -36,7 +35,7 @@ def _peer_versions(python: Path) -> dict[str, str]:
 def _real_size(run: Run, python: Path, rounds: int) -> Tables:
     path = run.work / "real_size_tables.json"
     command = [str(python), "-m", "benchmarks.speed.real_size", str(path)]
-    command += ["--rounds", str(min(rounds, _MOST_ROUNDS_AT_REAL_SIZE))]
+    command += ["--rounds", str(rounds)]
     command += ["--quick"] if run.quick else []
     subprocess.run(command, check=True)
     return json.loads(path.read_bytes())
@@ -62,7 +61,7 @@ def _parts(run: Run, peer: Path | None, rounds: int) -> dict[str, Part]:
 def main() -> None:
     options = parser(__doc__, data=False)
     options.add_argument("--peer", type=Path, help=f"the Python of an environment with {PEER}")
-    options.add_argument("--rounds", type=int, default=5, help="each figure is the best of these")
+    options.add_argument("--rounds", type=int, default=5, help="each figure is the median of these")
     options.add_argument("--parts", nargs="+", choices=_PARTS, help="by default, all")
     options.add_argument("--again", action="store_true", help="measure finished parts anew")
     args = options.parse_args()

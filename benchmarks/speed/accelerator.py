@@ -53,7 +53,7 @@ def _measure(workload: Workload, rounds: int) -> list[Row]:
         exact = setup.comparable(setup.predict())
     results = {name: _result(setup, function) for name, function in contenders.items()}
     timers = {name: timer(contenders[name]) for name in results if results[name] is not None}
-    best = race(timers, rounds)
+    medians = race(timers, rounds)
 
     rows = []
     for name, result in results.items():
@@ -61,8 +61,8 @@ def _measure(workload: Workload, rounds: int) -> list[Row]:
         if result is None:
             row["ms"] = "out of memory"
         else:
-            row["ms"] = ms(best[name])
-            row["against automatic"] = times(best[name] / best[_AUTOMATIC])
+            row["ms"] = ms(medians[name])
+            row["against automatic"] = times(medians[name] / medians[_AUTOMATIC])
             row["error"] = f"{np.abs(result - exact).max() / np.abs(exact).max():.0e}"
         rows.append(row)
     return rows
@@ -70,7 +70,7 @@ def _measure(workload: Workload, rounds: int) -> list[Row]:
 
 def main() -> None:
     options = parser(__doc__, data=False)
-    options.add_argument("--rounds", type=int, default=3, help="each figure is the best of these")
+    options.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")
     args = options.parse_args()
     if args.rounds < 1:
         options.error("--rounds must be at least 1.")

@@ -23,7 +23,7 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.2f}x"
 
 
-def peer_ratios(best: dict[str, float]) -> Row:
+def peer_ratios(medians: dict[str, float]) -> Row:
     """How many times as long the peer takes as each way to call the library."""
     calls = ("predict", "under jit")
-    return {f"{PEER} / {call}": times(best[PEER] / best[call]) for call in calls}
+    return {f"{PEER} / {call}": times(medians[PEER] / medians[call]) for call in calls}

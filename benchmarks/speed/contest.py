@@ -43,17 +43,17 @@ def measure(run: Run, workload: Workload, peer_python: Path | None, rounds: int)
     expected = setup.comparable(results["predict"])
     for name, result in results.items():
         np.testing.assert_allclose(setup.comparable(result), expected, 1e-3, 1e-4, err_msg=name)
-    best = race(timers, rounds)
+    medians = race(timers, rounds)
     if peer:
         peer.close()
 
-    rate = 2 * len(square) ** 3 / best["square"]
+    rate = 2 * len(square) ** 3 / medians["square"]
     floor = workload.num_draws * sum(map(flops, setup.products)) / rate
-    tile = min(map(str, workload.tiles), key=best.__getitem__, default="predict")
+    tile = min(map(str, workload.tiles), key=medians.__getitem__, default="predict")
     rows = {
-        "times": _times(best, tile, floor),
-        "ratios": _ratios(best, tile, floor),
-        "costs": _costs(setup, best, first_call, rate) | (_peer_costs(peer) if peer else {}),
+        "times": _times(medians, tile, floor),
+        "ratios": _ratios(medians, tile, floor),
+        "costs": _costs(setup, medians, first_call, rate) | (_peer_costs(peer) if peer else {}),
     }
     return {table: [{"": workload.name} | row] for table, row in rows.items()}
 
@@ -73,27 +73,27 @@ def _contenders(setup: Setup, workload: Workload) -> dict[str, Callable[[], obje
     return contenders
 
 
-def _times(best: dict[str, float], tile: str, floor: float) -> Row:
-    row = {name: ms(best[name]) for name in _COLUMNS if name in best}
-    return row | {"best tile": f"{ms(best[tile])} at {tile}", "floor": ms(floor)}
+def _times(medians: dict[str, float], tile: str, floor: float) -> Row:
+    row = {name: ms(medians[name]) for name in _COLUMNS if name in medians}
+    return row | {"best tile": f"{ms(medians[tile])} at {tile}", "floor": ms(floor)}
 
 
-def _ratios(best: dict[str, float], tile: str, floor: float) -> Row:
-    ours = best["predict"]
-    row = peer_ratios(best) if PEER in best else {}
-    row |= {f"{name} / predict": times(best[name] / ours) for name in _RIVALS}
-    row["predict / best tile"] = times(ours / best[tile])
+def _ratios(medians: dict[str, float], tile: str, floor: float) -> Row:
+    ours = medians["predict"]
+    row = peer_ratios(medians) if PEER in medians else {}
+    row |= {f"{name} / predict": times(medians[name] / ours) for name in _RIVALS}
+    row["predict / best tile"] = times(ours / medians[tile])
     row["predict / floor"] = times(ours / floor)
     return row
 
 
-def _costs(setup: Setup, best: dict[str, float], first_call: float, rate: float) -> Row:
+def _costs(setup: Setup, medians: dict[str, float], first_call: float, rate: float) -> Row:
     vmap_bytes = temporary_bytes(setup.plain_vmap, setup.params, setup.nested, setup.x)
     return {
-        "compile, s": f"{first_call - best['predict']:.1f}",
+        "compile, s": f"{first_call - medians['predict']:.1f}",
         "predict, MiB": mib(temporary_bytes(mcbn.predict, *setup.operands)),
         "plain vmap, MiB": mib(vmap_bytes),
-        "sample_stats, ms": ms(best["draw"]),
+        "sample_stats, ms": ms(medians["draw"]),
         "product rate, GFLOP/s": f"{rate / 1e9:.0f}",
     }
 

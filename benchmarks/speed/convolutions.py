@@ -35,21 +35,21 @@ def measure(workload: Workload, rounds: int) -> Tables:
         functions[f"{name}, {_OURS}"] = _through_the_library(convolve, *arrays)
         functions[f"{name}, {_PLAIN}"] = functools.partial(jax.jit(convolve), *arrays)
     jax.block_until_ready([function() for function in functions.values()])
-    best = race({name: timer(function) for name, function in functions.items()}, rounds)
+    medians = race({name: timer(function) for name, function in functions.items()}, rounds)
 
     rows = []
     total = 0.0
     for name, group in kinds.items():
         row = {"convolution": name, "layers": str(len(group))}
         for library in (_OURS, _PLAIN):
-            rate = flops(group[0]) / best[f"{name}, {library}"]
+            rate = flops(group[0]) / medians[f"{name}, {library}"]
             row[f"GFLOP/s, {library}"] = f"{rate / 1e9:.0f}"
-        seconds = best[f"{name}, {_OURS}"] * len(group) * workload.num_draws
+        seconds = medians[f"{name}, {_OURS}"] * len(group) * workload.num_draws
         rows.append(row | {"ms for T passes": ms(seconds)})
         total += seconds
     rows.append({"convolution": "all convolutions, alone", "ms for T passes": ms(total)})
-    rows.append({"convolution": "predict", "ms for T passes": ms(best["predict"])})
-    return {"profile": rows, "last_block": [_last_block(setup, best)]}
+    rows.append({"convolution": "predict", "ms for T passes": ms(medians["predict"])})
+    return {"profile": rows, "last_block": [_last_block(setup, medians)]}
 
 
 def _through_the_library(
@@ -74,10 +74,10 @@ def _by_kind(convolutions: list[Product]) -> dict[str, list[Product]]:
     return kinds
 
 
-def _last_block(setup: Setup, best: dict[str, float]) -> Row:
+def _last_block(setup: Setup, medians: dict[str, float]) -> Row:
     share = sum(map(flops, setup.products[-3:-1])) / sum(map(flops, setup.products))
     return {
-        "all layers": ms(best["predict"]),
-        "last block only": ms(best["last block"]),
-        "one pass + T blocks": ms(best["one pass"] * (1 + setup.num_draws * share)),
+        "all layers": ms(medians["predict"]),
+        "last block only": ms(medians["last block"]),
+        "one pass + T blocks": ms(medians["one pass"] * (1 + setup.num_draws * share)),
     }

@@ -72,12 +72,12 @@ def measure(sizes: Sizes, rounds: int) -> Tables:
         timers[f"{name}, {_DRAWING}"] = timed(contender.draw)
         for rows, query in contender.queries.items():
             timers[f"{name}, {rows}"] = timed(query)
-    best = race(timers, rounds)
+    medians = race(timers, rounds)
 
     tables: Tables = {"real_size": [], "real_size_ratios": []}
     for rows in (1, sizes.bulk_rows):
-        reused = {name: best[f"{name}, {rows}"] for name in contenders}
-        drawn = {name: reused[name] + best[f"{name}, {_DRAWING}"] for name in contenders}
+        reused = {name: medians[f"{name}, {rows}"] for name in contenders}
+        drawn = {name: reused[name] + medians[f"{name}, {_DRAWING}"] for name in contenders}
         for case, seconds in {"statistics reused": reused, "drawing counted": drawn}.items():
             title = {"": f"T {sizes.num_draws}, {rows} image{'s' * (rows > 1)}, {case}"}
             ratios = {f"{a} / {b}": times(seconds[a] / seconds[b]) for a, b in _RATIOS}

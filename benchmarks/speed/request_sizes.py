@@ -121,7 +121,7 @@ def _first_calls(serve: _Serve, requests: list[jax.Array]) -> tuple[int, float]:
 
 
 def _warm_seconds(server: _Server, x: jax.Array, num_turns: int) -> tuple[float, float]:
-    """The best times of the eager and the exact call, which take turns."""
+    """The times of the eager and the exact call: the median, over turns, of a turn's least."""
     calls = functools.partial(server.eager, x), functools.partial(server.exact, x)
     eager, exact = (jax.tree.leaves(call()) for call in calls)
     np.testing.assert_allclose(eager, exact, rtol=1e-3, atol=1e-4)
@@ -129,8 +129,8 @@ def _warm_seconds(server: _Server, x: jax.Array, num_turns: int) -> tuple[float,
         [min(_seconds(call) for _ in range(_CALLS_IN_A_TURN)) for call in calls]
         for _ in range(num_turns)
     ]
-    best_eager, best_exact = np.min(times, axis=0)
-    return best_eager, best_exact
+    eager_seconds, exact_seconds = np.median(times, axis=0)
+    return eager_seconds, exact_seconds
 
 
 def _rows(scale: _Scale) -> list[dict[str, str]]:

@@ -1,6 +1,7 @@
 """Interleaved timing, so that a machine's slow spells fall on every contender alike."""
 
 import json
+import statistics
 import subprocess
 import time
 from collections.abc import Callable
@@ -30,13 +31,16 @@ def timer(function: Callable[[], Any]) -> Timer:
 
 
 def race(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
-    """Each contender's best seconds per call. All must have been run once already."""
-    best: dict[str, float] = {}
+    """Each contender's median seconds per call. All must have been run once already.
+
+    A shared host has rare fast spells too. The least time would reward whoever met one.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name, run in timers.items():
-            count = max(1, int(_SHORTEST_SAMPLE / best.get(name, 1)))
-            best[name] = min(best.get(name, np.inf), run(count) / count)
-    return best
+            count = max(1, int(_SHORTEST_SAMPLE / min(samples[name], default=1)))
+            samples[name].append(run(count) / count)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 class Peer:
