@@ -34,7 +34,7 @@ def public_names(module):
 
 
 def parameters(function):
-    """Each parameter as "name KIND default", in order."""
+    """Each public parameter as "name KIND default", in order."""
 
     def default(value):
         if value is inspect.Parameter.empty:
@@ -45,7 +45,7 @@ def parameters(function):
         return repr(value) if is_plain else type(value).__name__
 
     found = inspect.signature(function).parameters.values()
-    return [f"{p.name} {p.kind.name} {default(p.default)}" for p in found]
+    return [f"{p.name} {p.kind.name} {default(p.default)}" for p in found if p.name[0] != "_"]
 
 
 def members(cls):

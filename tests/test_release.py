@@ -1,11 +1,12 @@
-"""A program written against a release keeps working: the interface may only grow."""
+"""What was written against a release keeps working: its programs, and its files."""
 
 import json
 
+import numpy as np
 import pytest
 
-from tests import interface
-from tests.helpers import ROOT
+from tests import interface, stored
+from tests.helpers import ROOT, close
 
 RELEASES = sorted(ROOT.glob("tests/data/interface_*.json"))
 
@@ -15,6 +16,20 @@ def test_nothing_released_is_removed_or_reordered(release):
     released = json.loads(release.read_text(encoding="utf-8"))
     assert len(released) > 100
     assert list(interface.breaks(released, interface.describe())) == []
+
+
+@pytest.mark.parametrize("kind", stored.KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/data/stored_*")), ids=lambda p: p.name)
+def test_a_stored_file_answers_as_it_did(folder, kind):
+    with np.load(folder / "answers.npz") as file:
+        before = {name: file[name] for name in file if name.startswith(kind.name)}
+    now = kind.answered(folder)
+    assert before
+    for name, answer in before.items():
+        if answer.dtype.kind == "U":
+            assert now[name] == answer
+        else:
+            close(now[name], answer)
 
 
 def compared(function):
