@@ -9,8 +9,9 @@ import numpy as np
 from mcbn_jax._base.identity import Signature
 from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import check_network, explained
-from mcbn_jax._checks.inputs import as_float, as_unread_rows
 from mcbn_jax._checks.stats import as_draws, as_stats
+from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax.network import LayerStats, Network, Stats
 
 # Batch normalization adds about this to a variance, so a feature that varies less counts as dead.

@@ -15,10 +15,10 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
 from mcbn_jax._base.programs import jit, numpy_if_small
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
-from mcbn_jax._checks.inputs import as_float
-from mcbn_jax._checks.rescaling import as_coefficient, check_rescaling, is_far_from_limits
 from mcbn_jax._checks.settings import check_level, per_output
-from mcbn_jax._checks.targets import Targets, pick, read_labels, read_values
+from mcbn_jax._checks.units import as_coefficient, check_rescaling, is_far_from_limits
+from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.targets import Targets, pick, read_labels, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import as_vectors
 

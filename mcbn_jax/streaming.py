@@ -19,9 +19,9 @@ from mcbn_jax._base.pytrees import (
 )
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._data.rows import as_rows, check_batches, suspecting_rows
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.passes import Query

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import with_values
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples
-from mcbn_jax._checks.inputs import as_array
 from mcbn_jax._checks.limits import MAX_GRID_POINTS
 from mcbn_jax._checks.settings import as_count, as_positive, per_output
+from mcbn_jax._data.arrays import as_array
 from mcbn_jax._fitting import FitInfo, report, variances
 from mcbn_jax.likelihoods import Gaussian
 

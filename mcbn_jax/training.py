@@ -25,10 +25,10 @@ from mcbn_jax._base.types import (
     Shapes,
 )
 from mcbn_jax._checks.extras import require
-from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
-from mcbn_jax._checks.targets import as_labels, as_values, pick
+from mcbn_jax._data.rows import as_rows
+from mcbn_jax._data.targets import as_labels, as_values, pick
 from mcbn_jax._math.densities import normal_log_density
 
 __all__ = ["fit"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax._checks.rescaling import check_rescaling
+from mcbn_jax._checks.units import check_rescaling
 from tests.helpers import close, normal, problem, same
 
 F = 2 * normal(9, 5, 3)

@@ -7,16 +7,27 @@ that is built from like objects is traced on the same shapes, and equals it if t
 """
 
 import abc
+import dataclasses
+import hashlib
+import types
+import uuid
 import weakref
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
+import numpy as np
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.by_value import by_value
-from mcbn_jax._base.fingerprint import fingerprint
-from mcbn_jax._base.jax_internals import Traced
+from mcbn_jax._base.jax_internals import ArrayType, Body, Constant, Traced, Variable, is_tracer
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, PyTree, Shape, Shapes
 
@@ -149,3 +160,87 @@ def _program(function: Callable[..., PyTree], signature: Signature) -> str | Non
     except Exception:
         return None
     return f"{jax.tree.structure(traced.shapes)} {fingerprint(traced.body)}"
+
+
+class _ByIdentity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def by_value(value: object) -> Hashable:
+    """A stand-in that compares by value where it can, and by identity otherwise."""
+    return _frozen(value, met={})
+
+
+def _frozen(value: object, met: dict[int, int]) -> Hashable:
+    """`met` numbers the linen modules seen so far, by their `id`."""
+    if isinstance(value, Mapping):
+        return type(value), tuple((key, _frozen(item, met)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), tuple(_frozen(item, met) for item in value)
+    if isinstance(value, types.SimpleNamespace):
+        return "namespace", _frozen(vars(value), met)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if hasattr(value, "scope"):  # One linen module in two places is not two equal modules.
+            if id(value) in met:
+                return "shared", met[id(value)]
+            met[id(value)] = len(met)
+        fields = (field.name for field in dataclasses.fields(value) if field.name != "parent")
+        return type(value), tuple(_frozen(getattr(value, name, None), met) for name in fields)
+    try:
+        hash(value)
+    except TypeError:
+        return _ByIdentity(value)
+    return type(value), value
+
+
+def fingerprint(*bodies: Body) -> str:
+    """Equal for the same operations on the same constants, and for nothing else."""
+    digest = hashlib.sha256()
+    for body in bodies:
+        for part in _parts(body):
+            digest.update(part if isinstance(part, bytes) else part.encode())
+    return digest.hexdigest()
+
+
+def _parts(body: Body) -> Iterator[str | bytes]:
+    numbers: dict[Variable, int] = {}
+
+    def define(variables: Sequence[Variable]) -> str:
+        for variable in variables:
+            numbers[variable] = len(numbers)
+        return str([_describe(variable.aval) for variable in variables])
+
+    def read(operands: Iterable[Variable | Constant]) -> Iterator[str | bytes]:
+        for operand in operands:
+            if not isinstance(operand, Constant):
+                yield f"${numbers[operand]}"
+            elif is_tracer(operand.array):
+                yield uuid.uuid4().bytes  # Its value is unknown, so it equals no other.
+            else:
+                yield _describe(operand.aval)
+                yield jax_internals.host_bytes(operand.array)
+
+    yield define([*body.constants, *body.inputs])
+    yield from read(body.constants.values())
+    for equation in body.equations:
+        yield equation.settings()
+        yield from read(equation.inputs)
+        for inner in equation.bodies():
+            yield from _parts(inner)
+        yield define(equation.outputs)
+    yield "return"
+    yield from read(body.outputs)
+
+
+def _describe(array_type: ArrayType) -> str:
+    """Without the sharding. An effect's token has neither a dtype nor a shape."""
+    return f"{getattr(array_type, 'dtype', '')}{getattr(array_type, 'shape', '')}"

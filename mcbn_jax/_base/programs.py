@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from mcbn_jax._base.jax_internals import is_eager, put_like
-from mcbn_jax._base.resizing import is_in_host_memory
+from mcbn_jax._base.pytrees import is_in_host_memory
 from mcbn_jax._base.types import PyTree
 
 _Function = TypeVar("_Function", bound=Callable[..., PyTree])

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -112,3 +113,24 @@ def unsharded(tree: _Tree) -> _Tree:
         return jax.sharding.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec()))
 
     return jax.tree.map(replicate, tree)
+
+
+def is_split(array: AnyArray) -> bool:
+    """Whether its devices each hold a part of it."""
+    return not isinstance(array, np.ndarray) and not array.is_fully_replicated
+
+
+def is_in_host_memory(array: AnyArray) -> bool:
+    """Whether NumPy can stand in for JAX, without a transfer and with no change of type."""
+    if isinstance(array, np.ndarray):
+        return True
+    if not isinstance(array.dtype, np.dtype) or array.weak_type:  # A random key is no NumPy array.
+        return False
+    return _is_whole_on_a_cpu(array.sharding)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_whole_on_a_cpu(sharding: jax.sharding.Sharding) -> bool:
+    is_whole = sharding.is_fully_replicated and sharding.is_fully_addressable
+    device: Any = next(iter(sharding.device_set))
+    return is_whole and device.platform == "cpu"

@@ -9,8 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
-from mcbn_jax._checks.inputs import as_array
-from mcbn_jax._checks.narrowing import USE_64_BITS, RangeError
+from mcbn_jax._data.arrays import USE_64_BITS, RangeError, as_array
 
 
 def as_count(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mcbn_jax._base.pytrees import num_bytes
-from mcbn_jax._engine.staging.flatten import Step, Value, Varies
+from mcbn_jax._engine.staging import Step, Value, Varies
 
 # A step may hold a function of its own. XLA fuses a short one, such as an activation with a custom
 # gradient, and stores nothing for it. A longer one is taken for a loop over layers.

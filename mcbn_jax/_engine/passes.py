@@ -16,17 +16,15 @@ from jaxtyping import Array, Int
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, unsharded
 from mcbn_jax._base.types import Count, Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
-from mcbn_jax._checks.inputs import as_rows, as_unread_rows
 from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._data.rows import as_rows, as_unread_rows
 from mcbn_jax._engine import devices
 from mcbn_jax._engine.capacities import rows_below
-from mcbn_jax._engine.final_activation import final_activation
+from mcbn_jax._engine.diagnose import final_activation, probe, trace_pass
 from mcbn_jax._engine.loops import fold_tiles, map_any_length, map_tiles, merge_all
 from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options
-from mcbn_jax._engine.probe import probe, trace_pass
-from mcbn_jax._engine.staging.partition import partition, undivided
-from mcbn_jax._engine.staging.run import Stages, staged, unstaged
+from mcbn_jax._engine.staging import Stages, partition, staged, undivided, unstaged
 from mcbn_jax._engine.tiling import (
     MIB,
     Cost,

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.warn import Topic, warn
 from mcbn_jax.likelihoods import Likelihood
 
 Bounds: TypeAlias = dict[str, Bool[Array, "..."]]
@@ -48,9 +48,7 @@ def report(
             )
         reasons = [reason for reason, reached in bounds.items() if np.asarray(reached).any()]
         if reasons:
-            warnings.warn(
-                f"The fit reached a bound, at {likelihood}: {'; '.join(reasons)}.", stacklevel=3
-            )
+            warn(f"The fit reached a bound, at {likelihood}: {'; '.join(reasons)}.", Topic.AT_BOUND)
     return (likelihood, FitInfo(_any_of(bounds), loss)) if full_output else likelihood
 
 

@@ -12,8 +12,8 @@ from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import take_rows, unsharded
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
 from mcbn_jax._checks.settings import num_outputs
-from mcbn_jax._checks.targets import Targets, masked_mean, read_values
 from mcbn_jax._checks.units import check_unit, is_out_of_range
+from mcbn_jax._data.targets import Targets, masked_mean, read_values
 from mcbn_jax._fitting import Bounds
 from mcbn_jax._fitting.newton import Point, minimize
 from mcbn_jax._math import densities

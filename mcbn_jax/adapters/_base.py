@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from mcbn_jax._base.by_value import by_value
+from mcbn_jax._base.identity import by_value
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree
 from mcbn_jax._checks.errors import ArgumentsError, ModelError
 from mcbn_jax.adapters._hooks import Tracing

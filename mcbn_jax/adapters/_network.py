@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from mcbn_jax._base.identity import Identity, Signature, Watched
 from mcbn_jax._base.types import Inputs, Outputs, Params
-from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.stats import as_stats, check_layers
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._base import Adapter, refusal
 from mcbn_jax.adapters._hooks import Tracing
 from mcbn_jax.adapters._plan import Plan, make_plan, still_holds

@@ -1,7 +1,6 @@
 """The batch size of the draws."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,9 +10,10 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax import tau
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
-from mcbn_jax._checks.inputs import as_unread_rows
+from mcbn_jax._base.warn import Caution, collecting, warn
 from mcbn_jax._checks.limits import MAX_CANDIDATES, MAX_RESULT_BYTES, limit_for_draws
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature_streaming
@@ -35,7 +35,7 @@ class _Candidate(NamedTuple):
     stats: Stats
     likelihood: Likelihood
     loss: float
-    caught: list[warnings.WarningMessage]
+    cautions: list[Caution]
 
 
 class BatchSizeChoice(NamedTuple):
@@ -149,10 +149,9 @@ def choose_batch_size(
             memory_budget=memory_budget,
             max_result_bytes=limit_for_draws(max_result_bytes),
         )
-        with warnings.catch_warnings(record=True) as caught:  # Only the winner's are of interest.
-            warnings.simplefilter("always", UserWarning)
+        with collecting() as cautions:  # Only the winner's are of interest.
             fitted, info = fit(stats)
-        return _Candidate(size, stats, fitted, float(jnp.mean(info.loss)), caught)
+        return _Candidate(size, stats, fitted, float(jnp.mean(info.loss)), cautions)
 
     losses: dict[int, float] = {}
 
@@ -163,8 +162,8 @@ def choose_batch_size(
 
     # `min` lets go of each candidate that loses, and so of its draws.
     best = min(map(scored, sizes), key=lambda candidate: candidate.loss)
-    for warning in best.caught:
-        warnings.warn(warning.message, stacklevel=2)
+    for caution in best.cautions:
+        warn(*caution)
     return BatchSizeChoice(best.batch_size, best.stats, best.likelihood, losses)
 
 

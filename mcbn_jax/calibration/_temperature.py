@@ -14,7 +14,7 @@ from mcbn_jax._base.programs import jit, quick_jit
 from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.targets import Masked, as_labels
+from mcbn_jax._data.targets import Masked, as_labels
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query

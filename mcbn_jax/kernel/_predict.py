@@ -8,13 +8,13 @@ from jax.tree_util import Partial
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, num_bytes
-from mcbn_jax._base.resizing import Padded
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._data.chunks import Padded
 from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.final_activation import final_activation
+from mcbn_jax._engine.diagnose import final_activation
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import check_padded_size, run_padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse

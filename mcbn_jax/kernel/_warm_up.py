@@ -7,11 +7,12 @@ import jax
 from jax.sharding import Mesh
 
 from mcbn_jax._base.jax_internals import is_eager
-from mcbn_jax._base.resizing import Padded, is_in_host_memory, is_split, resized
+from mcbn_jax._base.pytrees import is_in_host_memory, is_split
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.inputs import as_rows
 from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._data.chunks import Padded, resized
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine.capacities import capacity_for, size_classes
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options

@@ -13,16 +13,22 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shapes
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._checks.inputs import as_array, as_float
-from mcbn_jax._checks.narrowing import is_wide
-from mcbn_jax._checks.targets import Masked, Targets, pick, read_labels
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._data.arrays import as_array, as_float, is_wide
+from mcbn_jax._data.targets import Masked, Targets, pick, read_labels
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import LogTotal, Total, Valid
-from mcbn_jax.likelihoods._evidence import Evidence, Packed
+from mcbn_jax.likelihoods._evidence import (
+    MAX_PROBABILITY,
+    SUM_TOLERANCE,
+    Evidence,
+    Packed,
+    Verdict,
+    by_range,
+    by_sums,
+)
 from mcbn_jax.likelihoods._protocol import ONE, Likelihood
-from mcbn_jax.likelihoods._verdict import MAX_PROBABILITY, SUM_TOLERANCE, Verdict, by_range, by_sums
 from mcbn_jax.predictions import ClassificationPrediction
 
 # Up to this temperature, a logit that saturation has lost moves no probability by more than 3e-4.

@@ -15,10 +15,10 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, length, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
-from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._checks.targets import Masked, Targets, read_values
+from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities, posterior
 from mcbn_jax._math.moments import Valid, as_vectors, outer
 from mcbn_jax._math.posterior import Features, Posterior, Predicted

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.types import ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
-from mcbn_jax._checks.targets import Masked
+from mcbn_jax._data.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._evidence import Evidence

@@ -11,9 +11,9 @@ from typing_extensions import TypeVar
 from mcbn_jax._base.display import one_line
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shapes
-from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.settings import as_positive
-from mcbn_jax._checks.targets import Masked
+from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._evidence import Evidence, Packed
 from mcbn_jax.network import Stats

@@ -13,9 +13,9 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
-from mcbn_jax._checks.inputs import as_float
 from mcbn_jax._checks.settings import per_output
-from mcbn_jax._checks.targets import Masked, Targets, read_values
+from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments, Total, Valid, as_vectors, outer
 from mcbn_jax.likelihoods._protocol import ONE, Likelihood

@@ -12,11 +12,10 @@ from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
-from mcbn_jax._checks.inputs import as_array, as_float
 from mcbn_jax._checks.limits import MAX_GRID_POINTS
-from mcbn_jax._checks.narrowing import host_floats, is_wide
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._checks.targets import (
+from mcbn_jax._data.arrays import as_array, as_float, host_floats, is_wide
+from mcbn_jax._data.targets import (
     Targets,
     divided,
     masked_mean,

@@ -8,9 +8,9 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import ArrayLike
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_key, check_level
-from mcbn_jax._checks.targets import aligned, as_mask, check_finite, read_labels
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._data.targets import aligned, as_mask, check_finite, read_labels
 from mcbn_jax.metrics._bootstrap import MAX_LEVEL, Sums, compare_means
 from mcbn_jax.metrics._comparison import Comparison, ScoreComparison
 from mcbn_jax.metrics._host_scores import element_scores

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.types import ArrayLike
-from mcbn_jax._checks.targets import Targets, read_labels, read_values
+from mcbn_jax._data.targets import Targets, read_labels, read_values
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
 _Kind = TypeVar("_Kind", bound=Prediction)

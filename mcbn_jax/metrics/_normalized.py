@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import ArrayLike, Scalar
-from mcbn_jax._checks.targets import Targets, masked_mean
+from mcbn_jax._data.targets import Targets, masked_mean
 from mcbn_jax._fitting import variances
 from mcbn_jax.likelihoods import Gaussian
 from mcbn_jax.metrics._elements import RegressionElements, check_kind, values_for

@@ -8,16 +8,8 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar
-from mcbn_jax._checks.inputs import as_array, as_float
-from mcbn_jax._checks.narrowing import is_wide
-from mcbn_jax._checks.targets import (
-    Targets,
-    as_mask,
-    divided,
-    masked_mean,
-    read_labels,
-    read_values,
-)
+from mcbn_jax._data.arrays import as_array, as_float, is_wide
+from mcbn_jax._data.targets import Targets, as_mask, divided, masked_mean, read_labels, read_values
 
 _BITS_OF_THE_SMALLEST_FLOAT = 2**23
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
-from mcbn_jax._checks.targets import Targets, masked_mean, pick
+from mcbn_jax._data.targets import Targets, masked_mean, pick
 from mcbn_jax._math import densities
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import as_samples

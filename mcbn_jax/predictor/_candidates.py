@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mcbn_jax._base.types import Inputs
+from mcbn_jax._base.warn import Caution
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.network import Stats
@@ -46,7 +47,7 @@ class Candidate(NamedTuple):
         stats: Its draws.
         likelihood: Its likelihood, in the units of the model's outputs.
         scores: Its scores on the tuning rows, in the targets' units.
-        warnings: What calibrating it warned of. The user hears of it only if it is chosen.
+        cautions: What calibrating it warned of. The user hears of it only if it is chosen.
         is_restrained: Whether its temperature was kept from falling as far as the rows suggest.
     """
 
@@ -54,7 +55,7 @@ class Candidate(NamedTuple):
     stats: Stats
     likelihood: Likelihood
     scores: Scores
-    warnings: tuple[str, ...] = ()
+    cautions: tuple[Caution, ...] = ()
     is_restrained: bool = False
 
 

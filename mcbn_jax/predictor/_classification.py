@@ -12,6 +12,7 @@ from jaxtyping import Float
 from mcbn_jax import calibration
 from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import Inputs
+from mcbn_jax._base.warn import Topic, collecting
 from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax.kernel import sample_outputs, summarize
@@ -22,7 +23,6 @@ from mcbn_jax.predictions import ClassificationPrediction, Prediction
 from mcbn_jax.predictor._candidates import Candidate, Kind, Tuner
 from mcbn_jax.predictor._model import in_pieces
 from mcbn_jax.predictor._scores import Scores, of_labels
-from mcbn_jax.predictor._warnings import held_warnings
 
 # The outputs of all draws are stored up to the lesser of these.
 _MAX_STORED_BYTES = 512 * MIB
@@ -46,7 +46,7 @@ class ClassificationTuner(Tuner):
     row_bytes: int
 
     def calibrate(self, kind: Kind, stats: Stats, standard: Candidate | None) -> Candidate:
-        with held_warnings() as warnings:
+        with collecting() as cautions:
             fitted, predict_with = self._fit_temperature(stats)
             scores = self._scores(predict_with(fitted))
             lowest = _lowest_temperature(scores, standard)
@@ -55,8 +55,8 @@ class ClassificationTuner(Tuner):
                 fitted = dataclasses.replace(fitted, temperature=np.asarray(lowest))
                 scores = self._scores(predict_with(fitted))
         if is_restrained:
-            warnings = [each for each in warnings if not each.startswith("The fit reached a bound")]
-        return Candidate(kind, stats, fitted, scores, tuple(warnings), is_restrained)
+            cautions = [each for each in cautions if each.topic is not Topic.AT_BOUND]
+        return Candidate(kind, stats, fitted, scores, tuple(cautions), is_restrained)
 
     def predict(self, stats: Stats, likelihood: Likelihood, x: Inputs) -> Prediction:
         if self._can_store(stats):  # These programs are compiled already.

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import jax
 
 from mcbn_jax._base.types import Inputs
-from mcbn_jax._checks.inputs import _is_list_of_numbers
+from mcbn_jax._data.rows import _is_list_of_numbers
 
 Names: TypeAlias = tuple[str, ...]
 """The labels of one frame's columns, as strings."""

@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
+from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count, as_key
-from mcbn_jax._checks.warn import warn
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
@@ -26,10 +26,8 @@ from mcbn_jax.predictor._predictor import Predictor
 from mcbn_jax.predictor._probe import made_up_rows
 from mcbn_jax.predictor._report import FitReport
 from mcbn_jax.predictor._reporting import report_on
-from mcbn_jax.predictor._warnings import held_warnings
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
 
-_DISAGREEMENT = "The draws disagree"
 _TOO_SMALL = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD
 
 
@@ -113,21 +111,21 @@ def fit(
 
     with _shown_steps(progress) as announce:
         announce("drawing")
-        with held_warnings() as of_drawing:
+        with collecting() as of_drawing:
             stats = _training.draw(key, model, job.training, batch_size, num_samples)
         choice = choose(job.tuner, stats, job.labelled, announce)
         announce("scoring")
         outcome = conclude(job.tuner, choice, job.parts, units, level)
 
     notes = Note(0)
-    if any(message.startswith(_DISAGREEMENT) for message in of_drawing):
+    if any(caution.topic is Topic.DRAWS_DISAGREE for caution in of_drawing):
         notes |= Note.DRAWS_DISAGREE
     if num_samples is None and length(stats) < _training.DEFAULT_DRAWS:
         notes |= Note.SHORT_LOADER
     if y_train is not None and units is None:
         notes |= Note.Y_TRAIN_UNUSED
     report = report_on(job, choice, outcome, level, notes)
-    _pass_on([*of_drawing, *outcome.chosen.warnings], report)
+    _pass_on([*of_drawing, *outcome.chosen.cautions], report)
 
     real_rows = [job.training.rows, *(part.x for part in job.parts)]
     return Predictor(
@@ -158,9 +156,9 @@ def _shown_steps(progress: bool) -> Iterator[Callable[[str], None]]:
         bar.set_postfix_str("done", refresh=False)
 
 
-def _pass_on(held_back: list[str], report: FitReport) -> None:
+def _pass_on(cautions: list[Caution], report: FitReport) -> None:
     """Warns of each thing once. That the draws disagree needs no action, and is only a note."""
     too_small = in_words(report._notes & _TOO_SMALL, report._findings)
-    for message in dict.fromkeys([*held_back, *too_small]):
-        if not message.startswith(_DISAGREEMENT):
-            warn(message)
+    others = [each.message for each in cautions if each.topic is not Topic.DRAWS_DISAGREE]
+    for message in dict.fromkeys([*others, *too_small]):
+        warn(message)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax import conformal, metrics
 from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import AnyArray
+from mcbn_jax._base.warn import collecting
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Tuner
@@ -17,7 +18,6 @@ from mcbn_jax.predictor._findings import CONFIDENCE
 from mcbn_jax.predictor._scores import loses_accuracy, of_labels
 from mcbn_jax.predictor._units import Units, for_each_output
 from mcbn_jax.predictor._validation import Rows, Split, like_targets, targets_per_output
-from mcbn_jax.predictor._warnings import held_warnings
 
 _FEWEST_TO_OVERRULE = 5  # The interval from fewer rows often leaves out 0 by chance.
 
@@ -46,7 +46,7 @@ def conclude(
     """The conformal rows are read only once the choice is final, which keeps their guarantee."""
 
     def predict(candidate: Candidate, rows: Rows) -> Prediction:
-        with held_warnings():  # The tuning rows have given the same ones.
+        with collecting():  # The tuning rows have given the same ones.
             prediction = tuner.predict(candidate.stats, candidate.likelihood, rows.x)
         _check_finite(prediction, rows)
         if units is None or units.is_identity:
@@ -72,7 +72,7 @@ def conclude(
 
 
 def _compare(prediction: Prediction, standard: Prediction, rows: Rows) -> metrics.Comparison:
-    with held_warnings():  # Of too few rows, on which the report has its own notes.
+    with collecting():  # Of too few rows, on which the report has its own notes.
         return metrics.compare(prediction, standard, rows.y, where=rows.mask, level=CONFIDENCE)
 
 

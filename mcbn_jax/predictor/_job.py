@@ -9,8 +9,8 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.jax_internals import is_tracer
 from mcbn_jax._base.types import ArrayLike, Inputs, PyTree, Shapes
-from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.settings import check_level, num_outputs
+from mcbn_jax._data.rows import as_unread_rows, is_iterable_of_batches
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.predictor import _training, _validation

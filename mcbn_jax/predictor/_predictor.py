@@ -11,9 +11,9 @@ from mcbn_jax import shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete, length
-from mcbn_jax._base.resizing import Padded
 from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._data.chunks import Padded
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.kernel._predict import as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mcbn_jax._base import made_up
 from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._data import made_up
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.network import Network, Stats
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mcbn_jax import calibration
+from mcbn_jax._base.warn import collecting
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._fitting import shares
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
@@ -16,7 +17,6 @@ from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Kind, Tuner
 from mcbn_jax.predictor._scores import Scores, by_row
 from mcbn_jax.predictor._units import Units, for_each_output
 from mcbn_jax.predictor._validation import Rows
-from mcbn_jax.predictor._warnings import held_warnings
 
 _MAX_ELEMENTS = 2**20  # Of each output. More pixels would not move two weights.
 
@@ -35,7 +35,7 @@ class RegressionTuner(Tuner):
 
     def calibrate(self, kind: Kind, stats: Stats, standard: Candidate | None) -> Candidate:
         mask, count = self.rows.mask, num_outputs(self.rows.mask.shape)
-        with held_warnings() as warnings:
+        with collecting() as cautions:
             unscaled = self._on_tuning_rows(stats, self._likelihood(np.ones((count, 2))))
         errors = self.units.undo(self.rows.y) - np.asarray(unscaled.mean)
         terms = np.stack([unscaled.epistemic_var, unscaled.aleatoric_var], axis=-1)
@@ -43,18 +43,18 @@ class RegressionTuner(Tuner):
         columns = errors.reshape(-1, count), terms.reshape(-1, count, 2), mask.reshape(-1, count)
         weights = np.stack([_weights(*(each[:, d] for each in columns)) for d in range(count)])
         scores = self._scores(errors, (terms * weights).sum(-1))
-        return Candidate(kind, stats, self._likelihood(weights), scores, tuple(warnings))
+        return Candidate(kind, stats, self._likelihood(weights), scores, tuple(cautions))
 
     def condition(self, stats: Stats, training: Rows) -> Candidate | None:
         """None if no output gained, since it is then the plain fit."""
-        with held_warnings() as warnings:
+        with collecting() as cautions:
             likelihood = self._conditioned(stats, training)
             if not np.asarray(likelihood.is_conditioned).any():
                 return None
             prediction = self._on_tuning_rows(stats, likelihood)
         errors = self.units.undo(self.rows.y) - np.asarray(prediction.mean)
         scores = self._scores(errors, np.asarray(prediction.var))
-        return Candidate(Kind.CONDITIONED, stats, likelihood, scores, tuple(warnings))
+        return Candidate(Kind.CONDITIONED, stats, likelihood, scores, tuple(cautions))
 
     def _conditioned(self, stats: Stats, training: Rows) -> Conditioned:
         net, params, keywords = self.model

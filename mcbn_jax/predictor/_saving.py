@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_unread_rows
 from mcbn_jax._checks.settings import as_positive, check_level
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.metrics import ScoreComparison

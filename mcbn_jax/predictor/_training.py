@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.pytrees import copy_host_arrays, shapes
 from mcbn_jax._base.types import Inputs
-from mcbn_jax._checks.inputs import _is_list_of_numbers, as_unread_rows, is_iterable_of_batches
+from mcbn_jax._data.rows import _is_list_of_numbers, as_unread_rows, is_iterable_of_batches
 from mcbn_jax.network import Stats
 from mcbn_jax.predictor._columns import Columns, columns_of, lined_up
 from mcbn_jax.predictor._model import Model

@@ -7,9 +7,8 @@ from jaxtyping import Float
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import AnyArray, ArrayLike
-from mcbn_jax._checks.inputs import as_array
-from mcbn_jax._checks.narrowing import narrowed
 from mcbn_jax._checks.settings import as_positive
+from mcbn_jax._data.arrays import as_array, narrowed
 
 
 class Units(NamedTuple):

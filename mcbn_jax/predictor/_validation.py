@@ -9,14 +9,12 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from mcbn_jax._base.pytrees import length, num_bytes, take_rows
 from mcbn_jax._base.types import ArrayLike, Inputs, Shape, Shapes
-from mcbn_jax._checks.inputs import as_array
-from mcbn_jax._checks.narrowing import narrowed_rows
+from mcbn_jax._base.warn import collecting, warn
 from mcbn_jax._checks.settings import num_outputs
-from mcbn_jax._checks.targets import aligned, as_labels, as_mask, as_values
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._data.arrays import as_array, narrowed_rows
+from mcbn_jax._data.targets import aligned, as_labels, as_mask, as_values
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.predictions import Prediction, RegressionPrediction
-from mcbn_jax.predictor._warnings import held_warnings
 
 FEWEST_HELD_OUT = 20  # An interval from fewer rows cannot be trusted.
 _QUARTERS = 4
@@ -66,10 +64,10 @@ def read_validation(x: Inputs, y: ArrayLike, where: ArrayLike | None, prediction
     where = None if where is None else np.asarray(as_array(where, "where"))
     # These check concrete values on the host. Tracing them compiles nothing.
     if isinstance(prediction, RegressionPrediction):
-        with held_warnings() as warnings:  # Or they would point at a line of JAX.
+        with collecting() as cautions:  # Or they would point at a line of JAX.
             jax.eval_shape(lambda: as_values(y, shape, where, "y_val"))
-        for message in warnings:
-            warn(message)
+        for caution in cautions:
+            warn(*caution)
     else:
         num_classes = prediction._num_classes
         jax.eval_shape(lambda: as_labels(y, shape, num_classes, where, "y_val"))

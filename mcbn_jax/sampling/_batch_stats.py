@@ -17,8 +17,7 @@ from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options
-from mcbn_jax._engine.staging.flatten import Program, flatten
-from mcbn_jax._engine.staging.run import with_fixed_work_done
+from mcbn_jax._engine.staging import Program, flatten, with_fixed_work_done
 from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.network import Network, Stats
 

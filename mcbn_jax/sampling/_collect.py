@@ -1,17 +1,28 @@
 """Draws from the batches of a data loader."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
-from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, joined, length, num_bytes, shapes
-from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_rows, check_batches, suspecting_rows
+from mcbn_jax._base.programs import jit
+from mcbn_jax._base.pytrees import (
+    copy_host_arrays,
+    is_concrete,
+    joined,
+    length,
+    num_bytes,
+    shapes,
+    unsharded,
+)
+from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._checks.errors import ModelError, RowAxisError, check_network
 from mcbn_jax._checks.limits import (
     MAX_INDEX,
     MAX_RESULT_BYTES,
@@ -19,8 +30,11 @@ from mcbn_jax._checks.limits import (
     check_result_size,
 )
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.stats import as_stats
+from mcbn_jax._data.rows import CUT_INTO_BATCHES, as_rows, check_batches, suspecting_rows
 from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.options import as_options
+from mcbn_jax._engine.diagnose import probe
+from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import (
     NO_DRAWS,
@@ -31,8 +45,6 @@ from mcbn_jax.sampling._batch_stats import (
     stats_of_batches,
 )
 from mcbn_jax.sampling._disagreement import Batches, warn_of_disagreement
-from mcbn_jax.sampling._row_axis import check_row_axis
-from mcbn_jax.sampling._stacking import Stacker
 
 # Draws are joined in blocks as they come, since a small array takes more memory than its values.
 _PARTS_PER_BLOCK = 256
@@ -171,3 +183,79 @@ def _full_batches(net: Network, params: Params, batches: Iterable[Inputs]) -> It
                 "loader drop each epoch's remainder."
             )
         yield copy_host_arrays(batch)
+
+
+class Stacker(NamedTuple):
+    """Stacks batches for `stats_of_batches`.
+
+    Attributes:
+        options: Those of the call.
+        devices: Those that hold the weights, or the first device if none does.
+    """
+
+    options: Options
+    devices: set[jax.Device]
+
+    @classmethod
+    def beside(cls, params: Params, options: Options) -> Self:
+        arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)]
+        devices = {device for leaf in arrays if is_concrete(leaf) for device in leaf.devices()}
+        return cls(options, devices or {jax.local_devices()[0]})
+
+    def stacked(self, group: list[Inputs]) -> PyTree:
+        """A batch for each device, on a new leading axis. The last is repeated if they are few."""
+        padded = group + group[-1:] * (self.options.num_devices - len(group))
+        return jax.tree.map(lambda *leaves: self._stack(leaves), *padded)
+
+    def _stack(self, arrays: tuple[AnyArray, ...]) -> AnyArray:
+        if not is_concrete(arrays):
+            return jnp.stack(arrays)
+        if all(map(self._can_stay, arrays)):
+            return _stack_on_device(placed(arrays, self.options.mesh))
+        return np.stack(arrays)
+
+    def _can_stay(self, array: AnyArray) -> bool:
+        """Without a mesh, `jit` would refuse an array that is tied to devices other than these."""
+        if not isinstance(array, jax.Array):
+            return False
+        has_mesh = self.options.mesh is not None
+        return has_mesh or not array.committed or array.devices() == self.devices
+
+
+@jit()
+def _stack_on_device(arrays: tuple[AnyArray, ...]) -> jax.Array:
+    return jnp.stack(unsharded(arrays))
+
+
+def check_row_axis(net: Network, params: Params, batch: Inputs) -> None:
+    """Refuses a loader of single rows.
+
+    A model may well accept one row: it takes the features for rows of a scalar, or an image's lines
+    for rows. Its statistics then mean nothing. It shows when the number of rows changes.
+    """
+    try:
+        _probe.eval_shape(net, params, batch)
+    except RowAxisError as error:
+        raise ValueError(
+            f"batches yields shape {shapes(batch)}, which the model takes as one row and not as a "
+            f"batch of rows. {CUT_INTO_BATCHES}"
+        ) from error
+    except ModelError:
+        pass  # It is not about the rows, and predicting will raise it.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _probe(net: Network, params: Params, batch: Inputs) -> None:
+    """Raises if `apply` takes this batch, but not its first axis as rows. `jit` keeps the trace."""
+    stats = as_stats(net.batch_stats(params, batch))
+
+    def main_output(params: Params, stats: Stats, x: Inputs) -> Array:
+        """The largest, since an auxiliary output need not have rows."""
+        return max(jax.tree.leaves(net.apply(params, stats, x)), key=jnp.size)
+
+    try:
+        main_output(params, stats, batch)
+    except Exception:
+        return  # `apply` may take other inputs than `batch_stats` does. Then it tells nothing.
+    one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
+    probe(Network(lambda *_: stats, main_output), params, one_draw, batch)

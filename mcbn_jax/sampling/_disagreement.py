@@ -12,7 +12,7 @@ import numpy as np
 
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, Inputs, Params
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._base.warn import Topic, warn
 from mcbn_jax.centering import running_stats
 from mcbn_jax.network import Network, Stats
 
@@ -67,6 +67,7 @@ def warn_of_disagreement(
             "data if you have it, or else use mcbn.recenter(stats, mcbn.running_stats(net, params, "
             "x)). If instead the running statistics lag behind the weights, as after a short "
             "training, the draws are the better of the two.",
+            Topic.DRAWS_DISAGREE,
         )
 
 

@@ -1,4 +1,4 @@
-"""Draws from random batches of an array."""
+"""Draws from random batches of an array, and the paper's algorithm in one call."""
 
 import mmap
 
@@ -10,13 +10,16 @@ from jaxtyping import Int, PRNGKeyArray
 from mcbn_jax._base.pytrees import is_concrete, joined, length, num_bytes, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_unread_rows
-from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES, check_result_size
-from mcbn_jax._checks.narrowing import narrowed_rows
+from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES, check_result_size, limit_for_draws
 from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._data.arrays import narrowed_rows
+from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import MIB, tile_size
+from mcbn_jax.kernel import predict
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import (
     NO_DRAWS,
@@ -150,3 +153,47 @@ def _refuse_large_maps(data: Inputs) -> None:
                 f"data is a memory map of {leaf.nbytes / MIB:,.0f} MiB, which a traced "
                 "call would load whole. Call sample_stats outside jit and pass the stats in."
             )
+
+
+def sample_and_predict(
+    key: PRNGKeyArray,
+    net: Network,
+    params: Params,
+    data: Inputs,
+    x: Inputs,
+    likelihood: Likelihood[PredictionT],
+    *,
+    batch_size: int,
+    num_samples: int,
+    full_cov: bool = False,
+    mesh: Mesh | None = None,
+    memory_budget: int | None = None,
+    max_result_bytes: int = MAX_RESULT_BYTES,
+) -> PredictionT:
+    """Algorithm 1 of Teye et al. (2018): `sample_stats`, then `predict`.
+
+    For more than one query, call the two yourself and keep the statistics.
+    `max_result_bytes` limits the covariance. Above its default, it also admits more draws.
+    """
+    stats = sample_stats(
+        key,
+        net,
+        params,
+        data,
+        batch_size=batch_size,
+        num_samples=num_samples,
+        mesh=mesh,
+        memory_budget=memory_budget,
+        max_result_bytes=limit_for_draws(max_result_bytes),
+    )
+    return predict(
+        net,
+        params,
+        stats,
+        x,
+        likelihood,
+        full_cov=full_cov,
+        mesh=mesh,
+        memory_budget=memory_budget,
+        max_result_bytes=max_result_bytes,
+    )

@@ -12,9 +12,9 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import is_concrete, length, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._data.rows import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import ceil_div

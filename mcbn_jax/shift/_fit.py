@@ -11,9 +11,9 @@ from jaxtyping import PRNGKeyArray
 from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.inputs import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
 from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._data.rows import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.centering import running_stats

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.made_up import made_up_rows
 from mcbn_jax._base.pytrees import shapes, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs
+from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Stats

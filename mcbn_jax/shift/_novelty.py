@@ -9,7 +9,7 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import length, unsharded
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network, explained
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import _finite_rows

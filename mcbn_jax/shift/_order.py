@@ -5,8 +5,8 @@ import jax
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._engine.probe import probe
-from mcbn_jax._engine.staging.flatten import Program, Value, Varies
+from mcbn_jax._engine.diagnose import probe
+from mcbn_jax._engine.staging import Program, Value, Varies
 from mcbn_jax.network import Network, Stats
 
 

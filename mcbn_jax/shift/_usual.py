@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from mcbn_jax._base.pytrees import num_bytes, shapes, take_rows
 from mcbn_jax._base.types import Inputs
-from mcbn_jax._checks.inputs import _is_list_of_numbers, as_rows
+from mcbn_jax._data.rows import _is_list_of_numbers, as_rows
 from mcbn_jax._engine.tiling import MIB
 
 _BATCHES_NEEDED = 20

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcbn_jax._base.types import Params
-from mcbn_jax._checks.narrowing import RangeError, narrowed_rows
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._data.arrays import RangeError, narrowed_rows
 from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.network import LayerStats, Stats
 from mcbn_jax.storage import _likelihoods

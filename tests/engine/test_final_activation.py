@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from mcbn_jax._engine.final_activation import final_activation
-from mcbn_jax._engine.staging.flatten import flatten
+from mcbn_jax._engine.diagnose import final_activation
+from mcbn_jax._engine.staging import flatten
 
 
 @pytest.mark.parametrize(

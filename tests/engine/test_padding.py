@@ -12,7 +12,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy import special
 
 import mcbn_jax as mcbn
-from mcbn_jax._base import jax_internals, resizing
+from mcbn_jax._base import jax_internals
+from mcbn_jax._data import chunks
 from mcbn_jax._engine import padding
 from mcbn_jax._engine.capacities import capacity_for, rows_below, size_classes
 from mcbn_jax._engine.tiling import Cost, rows_per_step
@@ -213,8 +214,8 @@ def test_this_jax_has_the_quick_way_to_put_an_array(monkeypatch):
 @pytest.mark.parametrize("on_accelerator", [False, True])
 def test_a_request_on_the_device_makes_no_implicit_transfer(on_accelerator, monkeypatch):
     if on_accelerator:  # There NumPy must not touch the arrays at all.
-        monkeypatch.setattr(resizing, "is_in_host_memory", lambda array: False)
-        monkeypatch.setattr(resizing, "np", types.SimpleNamespace(ndarray=np.ndarray))
+        monkeypatch.setattr(chunks, "is_in_host_memory", lambda array: False)
+        monkeypatch.setattr(chunks, "np", types.SimpleNamespace(ndarray=np.ndarray))
     net = new_network()
     params, stats, x, noise = jax.device_put((PARAMS, STATS, X[:11], NOISE))
     with jax.transfer_guard("disallow"):
@@ -232,6 +233,6 @@ def test_a_caller_s_mesh_outlasts_no_call():
 
 def test_weak_types_and_keys_survive_padding():
     weak, keys = jnp.full((5, 2), 1.0), jax.random.split(jax.random.key(0), 5)
-    more_weak, more_keys = resizing.resized((weak, keys), 8)
+    more_weak, more_keys = chunks.resized((weak, keys), 8)
     assert more_weak.weak_type and more_weak.shape == (8, 2)
     assert (more_keys == keys[np.array([0, 1, 2, 3, 4, 4, 4, 4])]).all()

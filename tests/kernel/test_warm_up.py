@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import mcbn_jax as mcbn
-from mcbn_jax._base import resizing
+from mcbn_jax._data import chunks
 from mcbn_jax._engine import padding
 from mcbn_jax.kernel import _warm_up
 from tests.engine.test_padding import NET, NOISE, SAMPLES, STATS, new_network
@@ -33,7 +33,7 @@ def test_no_request_up_to_the_size_compiles(compiles, monkeypatch):
 )
 def test_a_predictor(make, method, on_accelerator, compiles, monkeypatch):
     if on_accelerator:
-        for module in (resizing, _warm_up):
+        for module in (chunks, _warm_up):
             monkeypatch.setattr(module, "is_in_host_memory", lambda array: False)
     predictor = dataclasses.replace(make(), net=new_network())
     expected = jax.device_get(jax.jit(getattr(predictor, method))(X[:11]))

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import mcbn_jax as mcbn
 from mcbn_jax._base import pytrees
-from mcbn_jax._checks.targets import Masked, as_values
+from mcbn_jax._data.targets import Masked, as_values
 from mcbn_jax._math.moments import Moments
 from mcbn_jax.storage import _likelihoods
 from tests.helpers import close, problem, same

@@ -10,13 +10,14 @@ from jaxtyping import Array
 
 from mcbn_jax._base.pytrees import is_concrete, shapes, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network, explained
-from mcbn_jax._checks.inputs import as_array, as_rows
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_stats
-from mcbn_jax._checks.warn import warn
-from mcbn_jax._engine.probe import check_rows
-from mcbn_jax._engine.staging.flatten import flatten
+from mcbn_jax._data.arrays import as_array
+from mcbn_jax._data.rows import as_rows
+from mcbn_jax._engine.diagnose import check_rows
+from mcbn_jax._engine.staging import flatten
 from mcbn_jax.adapters._check.gaps import coarsest_epsilon, gap, largest, on_host, tolerance
 from mcbn_jax.adapters._check.independence import check_independence
 from mcbn_jax.adapters._check.precision import check_precision

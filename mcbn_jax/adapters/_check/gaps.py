@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcbn_jax._base.types import AnyArray
-from mcbn_jax._engine.staging.flatten import Program
+from mcbn_jax._engine.staging import Program
 
 # A difference is real if it exceeds this share of the outputs' spread over the rows...
 _SHARE_OF_SPREAD = 1e-3

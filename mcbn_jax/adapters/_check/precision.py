@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import Inputs, Outputs
-from mcbn_jax._checks.warn import warn
+from mcbn_jax._base.warn import warn
 from mcbn_jax._engine.devices import platform_of
 from mcbn_jax.adapters._check.gaps import on_host
 

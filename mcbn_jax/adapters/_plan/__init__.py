@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from mcbn_jax._base.fingerprint import fingerprint
-from mcbn_jax._base.identity import Signature
+from mcbn_jax._base.identity import Signature, fingerprint
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters._base import Adapter, refusal
 from mcbn_jax.adapters._flags import Reach

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Outputs, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._checks.narrowing import USE_64_BITS
+from mcbn_jax._data.arrays import USE_64_BITS
 from mcbn_jax.adapters._hooks import stats_dtype
 from mcbn_jax.adapters._torch.operators import OPERATORS, NotCovered
 

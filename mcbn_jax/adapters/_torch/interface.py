@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Shape
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._checks.inputs import as_rows
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._hooks import arguments
 from mcbn_jax.adapters._torch.tensors import jax_dtype, torch_dtype
 

@@ -7,7 +7,7 @@ import torch
 
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._checks.narrowing import narrowed
+from mcbn_jax._data.arrays import narrowed
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._engine.staging.flatten import flatten
+from mcbn_jax._engine.staging import flatten
 from tests.helpers import normal
 
 WEIGHTS, STATS, X = normal(3), normal(3, seed=1), normal(2, 3, seed=2)

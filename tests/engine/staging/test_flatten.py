@@ -1,6 +1,6 @@
 import jax
 
-from mcbn_jax._engine.staging.flatten import Varies
+from mcbn_jax._engine.staging import Varies
 from tests.engine.staging.programs import function, names, program_of
 
 

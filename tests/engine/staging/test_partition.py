@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._engine.staging.partition import partition, undivided
+from mcbn_jax._engine.staging import partition, undivided
 from tests.engine.staging.programs import function, names, program_of
 
 

@@ -2,9 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from mcbn_jax._engine.staging.flatten import flatten
-from mcbn_jax._engine.staging.partition import partition, undivided
-from mcbn_jax._engine.staging.run import staged
+from mcbn_jax._engine.staging import flatten, partition, staged, undivided
 from tests.engine.staging.programs import STATS, WEIGHTS, X, function
 from tests.helpers import close
 

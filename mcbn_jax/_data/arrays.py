@@ -1,14 +1,19 @@
-"""Bringing 64-bit host arrays to the 32 bits that JAX computes in, without losing a value.
+"""Reading one array, and bringing it to the 32 bits that JAX computes in without losing a value.
 
 Left to itself, JAX wraps a large integer around and makes a large float infinite. In its 64-bit
 mode nothing is narrowed, and nothing here refuses.
 """
 
-import jax
-import numpy as np
+from typing import Any
 
-from mcbn_jax._base.types import AnyArray, Inputs
-from mcbn_jax._checks.warn import warn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
+from mcbn_jax._base.warn import warn
 
 USE_64_BITS = 'turn on 64-bit mode with jax.config.update("jax_enable_x64", True)'
 # Values that span fewer steps of their float type than this have lost most of their differences.
@@ -89,3 +94,39 @@ def _is_blurred(wide: np.ndarray, narrow: np.ndarray) -> bool:
     step = max(float(precision.eps) * size, float(precision.tiny))
     is_crowded = _FLOAT64_NOISE * size < high - low < _FEWEST_STEPS * step
     return bool(is_crowded and (narrow != wide).any(where=is_finite))
+
+
+def as_array(value: Any, name: str) -> AnyArray:
+    """A numeric array, left on the host or the device where it lives and not copied if possible."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and not is_concrete(value):
+        return jnp.asarray(value)
+    if hasattr(value, "detach"):  # A torch tensor. NumPy cannot read its bfloat16.
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    try:
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            value = np.ma.filled(value.astype(float), np.nan)
+        array = np.asarray(value)
+        if array.dtype == object and value is not None:  # pandas, with mixed or nullable columns
+            is_pandas = hasattr(value, "iloc")
+            array = value.astype(float).to_numpy() if is_pandas else array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array of numbers, but the {type(value).__name__} given "
+            f"is not ({error}). Encode or drop what is not numeric, and pad rows to one length."
+        ) from error
+    if array.dtype.kind in "OUSMm":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode it as numbers first.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def as_float(value: ArrayLike, name: str) -> Array:
+    """A JAX array of at least float32."""
+    array = as_array(value, name)
+    has_64_bits = array.dtype.kind in "iuf" and array.dtype.itemsize >= 8
+    if has_64_bits:
+        array = host_floats(array, name) if isinstance(array, np.ndarray) else array.astype(float)
+    array = jnp.asarray(array)
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))

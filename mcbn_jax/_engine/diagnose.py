@@ -4,12 +4,13 @@ import functools
 
 import jax
 
+from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import length, shapes
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import ModelError, explained, missing_row_axis
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax._engine.loops import zeros
-from mcbn_jax._engine.staging.flatten import Program, Varies, flatten
+from mcbn_jax._engine.staging import Program, Recorder, Value, Varies, flatten
 from mcbn_jax.network import Network, Stats
 
 
@@ -79,3 +80,30 @@ def _convolves_over_rows(program: Program, num_rows: int) -> bool:
         has_a_group_for_each_row = step.equation.num_groups % num_rows == 0
         return num_rows in image.type.shape or not has_a_group_for_each_row
     return False
+
+
+def final_activation(output: Value) -> str | None:
+    """'softmax' or 'sigmoid', if that is the last thing done to `output`."""
+    step = _source(output).step
+    if step is None:
+        return None
+    body = step.equation.called(custom_gradient=True)
+    if body and len(step.outputs) == 1:
+        (inner_output,) = Recorder().record(body, step.inputs)
+        return final_activation(inner_output)
+    if step.name == jax_internals.SIGMOID:
+        return "sigmoid"
+    if step.name == jax_internals.DIVIDE:
+        numerator, total = map(_source, step.inputs)
+        if total.step and total.step.name == jax_internals.SUM:
+            return "softmax" if _source(total.step.inputs[0]) is numerator else None
+    return None
+
+
+def _source(value: Value) -> Value:
+    """The value before any steps that only move or convert it."""
+    while value.step and (
+        value.step.equation.only_moves or value.step.name == jax_internals.CONVERT
+    ):
+        value = value.step.inputs[0]
+    return value

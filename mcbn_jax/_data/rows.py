@@ -1,61 +1,22 @@
-"""Reading arrays in their many forms, and pytrees of them as rows."""
+"""Reading pytrees of arrays as rows."""
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
-from jaxtyping import Array
 
-from mcbn_jax._base.pytrees import is_concrete, shapes
-from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
+from mcbn_jax._base.pytrees import shapes
+from mcbn_jax._base.types import AnyArray, Inputs
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._checks.narrowing import host_floats, narrowed
+from mcbn_jax._data.arrays import as_array, narrowed
 
 CUT_INTO_BATCHES = (
     "Cut the rows into batches, as in (x[i : i + 32] for i in range(0, len(x), 32)), or pass them "
     "whole to `sample_stats` or `predict`."
 )
-
-
-def as_array(value: Any, name: str) -> AnyArray:
-    """A numeric array, left on the host or the device where it lives and not copied if possible."""
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, list | tuple) and not is_concrete(value):
-        return jnp.asarray(value)
-    if hasattr(value, "detach"):  # A torch tensor. NumPy cannot read its bfloat16.
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-    try:
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            value = np.ma.filled(value.astype(float), np.nan)
-        array = np.asarray(value)
-        if array.dtype == object and value is not None:  # pandas, with mixed or nullable columns
-            is_pandas = hasattr(value, "iloc")
-            array = value.astype(float).to_numpy() if is_pandas else array.astype(float)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a rectangular array of numbers, but the {type(value).__name__} given "
-            f"is not ({error}). Encode or drop what is not numeric, and pad rows to one length."
-        ) from error
-    if array.dtype.kind in "OUSMm":
-        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode it as numbers first.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-
-
-def as_float(value: ArrayLike, name: str) -> Array:
-    """A JAX array of at least float32."""
-    array = as_array(value, name)
-    has_64_bits = array.dtype.kind in "iuf" and array.dtype.itemsize >= 8
-    if has_64_bits:
-        array = host_floats(array, name) if isinstance(array, np.ndarray) else array.astype(float)
-    array = jnp.asarray(array)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
 def _is_list_of_numbers(value: object) -> bool:

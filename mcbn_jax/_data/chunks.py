@@ -5,7 +5,7 @@ in its place. On an accelerator the small programs run, so that the arrays stay 
 """
 
 import functools
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from mcbn_jax._base.jax_internals import put_like
+from mcbn_jax._base.pytrees import is_in_host_memory
 from mcbn_jax._base.types import AnyArray
 
 _Tree = TypeVar("_Tree")
@@ -63,27 +64,6 @@ def resized(rows: _Tree, num_rows: int) -> _Tree:
         return _resized_on_device(leaf, num_rows)
 
     return jax.tree.map(resize, rows)
-
-
-def is_split(array: AnyArray) -> bool:
-    """Whether its devices each hold a part of it."""
-    return not isinstance(array, np.ndarray) and not array.is_fully_replicated
-
-
-def is_in_host_memory(array: AnyArray) -> bool:
-    """Whether NumPy can stand in for JAX, without a transfer and with no change of type."""
-    if isinstance(array, np.ndarray):
-        return True
-    if not isinstance(array.dtype, np.dtype) or array.weak_type:  # A random key is no NumPy array.
-        return False
-    return _is_whole_on_a_cpu(array.sharding)
-
-
-@functools.lru_cache(maxsize=64)
-def _is_whole_on_a_cpu(sharding: jax.sharding.Sharding) -> bool:
-    is_whole = sharding.is_fully_replicated and sharding.is_fully_addressable
-    device: Any = next(iter(sharding.device_set))
-    return is_whole and device.platform == "cpu"
 
 
 def _resized_on_host(rows: np.ndarray, num_rows: int) -> np.ndarray:

@@ -11,8 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
-from mcbn_jax._checks.inputs import as_array, as_float
-from mcbn_jax._checks.narrowing import host_floats, is_wide
+from mcbn_jax._data.arrays import as_array, as_float, host_floats, is_wide
 
 
 class Masked(NamedTuple):
