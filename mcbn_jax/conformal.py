@@ -16,8 +16,8 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar, Shape
 from mcbn_jax._checks.settings import as_positive, check_level, num_outputs, per_output
-from mcbn_jax._data.targets import Masked, Targets, as_mask, pick, spread_mask
-from mcbn_jax._math.densities import binary_unit
+from mcbn_jax._data.targets import Masked, Targets, as_mask, spread_mask
+from mcbn_jax._math.densities import binary_unit, pick
 from mcbn_jax.metrics._elements import (
     ClassificationElements,
     RegressionElements,

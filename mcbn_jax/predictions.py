@@ -18,7 +18,7 @@ from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
 from mcbn_jax._checks.settings import check_level, per_output
 from mcbn_jax._checks.units import as_coefficient, check_rescaling, is_far_from_limits
 from mcbn_jax._data.arrays import as_float
-from mcbn_jax._data.targets import Targets, pick, read_labels, read_values
+from mcbn_jax._data.targets import Targets, read_labels, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import as_vectors
 
@@ -160,7 +160,7 @@ class ClassificationPrediction:
     @property
     def _xp(self) -> ModuleType:
         """NumPy or `jax.numpy`, whichever the arrays belong to."""
-        return self.log_probs.__array_namespace__()
+        return densities.namespace(*jax.tree.leaves(self))
 
     @property
     def _by_class(self) -> Float[Array, "N ... C"]:
@@ -213,7 +213,7 @@ class ClassificationPrediction:
     @jit()
     def _log_prob(self, targets: Targets) -> Float[Array, "N ..."]:
         labels, _ = targets.as_labels(self._label_shape, self._num_classes)
-        return pick(self._by_class, labels)
+        return densities.pick(self._by_class, labels)
 
     def __repr__(self) -> str:
         return table(self, ("labels", "probs", "entropy", "mutual_information"))

@@ -28,8 +28,8 @@ from mcbn_jax._checks.extras import require
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
 from mcbn_jax._data.rows import as_rows
-from mcbn_jax._data.targets import as_labels, as_values, pick
-from mcbn_jax._math.densities import normal_log_density
+from mcbn_jax._data.targets import as_labels, as_values
+from mcbn_jax._math.densities import normal_log_density, pick
 
 __all__ = ["fit"]
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import optimize, special
+from scipy import optimize
+
+from mcbn_jax._math.densities import normal_losses
 
 OBJECTIVES = ("nll", "crps")
 
@@ -19,13 +21,6 @@ class Shares(NamedTuple):
 
     weights: Float[np.ndarray, " J"]
     losses: Float[np.ndarray, " N"]
-
-
-class _Losses(NamedTuple):
-    """Each element's loss, and its derivative in the log of the variance."""
-
-    values: Float[np.ndarray, " N"]
-    slopes: Float[np.ndarray, " N"]
 
 
 def fit_shares(
@@ -49,16 +44,7 @@ def losses(
     errors: Float[np.ndarray, " N"], var: Float[np.ndarray, " N"], objective: str = "nll"
 ) -> Float[np.ndarray, " N"]:
     """Each element's negative log density, or its CRPS, under a Gaussian."""
-    return _losses(errors, var, objective).values
-
-
-def _losses(errors: np.ndarray, var: np.ndarray, objective: str) -> _Losses:
-    std = np.sqrt(var)
-    z = errors / std
-    if objective == "nll":
-        return _Losses(0.5 * (z**2 + np.log(2 * np.pi * var)), 0.5 * (1 - z**2))
-    spread = std * (math.sqrt(2 / math.pi) * np.exp(-0.5 * z**2) - 1 / math.sqrt(math.pi))
-    return _Losses(errors * special.erf(z / math.sqrt(2)) + spread, 0.5 * spread)
+    return normal_losses(errors, var, objective).values
 
 
 def _minimize(errors: np.ndarray, terms: np.ndarray, objective: str) -> Float[np.ndarray, " J"]:
@@ -71,7 +57,7 @@ def _minimize(errors: np.ndarray, terms: np.ndarray, objective: str) -> Float[np
         weights = np.exp(log_weights)
         shares = weights / weights.sum()
         var = weights @ terms
-        values, slopes = _losses(errors, var, objective)
+        values, slopes = normal_losses(errors, var, objective)
         gradient = weights * (terms @ (slopes / var)) / len(errors)
         return values.mean() - prior * np.log(shares).sum(), gradient - prior * (1 - count * shares)
 

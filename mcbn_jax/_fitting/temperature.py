@@ -19,8 +19,8 @@ from numpy.polynomial import chebyshev
 from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, Samples, Scalar
-from mcbn_jax._data.targets import pick
 from mcbn_jax._fitting import Bounds
+from mcbn_jax._math.densities import pick
 from mcbn_jax._math.moments import LogTotal, Valid
 from mcbn_jax.likelihoods._classification import Classification, tempered
 

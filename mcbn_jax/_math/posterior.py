@@ -4,7 +4,6 @@ They take NumPy arrays while it is fitted, in float64, and JAX arrays when it pr
 """
 
 from dataclasses import dataclass
-from types import ModuleType
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxtyping import Bool, Float
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.types import AnyArray
+from mcbn_jax._math.densities import namespace
 
 NUM_KNOTS = 6
 _MAX_COMPONENTS = 40
@@ -48,7 +48,7 @@ class Features(NamedTuple):
 
     def noise_inputs(self, knots: Float[AnyArray, " K"]) -> Float[AnyArray, "N F"]:
         """The direction and the size of φ, a linear spline of the mean, and the model's noise."""
-        xp = _numpy(self.phi)
+        xp = namespace(self.phi)
         spread = self.spread[:, None] + _NO_DIRECTION
         direction = self.phi[:, :_MAX_COMPONENTS] / xp.sqrt(spread)
         lower, upper = knots[None, :-1], knots[None, 1:]
@@ -66,7 +66,7 @@ def num_noise_inputs(num_draws: int) -> int:
 def noise_function(
     inputs: Float[AnyArray, "N F"], weights: Float[AnyArray, " F"], limits: Float[AnyArray, " 2"]
 ) -> Float[AnyArray, " N"]:
-    xp = _numpy(inputs)
+    xp = namespace(inputs)
     return xp.exp(xp.clip(_dot(inputs, weights), limits[0], limits[1]))
 
 
@@ -117,7 +117,7 @@ class Posterior:
 
 
 def predict(fit: Posterior, features: Features) -> Predicted:
-    xp = _numpy(features.phi)
+    xp = namespace(features.phi)
     plain = Predicted(
         shift=xp.zeros_like(features.mean),
         epistemic=fit.plain_scales[0] * features.spread,
@@ -137,7 +137,7 @@ def _widening(fit: Posterior, features: Features, var: AnyArray, plain_var: AnyA
 
     Novelty can also be too low: draws agree where a network saturates.
     """
-    xp = _numpy(var)
+    xp = namespace(var)
     novelty = features.leverage(fit.novelty_precisions) + _TINY
     excess = xp.maximum(fit.novelty_limits[0] / novelty, novelty / fit.novelty_limits[1])
     floor = xp.maximum(plain_var, fit.novelty_scale * novelty)
@@ -147,14 +147,10 @@ def _widening(fit: Posterior, features: Features, var: AnyArray, plain_var: AnyA
 
 def _ramp(ratio: AnyArray) -> AnyArray:
     """From 0 at a ratio of 1, to 1 at a ratio of 2."""
-    return _numpy(ratio).clip(ratio - 1, 0, 1)
+    return namespace(ratio).clip(ratio - 1, 0, 1)
 
 
 def _dot(matrix: AnyArray, vector: AnyArray) -> AnyArray:
     if isinstance(matrix, np.ndarray):
         return matrix @ vector
     return jnp.matmul(matrix, vector, precision="highest")
-
-
-def _numpy(array: AnyArray) -> ModuleType:
-    return np if isinstance(array, np.ndarray) else jnp

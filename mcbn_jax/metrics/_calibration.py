@@ -19,17 +19,16 @@ from mcbn_jax._data.targets import (
     Targets,
     divided,
     masked_mean,
-    pick,
     read_labels,
     read_mask,
     read_values,
     spread_mask,
 )
+from mcbn_jax._math.densities import hits, pick
 from mcbn_jax.metrics._elements import (
     ClassificationElements,
     RegressionElements,
     check_kind,
-    hits,
     targets_for,
 )
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction

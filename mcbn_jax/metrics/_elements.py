@@ -70,9 +70,3 @@ def targets_for(prediction: Prediction, y: ArrayLike, where: ArrayLike | None) -
     """The checked targets of either kind of prediction."""
     read = labels_for if isinstance(prediction, ClassificationPrediction) else values_for
     return read(prediction, y, where)
-
-
-def hits(log_probs: Array, labels: Array) -> Array:
-    """1 where the most probable label is right, 0 where not, and NaN where that is unknown."""
-    unknown = jnp.isnan(log_probs).any(-1) | (labels >= log_probs.shape[-1])
-    return jnp.where(unknown, jnp.nan, (log_probs.argmax(-1) == labels).astype(log_probs.dtype))

@@ -4,14 +4,13 @@ import jax.numpy as jnp
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
-from mcbn_jax._data.targets import Targets, masked_mean, pick
+from mcbn_jax._data.targets import Targets, masked_mean
 from mcbn_jax._math import densities
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import as_samples
 from mcbn_jax.metrics._elements import (
     ClassificationElements,
     RegressionElements,
-    hits,
     labels_for,
     targets_for,
     values_for,
@@ -65,7 +64,7 @@ def log_likelihood(
 def _log_likelihood(prediction: Prediction, targets: Targets) -> Scalar:
     if isinstance(prediction, ClassificationPrediction):
         log_probs, labels, mask = ClassificationElements.of(prediction, targets)
-        return masked_mean(pick(log_probs, labels), mask)
+        return masked_mean(densities.pick(log_probs, labels), mask)
     error, var, mask = RegressionElements.of(prediction, targets)
     return masked_mean(densities.normal_log_density(error, var), mask)
 
@@ -104,7 +103,7 @@ def accuracy(
 @jit()
 def _accuracy(prediction: ClassificationPrediction, targets: Targets) -> Scalar:
     log_probs, labels, mask = ClassificationElements.of(prediction, targets)
-    return masked_mean(hits(log_probs, labels), mask)
+    return masked_mean(densities.hits(log_probs, labels), mask)
 
 
 def brier(
@@ -117,9 +116,5 @@ def brier(
 @jit()
 def _brier(prediction: ClassificationPrediction, targets: Targets) -> Scalar:
     log_probs, labels, mask = ClassificationElements.of(prediction, targets)
-    missing = jnp.expm1(pick(log_probs, labels)) ** 2
-    if prediction.log_complement is not None:
-        return masked_mean(missing, mask)
-    classes = jnp.broadcast_to(jnp.arange(log_probs.shape[-1]), log_probs.shape)
-    others = jnp.where(classes == labels[..., None], 0, jnp.exp(2 * log_probs)).sum(-1)
-    return masked_mean(missing + others, mask)
+    is_binary = prediction.log_complement is not None
+    return masked_mean(densities.brier(log_probs, labels, is_binary=is_binary), mask)

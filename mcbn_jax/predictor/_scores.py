@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from mcbn_jax._math.densities import hits, pick
 from mcbn_jax.predictions import ClassificationPrediction
 
 
@@ -38,7 +40,7 @@ class Difference(NamedTuple):
 
 
 def difference(sums: Float[np.ndarray, " N"], counts: Int[np.ndarray, " N"]) -> Difference:
-    """From each row's summed differences."""
+    """The mean difference and its error, from each row's sum and its number of targets."""
     num_rows, total = len(sums), counts.sum()
     mean = float(sums.sum() / total)
     squares = ((sums - mean * counts) ** 2).sum() * num_rows / (num_rows - 1)
@@ -46,6 +48,7 @@ def difference(sums: Float[np.ndarray, " N"], counts: Int[np.ndarray, " N"]) -> 
 
 
 def by_row(nll: np.ndarray, misses: np.ndarray, mask: np.ndarray) -> Scores:
+    """Sums the scores of the elements that `mask` keeps, within each row."""
     within = tuple(range(1, mask.ndim))
 
     def total(values: np.ndarray) -> np.ndarray:
@@ -55,11 +58,9 @@ def by_row(nll: np.ndarray, misses: np.ndarray, mask: np.ndarray) -> Scores:
 
 
 def of_labels(prediction: ClassificationPrediction, y: np.ndarray, mask: np.ndarray) -> Scores:
-    log_probs, labels = np.asarray(prediction.log_probs), y.astype(np.intp)
-    if prediction.log_complement is not None:
-        log_probs = np.stack([prediction.log_complement, log_probs], axis=-1)
-    picked = np.take_along_axis(log_probs, labels[..., None], -1)[..., 0]
-    return by_row(-picked, log_probs.argmax(-1) != labels, mask)
+    """The scores of a classifier, on labels that have been checked."""
+    log_probs, labels = np.asarray(jax.device_get(prediction)._by_class), y.astype(np.intp)
+    return by_row(-pick(log_probs, labels), hits(log_probs, labels) != 1, mask)
 
 
 def loses_accuracy(scores: Scores, standard: Scores) -> bool:
