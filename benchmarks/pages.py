@@ -2,7 +2,7 @@
 
 A page holds `results/speed_times.md` between the lines `<!-- table: speed_times -->` and
 `<!-- end of table -->`. A full benchmark run fills in its own tables, and
-`python -m benchmarks.pages` fills in all of them.
+`python -m benchmarks.pages` fills in all of them. A page may link a table's file instead.
 """
 
 import re
@@ -18,6 +18,7 @@ _END = "<!-- end of table -->"
 _PLACE = re.compile(
     rf"^<!-- table: (?P<name>\S+) -->$(?P<rest>\n(?:\|.*\n|\n)*{_END})?", re.MULTILINE
 )
+_LINK = re.compile(r"\]\([./]*benchmarks/results/(\w+)\.md\)")
 
 
 def read_tables(results: Path) -> dict[str, str]:
@@ -29,6 +30,11 @@ def table_names(page: Path) -> list[str]:
     """The tables that a page has a place for, in order."""
     text = page.read_text(encoding="utf-8")
     return [place["name"] for place in _PLACE.finditer(text)]
+
+
+def linked_names(page: Path) -> list[str]:
+    """The tables whose files a page links, in order."""
+    return _LINK.findall(page.read_text(encoding="utf-8"))
 
 
 def render(page: Path, tables: Mapping[str, str]) -> str:
@@ -46,16 +52,16 @@ def render(page: Path, tables: Mapping[str, str]) -> str:
 
 
 def write(tables: Mapping[str, str], docs: Path) -> None:
-    """Updates the pages under `docs`, and prints which changed and which tables have no place."""
+    """Updates the pages under `docs`, and prints which changed and which tables none has."""
     unplaced = set(tables)
     for page in sorted(docs.rglob("*.md")):
-        unplaced -= set(table_names(page))
+        unplaced -= {*table_names(page), *linked_names(page)}
         text = render(page, tables)
         if text != page.read_text(encoding="utf-8"):
             page.write_text(text, encoding="utf-8")
             print(f"Updated {page}.")
     for name in sorted(unplaced):
-        print(f"No page shows {name}. Add the lines <!-- table: {name} --> and {_END} to one.")
+        print(f"No page shows {name}. Link it, or add <!-- table: {name} --> and {_END} to one.")
 
 
 def main() -> None:

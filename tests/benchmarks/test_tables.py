@@ -38,10 +38,11 @@ def test_the_tables_of_a_page_are_current(path):
     assert read(path) == current, "Run python -m benchmarks.pages."
 
 
-def test_every_result_table_stands_in_exactly_one_place():
+def test_every_result_table_is_shown_or_linked_in_exactly_one_place():
     shown = [name for path in PAGES for name in pages.table_names(path)]
+    linked = [name for path in PAGES for name in pages.linked_names(path)]
     assert shown
-    assert sorted(shown) == sorted(pages.read_tables(pages.RESULTS))
+    assert sorted(shown + linked) == sorted(pages.read_tables(pages.RESULTS))
 
 
 def test_only_the_named_table_changes(page):
@@ -79,6 +80,12 @@ def test_a_table_without_a_place_is_reported(page, capsys):
     printed = capsys.readouterr().out
     assert "No page shows toy_times" in printed
     assert "No page shows toy_scores" not in printed
+
+
+def test_a_linked_table_is_not_reported(page, capsys):
+    page.write_text("See [the times](../benchmarks/results/toy_times.md).\n", encoding="utf-8")
+    pages.write({"toy_times": NEW}, pages.DOCS)
+    assert capsys.readouterr().out == ""
 
 
 def test_the_command_refreshes_pages_from_the_result_files(page):
