@@ -7,21 +7,32 @@ theme:
   font: false
 nav:
   - index.md
-  - predictor.md
-  - method.md
-  - adapters.md
-  - downloaded.md
-  - pytorch.md
-  - calibration.md
-  - conditioning.md
-  - shift.md
-  - speed.md
-  - serving.md
-  - results.md
-  - shift_results.md
-  - when.md
-  - api.md
-  - reference.md
+  - Guide:
+      - guide/when.md
+      - guide/predictor.md
+      - guide/data.md
+      - guide/likelihoods.md
+      - guide/calibration.md
+      - guide/conditioning.md
+      - guide/adapters.md
+      - guide/pytorch.md
+      - guide/downloaded.md
+      - guide/shift.md
+      - guide/scale.md
+      - guide/serving.md
+  - Reference:
+      - reference/api.md
+      - reference/full.md
+      - reference/method.md
+      - reference/models.md
+      - reference/limits.md
+      - reference/format.md
+  - Evidence:
+      - evidence/regression.md
+      - evidence/images.md
+      - evidence/shift.md
+      - evidence/speed.md
+not_in_nav: /tables/
 hooks:
   - reference.py
 validation:

@@ -1,12 +1,17 @@
-"""A mkdocs hook that adds the full API reference to the built site.
+"""A mkdocs hook that adds the full API reference and the result tables to the built site.
 
-The page is only mkdocstrings directives, which a git host cannot render, so it is not in `docs/`.
+The reference is only mkdocstrings directives, which a git host cannot render, so it is not in
+`docs/`. The pages link the tables in `benchmarks/results/`, which a git host shows as they are.
 """
+
+from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 import mcbn_jax
+
+RESULTS = Path(__file__).parent.parent / "benchmarks" / "results"
 
 # These load on first use, so `__all__` leaves them out.
 LAZY_NAMESPACES = ("models", "training")
@@ -28,5 +33,13 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     members = [name for name in mcbn_jax.calibration.__all__ if name != "FitInfo"]
     directives[names.index("calibration")] += f"    options:\n      members: {members}\n"
     content = "\n".join([INTRODUCTION, *directives])
-    files.append(File.generated(config, "reference.md", content=content))
+    files.append(File.generated(config, "reference/full.md", content=content))
+    for table in sorted(RESULTS.glob("*.md")):
+        content = f"# `{table.stem}`\n\n{table.read_text(encoding='utf-8')}"
+        files.append(File.generated(config, f"tables/{table.name}", content=content))
     return files
+
+
+def on_page_markdown(markdown: str, **_: object) -> str:
+    """Points each link to a result table at the site's copy."""
+    return markdown.replace("../benchmarks/results/", "tables/")

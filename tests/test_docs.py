@@ -51,7 +51,7 @@ def test_the_readme_runs_as_pasted():
     "path",
     [
         pytest.param(page, id=page.stem, marks=[pytest.mark.torch] * (page.stem in NEED_TORCH))
-        for page in sorted(ROOT.glob("docs/*.md"))
+        for page in sorted(ROOT.glob("docs/**/*.md"))
         if blocks(page) and page.stem not in TESTED_ELSEWHERE
     ],
 )
@@ -89,7 +89,7 @@ def public_names():
 
 
 def api_index():
-    return (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    return (ROOT / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
 
 
 def test_the_api_index_has_one_row_for_each_public_name_and_no_other():

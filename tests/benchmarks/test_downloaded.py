@@ -73,7 +73,7 @@ def test_the_page_goes_from_a_name_to_probabilities(monkeypatch):
     photos = list(map(Image.fromarray, PIXELS))
     given = {"unlabelled": photos, "labelled": photos[:9], "labels": LABELS[:9]}
     with pytest.warns(UserWarning, match="The draws disagree"):
-        names = run(ROOT / "docs" / "downloaded.md", given | {"queries": photos[:2]})
+        names = run(ROOT / "docs/guide/downloaded.md", given | {"queries": photos[:2]})
     close(names["prediction"].probs.sum(-1), np.ones(2))
     first_norm = module.resnet.embedder.embedder.normalization
     centre = names["stats"]["resnet/embedder/embedder/normalization"].mean.mean(0)
