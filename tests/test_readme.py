@@ -1,0 +1,109 @@
+"""The README's figures are those of the committed results, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from benchmarks import pages
+from tests.helpers import ROOT
+
+README = ROOT / "README.md"
+MANUAL = sorted(pages.DOCS.rglob("*.md"))
+
+
+def cells(line):
+    return [cell.strip(" *") for cell in line.strip("|").split("|")]
+
+
+def column(table, heading, *row_start):
+    """A column of a result table, in the rows that start with these cells."""
+    headings, _, *rows = map(cells, pages.read_tables(pages.RESULTS)[table].splitlines())
+    chosen = [row for row in rows if tuple(row[: len(row_start)]) == row_start]
+    return [row[headings.index(heading)] for row in chosen]
+
+
+def figure(table, heading, *row_start):
+    """One figure of a result table, without its standard error."""
+    (cell,) = column(table, heading, *row_start)
+    return cell.split(" ± ")[0]
+
+
+def fit():
+    gaps = [
+        cell.split(" ± ") for cell in column("uci_standard_gaps", "`mcbn.fit` less standard pass")
+    ]
+    wins = sum(float(gap) > 2 * float(error) for gap, error in gaps)
+    ahead = figure("uci_standard_pll", "`mcbn.fit`", "ahead of our ensemble")
+    behind = len(gaps) - int(ahead.split(" of ")[0])
+    return [
+        f"Beats the standard pass by two standard errors on {wins}",
+        f"Behind an ensemble of five on {behind}",
+    ]
+
+
+def classifier():
+    standard = figure("cifar_plain", "NLL", "standard BN")
+    tempered = figure("cifar_tempered", "NLL", "standard BN")
+    return [
+        figure("cifar_plain", "NLL", "MCBN, T = 128"),
+        f"Standard pass: {standard}. A temperature alone: {tempered}",
+    ]
+
+
+def detect():
+    methods = ("`detect`", "KS on the softmax", "MMD on the last features")
+    ours, *peers = (int(figure("shift_detection", m, "mild, held-out half")) for m in methods)
+    return [f"{ours}%", f"The better of two drift tests: {max(peers)}%"]
+
+
+def adapt():
+    row = "severe, held-out half"
+    ours = figure("shift_adaptation_accuracy", "`adapt` with the likelihood", row, "32")
+    replaced = figure("shift_adaptation_accuracy", "replacement", row, "32")
+    downloaded = figure("shift_downloaded_accuracy", "change", row)
+    return [
+        f"ResNet-8: {ours}. A downloaded ResNet-18: {downloaded}",
+        f"Replacing the ResNet-8's statistics: {replaced}",
+    ]
+
+
+def speed():
+    row = "MLP, T 500, 8,192 rows"
+    ours, peer = (figure("speed_times", name, row) for name in ("predict", "torch-uncertainty"))
+    return [f"{ours} ms", f"torch-uncertainty: {peer} ms"]
+
+
+def test_every_figure_in_the_readme_is_that_of_the_results():
+    rows = map(cells, re.findall(r"^\| `.*", README.read_text(encoding="utf-8"), re.M))
+    assert {call: figures for call, _, *figures in rows} == {
+        "`fit(..., y_train=y_train)`": fit(),
+        "`predict(..., Categorical())`": classifier(),
+        "`shift.detect(...)`": detect(),
+        "`shift.adapt(..., likelihood=...)`": adapt(),
+        "`predict(..., Gaussian(tau))`": speed(),
+    }
+
+
+def links(page):
+    """The file and the anchor of each relative link. Either may be empty."""
+    return re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("folder", [".", "benchmarks"])
+def test_the_links_of_a_readme_lead_somewhere(folder):
+    """The site's strict build checks the manual's own links, but holds no README."""
+    page = ROOT / folder / "README.md"
+    assert links(page)
+    for file, anchor in links(page):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_links_every_page_of_the_manual():
+    assert set(MANUAL) <= {ROOT / file for file, _ in links(README)}
