@@ -86,7 +86,7 @@ def _counts_on_device(where: Array, shape: Shape, width: int) -> Int[Array, " wi
 
 
 def _rank(counts: AnyArray, most: int, level: float | Scalar) -> AnyArray:
-    """In exact arithmetic, since in floating point 0.07 * 100 is more than 7."""
+    """`ceil((n + 1) * level)` for each count, exactly: in floats 0.07 * 100 is more than 7."""
     if not is_concrete(level):
         return jnp.ceil((jnp.asarray(counts) + 1) * level * (1 - 2**-23)).astype(int)
     exact = Fraction(str(np.asarray(level)[()])).limit_denominator(10**9)
@@ -114,6 +114,7 @@ def _score_at(
 
 
 def _complement(log_probs: Array) -> Array:
+    """`1 - p`, accurate where p is near 1."""
     return jnp.maximum(-jnp.expm1(log_probs), 0)
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
-from scipy import special
+from scipy import optimize, special
 
 from mcbn_jax._base.types import AnyArray
-from mcbn_jax._fitting.noise import Noise, fit_noise
-from mcbn_jax._fitting.shares import Shares, fit_shares, losses
+from mcbn_jax._fitting.shares import Shares, fit_shares
 from mcbn_jax._math import posterior
+from mcbn_jax._math.densities import normal_losses
 from mcbn_jax._math.posterior import Features, Posterior
 
 # Values of k, as multiples of the draws' mean variance on the training rows.
@@ -24,6 +24,11 @@ _GUARD_TOLERANCE = 0.005  # An earlier guard is also worth this many nats for ea
 _NOISE_FLOOR = 0.1  # Of the model's mean noise. It bounds the weight of any one row.
 _MAX_LEVERAGE = 0.999
 _TINY = 1e-12
+# For the fit of the noise function.
+_NOISE_PENALTY = 100  # On standardized inputs' weights, against twice the summed NLL.
+_LEAST_SQUARE = 1e-4  # Of the mean square. An exact hit must not pull the variance to 0.
+_LEAST_SIZE = 5e-3  # An input that varies far less may be all rounding, and must not be magnified.
+_MAX_EXPONENT = 50  # Keeps a long step of the search finite.
 
 
 class Elements(NamedTuple):
@@ -46,7 +51,7 @@ class Elements(NamedTuple):
         return Features(self.mean / unit, self.phi @ basis / unit, head + _TINY)
 
     def weights(self, validation: Self) -> Float[np.ndarray, " N"]:
-        """Rows count by the inverse of the noise that the model predicts for them."""
+        """Each row's weight: the inverse of the noise that the model predicts for it."""
         if self.head is None or validation.head is None or not validation.head.any():
             return np.ones_like(self.mean)
         return 1 / (self.head / validation.head.mean() + _NOISE_FLOOR)
@@ -75,6 +80,13 @@ class Sums(NamedTuple):
         return type(self)(
             self.gram + other.gram, self.projection + other.projection, self.weight + other.weight
         )
+
+
+class _Noise(NamedTuple):
+    """The arguments of `noise_function`."""
+
+    weights: Float[np.ndarray, " F"]
+    limits: Float[np.ndarray, " 2"]
 
 
 class _Scored(NamedTuple):
@@ -115,7 +127,7 @@ class Search:
 
     def best(self) -> Posterior:
         """The consensus of the candidates under its guard, or the plain fit if none beats that."""
-        own_noise = fit_noise(self._train_inputs, self._train_errors)
+        own_noise = _fit_noise(self._train_inputs, self._train_errors)
         uncorrected = [self._candidate(ridge, 0, own_noise).loss for ridge in _RIDGES]
         corrected = [self._candidate(ridge, 1, self._noise(ridge, 1)).loss for ridge in _RIDGES]
         candidates = np.array([uncorrected, corrected])
@@ -143,16 +155,16 @@ class Search:
         share = votes[1].sum()
         return self._candidate(ridge, share, self._noise(ridge, share)).fit
 
-    def _noise(self, ridge: float, share: float) -> Noise:
-        """Fitted to each training residual, had its row been left out of the conditioning."""
+    def _noise(self, ridge: float, share: float) -> _Noise:
+        """The noise function of the training residuals, each as if its row had been left out."""
         precisions = self._eigenvalues + ridge
         leverage = np.minimum(self._train_weights * self._train.leverage(precisions), _MAX_LEVERAGE)
         residuals = self._train_errors - self._train.dot(self._projection / precisions)
         left_out = share * residuals / (1 - leverage) + (1 - share) * self._train_errors
-        return fit_noise(self._train_inputs, left_out)
+        return _fit_noise(self._train_inputs, left_out)
 
-    def _candidate(self, ridge: float, share: float, noise: Noise) -> _Scored:
-        """With k = `ridge` and this share of the mean's correction, scored without a guard."""
+    def _candidate(self, ridge: float, share: float, noise: _Noise) -> _Scored:
+        """The fit with k = `ridge` and this share of the mean's correction, without a guard."""
         precisions = self._eigenvalues + ridge
         weights = share * self._projection / precisions
         val, ones = self._val, np.ones_like(self._val_errors)
@@ -188,8 +200,37 @@ class Search:
 
     def _scored(self, fit: Posterior) -> _Scored:
         shift, epistemic, aleatoric = map(np.asarray, posterior.predict(fit, self._val))
-        each = losses(self._val_errors - shift, epistemic + aleatoric, self._objective)
-        return _Scored(fit, each.sum())
+        losses = normal_losses(self._val_errors - shift, epistemic + aleatoric, self._objective)
+        return _Scored(fit, losses.values.sum())
 
     def _fit_shares(self, errors: AnyArray, terms: list[AnyArray]) -> Shares:
         return fit_shares(np.asarray(errors), np.stack(terms), self._objective)
+
+
+def _fit_noise(inputs: Float[np.ndarray, "N F"], residuals: Float[np.ndarray, " N"]) -> _Noise:
+    """A log-linear model of the residuals' variance, by penalized Gaussian likelihood.
+
+    Its values are held within their 1st and 99th percentiles. The first input is 1. The last is
+    the log of the model's own noise, which the penalty favours.
+    """
+    centre, size = inputs.mean(0), np.hypot(inputs.std(0), _LEAST_SIZE)
+    centre[0], size[0] = 0, 1
+    design = (inputs - centre) / size
+    squares = residuals**2 + _LEAST_SQUARE * (np.mean(residuals**2) or 1)
+    targets = np.log(squares) - inputs[:, -1]
+    ridge = np.full(design.shape[1], _NOISE_PENALTY / len(design))
+    ridge[0] = 0
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = design @ weights
+        ratios = np.exp(np.minimum(targets - logs, _MAX_EXPONENT))
+        loss = np.mean(logs + ratios) + 0.5 * ridge @ weights**2
+        return loss, (1 - ratios) @ design / len(design) + ridge * weights
+
+    start = np.zeros(design.shape[1])
+    start[0] = np.log(np.exp(targets).mean())
+    best = optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", tol=1e-6)
+    weights = best.x / size
+    weights[0] -= weights @ centre
+    weights[-1] += 1
+    return _Noise(weights, np.quantile(inputs @ weights, [0.01, 0.99]))

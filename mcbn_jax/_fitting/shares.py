@@ -48,7 +48,7 @@ def losses(
 
 
 def _minimize(errors: np.ndarray, terms: np.ndarray, objective: str) -> Float[np.ndarray, " J"]:
-    """For errors and terms whose typical size is 1."""
+    """The best weights, for errors and terms whose typical size is 1."""
     count = len(terms)
     # Near its optimum the CRPS is about a quarter as curved as the NLL.
     prior = _PRIOR_ROWS / len(errors) / (1 if objective == "nll" else 4)

@@ -107,7 +107,7 @@ def _search_around(origin: float, losses_at: _Losses) -> Fit:
 
 
 def _centre(coarse: Float[Array, " K"]) -> Scalar:
-    """Of the fine grid: the coarse grid's best inner point, as a distance from the origin."""
+    """The fine grid's centre: the coarse grid's best inner point, measured from the origin."""
     return _STEP * jnp.clip(coarse.argmin(), 1, _POINTS - 2) - _RANGE
 
 

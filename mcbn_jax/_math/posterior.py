@@ -71,7 +71,7 @@ def noise_function(
 
 
 class Predicted(NamedTuple):
-    """In units of `Posterior.unit`. `shift` is added to the mean over the draws."""
+    """What a fit says of N elements, in its unit. `shift` is added to the mean over the draws."""
 
     shift: Float[AnyArray, " N"]
     epistemic: Float[AnyArray, " N"]
@@ -117,6 +117,7 @@ class Posterior:
 
 
 def predict(fit: Posterior, features: Features) -> Predicted:
+    """The conditioned prediction, or the plain one if the fit is not conditioned."""
     xp = namespace(features.phi)
     plain = Predicted(
         shift=xp.zeros_like(features.mean),

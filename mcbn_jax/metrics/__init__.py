@@ -12,8 +12,7 @@ from mcbn_jax.metrics._calibration import (
     interval_width,
     reliability,
 )
-from mcbn_jax.metrics._compare import compare
-from mcbn_jax.metrics._comparison import Comparison, ScoreComparison
+from mcbn_jax.metrics._compare import Comparison, ScoreComparison, compare
 from mcbn_jax.metrics._normalized import (
     constant_baseline,
     normalized_crps,

@@ -28,8 +28,9 @@ from mcbn_jax._math.densities import hits, pick
 from mcbn_jax.metrics._elements import (
     ClassificationElements,
     RegressionElements,
-    check_kind,
+    labels_for,
     targets_for,
+    values_for,
 )
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
@@ -180,8 +181,7 @@ def ece(
 
     Confidence is that of the predicted label, for `Bernoulli` too.
     """
-    check_kind(prediction, ClassificationPrediction)
-    return _mean_gap(_as_num_bins(num_bins), prediction, targets_for(prediction, y, where))
+    return _mean_gap(_as_num_bins(num_bins), prediction, labels_for(prediction, y, where))
 
 
 def calibration_error(
@@ -192,5 +192,4 @@ def calibration_error(
     where: ArrayLike | None = None,
 ) -> Scalar:
     """The mean of `|coverage - level|` over central intervals, by default of 5%, 10%, ..., 95%."""
-    check_kind(prediction, RegressionPrediction)
-    return _mean_gap(_as_num_bins(num_bins), prediction, targets_for(prediction, y, where))
+    return _mean_gap(_as_num_bins(num_bins), prediction, values_for(prediction, y, where))

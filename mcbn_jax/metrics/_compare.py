@@ -1,24 +1,157 @@
-"""Whether one prediction scores better than another, beyond the noise of the rows."""
+"""`compare`: its result and table, the sums of the scores on the host, and their bootstrap."""
 
+import html
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Bool, Float, PRNGKeyArray
 
+from mcbn_jax._base import pytrees
+from mcbn_jax._base.display import named_tuple, one_line
 from mcbn_jax._base.pytrees import is_concrete, take_rows
-from mcbn_jax._base.types import ArrayLike
+from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_key, check_level
 from mcbn_jax._data.targets import aligned, as_mask, check_finite, read_labels
-from mcbn_jax.metrics._bootstrap import MAX_LEVEL, Sums, compare_means
-from mcbn_jax.metrics._comparison import Comparison, ScoreComparison
-from mcbn_jax.metrics._host_scores import element_scores
+from mcbn_jax._math import densities
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
+_NAMES = ("prediction", "other")
+_ORDER = ("nll", "crps", "rmse", "brier", "accuracy")  # `jit` sorts the keys of a dict.
+_SHOWN_OUTPUTS = 8
 _MAX_GROUPS = 4096  # Grouping adds about 1% of noise to the width of an interval.
-_ENOUGH_ROWS = 10
 _ELEMENTS_AT_ONCE = 2**20
+_MAX_LEVEL = 0.9999
+_RESAMPLES_AT_ONCE = 250
+
+
+class ScoreComparison(NamedTuple):
+    """One score of two predictions. Each field is a scalar for one output, and [D] for several.
+
+    Attributes:
+        value: The score of the prediction.
+        other: That of the other one.
+        difference: `value - other`. Negative favours the prediction, except for accuracy.
+        low: The lower end of the difference's interval.
+        high: The upper end.
+    """
+
+    value: AnyArray
+    other: AnyArray
+    difference: AnyArray
+    low: AnyArray
+    high: AnyArray
+
+    def __repr__(self) -> str:
+        return named_tuple(self)
+
+
+class _Table(NamedTuple):
+    """Cells of text. The first `num_labels` columns hold labels, and the others numbers."""
+
+    head: list[str]
+    rows: list[list[str]]
+    num_labels: int
+    caption: str
+
+
+@pytrees.register
+@dataclass(frozen=True)
+class Comparison:
+    """Two predictions' scores on the same rows. `comparison["nll"]` is `comparison.scores["nll"]`.
+
+    Attributes:
+        scores: By name: `nll`, `crps` and `rmse`, or for labels `nll`, `brier` and `accuracy`.
+        overall: The NLL over all outputs together, in scalars.
+        num_rows: How many rows have an element that counts.
+        level: The confidence level of each interval.
+    """
+
+    scores: dict[str, ScoreComparison]
+    overall: ScoreComparison
+    num_rows: int = field(metadata={"static": True})
+    level: float = field(metadata={"static": True})
+
+    def __getitem__(self, name: str) -> ScoreComparison:
+        if name not in self.scores:
+            raise KeyError(f"There is no score {name!r}. Choose from {sorted(self.scores)}.")
+        return self.scores[name]
+
+    def __repr__(self) -> str:
+        return self._text() if self._has_numbers() else one_line(self)
+
+    def _repr_html_(self) -> str | None:
+        return self._html() if self._has_numbers() else None
+
+    def _has_numbers(self) -> bool:
+        """Whether there are values to show, and not tracers or shapes."""
+        leaves = jax.tree.leaves(self)
+        kinds = jax.Array | np.ndarray | np.number | float
+        are_arrays = all(isinstance(leaf, kinds) for leaf in leaves)
+        return bool(leaves) and are_arrays and pytrees.is_concrete(leaves)
+
+    def _text(
+        self, names: tuple[str, str] = _NAMES, outputs: Sequence[object] | None = None
+    ) -> str:
+        """An aligned table. `names` labels the two predictions, and `outputs` the outputs."""
+        table = self._table(names, outputs)
+        lines = [table.head, *table.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+
+        def aligned(cells: list[str]) -> str:
+            padded = (
+                cell.ljust(widths[i]) if i < table.num_labels else cell.rjust(widths[i])
+                for i, cell in enumerate(cells)
+            )
+            return "  ".join(padded)
+
+        return "\n".join([*map(aligned, lines), table.caption])
+
+    def _html(
+        self, names: tuple[str, str] = _NAMES, outputs: Sequence[object] | None = None
+    ) -> str:
+        """The table of `_text`, for a notebook."""
+        table = self._table(names, outputs)
+
+        def row(cells: list[str], tag: str) -> str:
+            parts = []
+            for i, cell in enumerate(cells):
+                side = "left" if i < table.num_labels else "right"
+                parts.append(f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>')
+            return f"<tr>{''.join(parts)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in table.rows)
+        return (
+            f'<table><caption style="caption-side: bottom">{html.escape(table.caption)}</caption>'
+            f"<thead>{row(table.head, 'th')}</thead><tbody>{body}</tbody></table>"
+        )
+
+    def _table(self, names: tuple[str, str], outputs: Sequence[object] | None) -> _Table:
+        num_outputs = np.size(self["nll"].value)
+        labels = [str(label) for label in (range(num_outputs) if outputs is None else outputs)]
+        if len(labels) != num_outputs:
+            raise ValueError(f"outputs has {len(labels)} names for {num_outputs} output(s).")
+        head = ["output", "score", *names, "difference", f"{100 * self.level:g}% interval"]
+        rows = [["all", "nll", *_cells(self.overall, 0)]] if num_outputs > 1 else []
+        for output, label in enumerate(labels[:_SHOWN_OUTPUTS]):
+            for name in sorted(self.scores, key=_ORDER.index):
+                rows.append([label, name, *_cells(self[name], output)])
+        exception = ", except for accuracy" if "accuracy" in self.scores else ""
+        caption = f"On {self.num_rows:,} rows. Lower is better{exception}."
+        if num_outputs > _SHOWN_OUTPUTS:
+            caption += f" The first {_SHOWN_OUTPUTS} of {num_outputs:,} outputs are shown."
+        if num_outputs == 1 and outputs is None:
+            return _Table(head[1:], [cells[1:] for cells in rows], 1, caption)
+        return _Table(head, rows, 2, caption)
+
+
+def _cells(score: ScoreComparison, output: int) -> list[str]:
+    value, other, difference, low, high = (np.asarray(part).flat[output] for part in score)
+    return [f"{value:.4g}", f"{other:.4g}", f"{difference:+.3g}", f"[{low:+.3g}, {high:+.3g}]"]
 
 
 class _Rows(NamedTuple):
@@ -28,6 +161,22 @@ class _Rows(NamedTuple):
     other: Prediction
     y: np.ndarray
     mask: np.ndarray
+
+
+class _GroupSums(NamedTuple):
+    """K scores of two predictions, summed within each of the G groups of rows that are resampled.
+
+    Attributes:
+        value: The sums for the prediction.
+        other: Those for the other one.
+        size: How many elements each sum has.
+        is_root: Whether a score is the square root of its mean, as RMSE is.
+    """
+
+    value: Float[np.ndarray, "G K"]
+    other: Float[np.ndarray, "G K"]
+    size: Float[np.ndarray, "G K"]
+    is_root: Bool[np.ndarray, " K"]
 
 
 def compare(
@@ -80,7 +229,7 @@ def compare(
     if len(kept) > _MAX_GROUPS:  # Neighbours may be alike, so they must not share a group.
         kept = np.random.default_rng([*seed, 1]).permutation(kept)
     names, sums = _sums(rows, kept)
-    columns = compare_means(sums, level, seed)
+    columns = _bootstrap(sums, level, seed)
 
     def score(number: int) -> ScoreComparison:
         by_score = (np.reshape(part[:-1], (len(names), -1)) for part in columns)
@@ -94,8 +243,8 @@ def _as_level(level: float) -> float:
     if np.ndim(level):
         raise ValueError(f"level must be one number, but has shape {np.shape(level)}.")
     check_level(level)
-    if level > MAX_LEVEL:
-        raise ValueError(f"level must be at most {MAX_LEVEL} for a bootstrap, but got {level}.")
+    if level > _MAX_LEVEL:
+        raise ValueError(f"level must be at most {_MAX_LEVEL} for a bootstrap, but got {level}.")
     return float(level)
 
 
@@ -123,7 +272,7 @@ def _check_alike(prediction: Prediction, other: Prediction) -> None:
 def _as_rows(
     prediction: Prediction, other: Prediction, y: ArrayLike, where: ArrayLike | None
 ) -> _Rows:
-    """The last axis of the targets and the mask is that of the outputs, even if there is one."""
+    """Checks the targets, and gives every host array a last axis of outputs, even for one."""
     y = np.asarray(y) if isinstance(y, jax.Array) else y
     if isinstance(prediction, RegressionPrediction):
         shape, has_outputs = prediction.mean.shape, True
@@ -161,7 +310,7 @@ def _kept_rows(mask: np.ndarray) -> np.ndarray:
             "intervals to rely on, some dozens."
         )
     fewest = by_output.sum(0).min()
-    if fewest < _ENOUGH_ROWS:
+    if fewest < 10:
         warn(
             f"An output has only {fewest} row(s) that count, so its intervals are too narrow or "
             "NaN. Pass some dozens of rows."
@@ -169,8 +318,8 @@ def _kept_rows(mask: np.ndarray) -> np.ndarray:
     return kept
 
 
-def _sums(rows: _Rows, kept: np.ndarray) -> tuple[list[str], Sums]:
-    """The scores' names, and their sums in each group of rows. `kept` is dealt out like cards.
+def _sums(rows: _Rows, kept: np.ndarray) -> tuple[list[str], _GroupSums]:
+    """The scores' names, and their sums in each group. The rows `kept` go to the groups in turn.
 
     There is a column for each score and output, and a last one for the NLL of all outputs.
     """
@@ -178,7 +327,7 @@ def _sums(rows: _Rows, kept: np.ndarray) -> tuple[list[str], Sums]:
     row_size = jax.tree.leaves(rows.prediction)[0][0].size
     step = min(max(1, _ELEMENTS_AT_ONCE // row_size), num_groups)
     no_rows = take_rows(rows, slice(0))
-    names = list(element_scores(no_rows.prediction, no_rows.y))
+    names = list(_element_scores(no_rows.prediction, no_rows.y))
     num_outputs = rows.y.shape[-1]
     is_root = np.append(np.repeat([name == "rmse" for name in names], num_outputs), False)
     value, other, count = np.zeros((3, num_groups, len(is_root)))
@@ -192,14 +341,33 @@ def _sums(rows: _Rows, kept: np.ndarray) -> tuple[list[str], Sums]:
             value[groups] += _columns(of_prediction)
             other[groups] += _columns(of_other)
         count[groups] += _columns(dict.fromkeys(names, part.mask))
-    return names, Sums(value, other, count, is_root)
+    return names, _GroupSums(value, other, count, is_root)
+
+
+@np.errstate(all="ignore")  # Masked elements may hold anything.
+def _element_scores(prediction: Prediction, y: np.ndarray) -> dict[str, np.ndarray]:
+    """Each element's scores in float64, with the shape of `y`. "rmse" holds the squared errors."""
+    prediction = jax.tree.map(lambda leaf: leaf.astype(float), prediction)
+    if isinstance(prediction, RegressionPrediction):
+        error, var = y - prediction.mean, prediction.var
+        return {
+            "nll": -densities.normal_log_density(error, var),
+            "crps": densities.normal_crps(error, var),
+            "rmse": error**2,
+        }
+    log_probs, is_binary = prediction._by_class, prediction.log_complement is not None
+    return {
+        "nll": -densities.pick(log_probs, y),
+        "brier": densities.brier(log_probs, y, is_binary=is_binary),
+        "accuracy": densities.hits(log_probs, y),
+    }
 
 
 def _checked_scores(
     prediction: Prediction, rows: _Rows, numbers: np.ndarray, name: str
 ) -> dict[str, np.ndarray]:
     """Each element's scores, which are 0 where it does not count."""
-    scores = element_scores(prediction, rows.y)
+    scores = _element_scores(prediction, rows.y)
     scores = {score: np.where(rows.mask, values, 0) for score, values in scores.items()}
     for values in scores.values():
         if np.isnan(values).any():
@@ -217,3 +385,44 @@ def _columns(scores: dict[str, np.ndarray]) -> np.ndarray:
     by_output = {name: values.sum(within_a_row) for name, values in scores.items()}
     overall = by_output["nll"].sum(1, keepdims=True)
     return np.concatenate([*by_output.values(), overall], axis=1)
+
+
+def _bootstrap(sums: _GroupSums, level: float, seed: Sequence[int]) -> ScoreComparison:
+    """Paired percentile intervals for each of the K scores, all from the same resamples."""
+    with np.errstate(invalid="ignore"):  # For 0 / 0 and inf - inf, which are NaN.
+        value = _root_where(sums.value.sum(0) / sums.size.sum(0), sums.is_root)
+        other = _root_where(sums.other.sum(0) / sums.size.sum(0), sums.is_root)
+        difference = value - other
+    # One infinite score makes the expected score infinite, whatever a resample leaves out.
+    low = np.where(np.isinf(difference), difference, np.nan)
+    high = low.copy()
+    has_spread = np.count_nonzero(sums.size, axis=0) > 1
+    usable = np.flatnonzero(np.isfinite(difference) & has_spread)
+    num_resamples = max(2000, math.ceil(20 / (1 - level)))  # At least 20 miss the interval.
+    width = 2 * _ELEMENTS_AT_ONCE // max(num_resamples, len(sums.size))
+    tail = (1 - level) / 2
+    for start in range(0, len(usable), width):
+        which = usable[start : start + width]
+        part = _GroupSums(*(each[..., which] for each in sums))
+        resampled = np.concatenate(list(_differences(part, num_resamples, seed)))
+        low[which], high[which] = np.nanquantile(resampled, [tail, 1 - tail], axis=0)
+    return ScoreComparison(value, other, difference, low, high)
+
+
+def _root_where(mean: np.ndarray, is_root: np.ndarray) -> np.ndarray:
+    return np.where(is_root, np.sqrt(np.maximum(mean, 0)), mean)
+
+
+def _differences(sums: _GroupSums, num_resamples: int, seed: Sequence[int]) -> Iterator[np.ndarray]:
+    """The difference in each resample, a block at a time. It is NaN where no element counts."""
+    generator = np.random.default_rng(seed)
+    num_groups = len(sums.size)
+    gap = sums.value - sums.other  # It is exactly 0 for equal predictions, and so is the result.
+    for _ in range(0, num_resamples, _RESAMPLES_AT_ONCE):
+        drawn = generator.integers(num_groups, size=(_RESAMPLES_AT_ONCE, num_groups))
+        weights = np.array([np.bincount(each, minlength=num_groups) for each in drawn], float)
+        count = weights @ sums.size
+        count[count == 0] = np.nan
+        other = weights @ sums.other / count
+        value = other + weights @ gap / count
+        yield _root_where(value, sums.is_root) - _root_where(other, sums.is_root)

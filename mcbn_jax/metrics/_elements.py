@@ -47,6 +47,7 @@ class ClassificationElements(NamedTuple):
 
 
 def check_kind(prediction: object, kind: type[_Kind], name: str = "prediction") -> _Kind:
+    """Returns the prediction if it is of this kind, and otherwise refuses it."""
     if not isinstance(prediction, kind):
         raise TypeError(
             f"{name} must be a {kind.__name__} here, but got {type(prediction).__name__}. Make "

@@ -1,8 +1,6 @@
 """The paper's normalized scores: 0% for a constant variance, 100% for the best at each point."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -100,7 +98,7 @@ def normalized_crps(
     `baseline` comes from `constant_baseline`. One with another mean may beat the optimum, which
     is refused, or under `jit` gives NaN.
     """
-    return _normalized(_crps_gain, prediction, baseline, y, where)
+    return _normalized("crps", prediction, baseline, y, where)
 
 
 def normalized_log_likelihood(
@@ -111,39 +109,29 @@ def normalized_log_likelihood(
     where: ArrayLike | None = None,
 ) -> Scalar:
     """Like `normalized_crps`, for the log-likelihood of one Gaussian."""
-    return _normalized(_log_likelihood_gain, prediction, baseline, y, where)
+    return _normalized("log_likelihood", prediction, baseline, y, where)
 
 
-class _Gain(NamedTuple):
-    """The gain over the baseline as a percentage of the optimum's, and whether that has any."""
+@jit(0)
+def _gain(
+    name: str, prediction: RegressionPrediction, baseline: RegressionPrediction, targets: Targets
+) -> tuple[Scalar, Bool[Array, ""]]:
+    """The gain over the baseline as a percentage of the optimum's, and whether that is none.
 
-    percentage: Scalar
-    lacks_room: Bool[Array, ""]
-
-    @classmethod
-    def of(cls, gain: Scalar, room: Scalar) -> Self:
-        """Without room the sign would flip, so the percentage is NaN."""
-        return cls(100 * gain / jnp.where(room > 0, room, jnp.nan), room <= 0)
-
-
-@jit()
-def _crps_gain(
-    prediction: RegressionPrediction, baseline: RegressionPrediction, targets: Targets
-) -> _Gain:
-    lower, upper = _crps(baseline, targets), _optimal_crps(prediction, targets)
-    return _Gain.of(gain=lower - _crps(prediction, targets), room=lower - upper)
-
-
-@jit()
-def _log_likelihood_gain(
-    prediction: RegressionPrediction, baseline: RegressionPrediction, targets: Targets
-) -> _Gain:
-    lower, upper = _log_likelihood(baseline, targets), _optimal_log_likelihood(prediction, targets)
-    return _Gain.of(gain=_log_likelihood(prediction, targets) - lower, room=upper - lower)
+    Without room for a gain the sign would flip, so the percentage is NaN.
+    """
+    if name == "crps":
+        score, optimum, sign = _crps, _optimal_crps, -1
+    else:
+        score, optimum, sign = _log_likelihood, _optimal_log_likelihood, 1
+    of_baseline = score(baseline, targets)
+    gain = sign * (score(prediction, targets) - of_baseline)
+    room = sign * (optimum(prediction, targets) - of_baseline)
+    return 100 * gain / jnp.where(room > 0, room, jnp.nan), room <= 0
 
 
 def _normalized(
-    gain_of: Callable[[RegressionPrediction, RegressionPrediction, Targets], _Gain],
+    name: str,
     prediction: RegressionPrediction,
     baseline: RegressionPrediction,
     y: ArrayLike,
@@ -153,11 +141,11 @@ def _normalized(
     targets = values_for(prediction, y, where)
     if baseline.mean.shape != prediction.mean.shape:
         values_for(baseline, y, where)  # They may differ by a last axis of one element, no more.
-    gain = gain_of(prediction, baseline, targets)
-    if is_concrete(gain) and gain.lacks_room:
+    percentage, lacks_room = _gain(name, prediction, baseline, targets)
+    if is_concrete(lacks_room) and lacks_room:
         raise ValueError(
             "baseline scores at least as well as the best variances for prediction's mean, so "
             "there is no scale from one to the other. Make baseline from prediction with "
             "`constant_baseline`, or compare two models by `crps` or `nll`."
         )
-    return gain.percentage
+    return percentage

@@ -15,7 +15,7 @@ _BITS_OF_THE_SMALLEST_FLOAT = 2**23
 
 
 def _read_scores(scores: ArrayLike, name: str) -> AnyArray:
-    """Scores of 64 bits are replaced by floats in their order, so that rounding makes no tie."""
+    """Reads scores. Those of 64 bits become floats in their order, so that none tie by rounding."""
     array = as_array(scores, name)
     if not is_wide(array):
         return copy_host_arrays(array)
@@ -33,7 +33,7 @@ def _as_floats(scores: AnyArray) -> Float[Array, "..."]:
 
 
 def _float_at(ranks: AnyArray) -> Float[AnyArray, "..."]:
-    """Counts through the positive float32 numbers. A plain conversion would tie above 2**24."""
+    """The positive float32 number of each rank. A plain conversion would tie above 2**24."""
     return (ranks + _BITS_OF_THE_SMALLEST_FLOAT).astype(np.int32).view(np.float32)
 
 
@@ -49,6 +49,7 @@ def _unless_nan(result: Array, scores: Array, mask: Array) -> Array:
 
 @jit()
 def _risks(uncertainty: AnyArray, targets: Targets) -> tuple[Array, Array]:
+    """The mean loss of the k least uncertain elements for every k, and how many count."""
     uncertainty = _as_floats(uncertainty)
     losses, mask = targets.as_values(uncertainty.shape)
     keys, losses, count = _ranked(uncertainty, losses, mask)
@@ -86,7 +87,7 @@ def risk_coverage(
 
 @jit(1)
 def _curve(risk: Float[Array, " N"], count: int) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
-    """It is apart from `_risks`, so that a mask that keeps another number compiles only this."""
+    """The first `count` points. Apart from `_risks`, so that a new count compiles only this."""
     return divided(jnp.arange(1, count + 1), count), risk[:count]
 
 
