@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 __all__ = ["MLP", "EncoderDecoder", "ResNet"]
 
-
 _MIN_VARIANCE = 1e-6
 
 
@@ -54,7 +53,7 @@ class MLP(nn.Module):
         return mean, variance + _MIN_VARIANCE
 
 
-class ConvNorm(nn.Module):
+class _ConvNorm(nn.Module):
     """A convolution without bias, then BatchNorm."""
 
     features: int
@@ -80,10 +79,10 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "N H W C"], train: bool) -> Float[Array, "N h w F"]:
-        y = nn.relu(ConvNorm(self.features, stride=self.stride, name="first")(x, train))
-        y = ConvNorm(self.features, name="second")(y, train)
+        y = nn.relu(_ConvNorm(self.features, stride=self.stride, name="first")(x, train))
+        y = _ConvNorm(self.features, name="second")(y, train)
         if x.shape != y.shape:
-            x = ConvNorm(self.features, 1, self.stride, name="shortcut")(x, train)
+            x = _ConvNorm(self.features, 1, self.stride, name="shortcut")(x, train)
         return nn.relu(x + y)
 
 
@@ -107,7 +106,7 @@ class ResNet(nn.Module):
         per_stage, remainder = divmod(self.depth - 2, 6)
         if remainder or per_stage < 1:
             raise ValueError(f"depth must be 6n + 2 (8, 14, 20, ...), but got {self.depth}.")
-        x = nn.relu(ConvNorm(self.width, name="stem")(x, train))
+        x = nn.relu(_ConvNorm(self.width, name="stem")(x, train))
         for i in range(3 * per_stage):
             stage, position = divmod(i, per_stage)
             stride = 2 if stage and not position else 1
@@ -130,15 +129,15 @@ class EncoderDecoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "N H W C"], train: bool = False) -> Float[Array, "N H W K"]:
-        x = nn.relu(ConvNorm(self.widths[0], name="stem")(x, train))
+        x = nn.relu(_ConvNorm(self.widths[0], name="stem")(x, train))
         skips = []
         for i, width in enumerate(self.widths[1:]):
             skips.append(x)
-            x = nn.relu(ConvNorm(width, stride=2, name=f"down_{i}")(x, train))
-            x = nn.relu(ConvNorm(width, name=f"encode_{i}")(x, train))
+            x = nn.relu(_ConvNorm(width, stride=2, name=f"down_{i}")(x, train))
+            x = nn.relu(_ConvNorm(width, name=f"encode_{i}")(x, train))
         for i, skip in enumerate(reversed(skips)):
             _, height, width, features = skip.shape
-            x = ConvNorm(features, name=f"up_{i}")(x, train)
+            x = _ConvNorm(features, name=f"up_{i}")(x, train)
             x = jnp.repeat(jnp.repeat(x, 2, axis=1), 2, axis=2)[:, :height, :width]
             x = nn.relu(x + skip)
         return nn.Conv(self.num_classes, (3, 3), name="head")(x)

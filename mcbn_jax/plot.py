@@ -16,6 +16,7 @@ from mcbn_jax._checks.extras import require
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.arrays import as_array
 from mcbn_jax._data.targets import as_values
+from mcbn_jax._math.densities import normal_log_density
 from mcbn_jax.kernel import summarize
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT, as_samples
@@ -24,6 +25,9 @@ from mcbn_jax.network import LayerStats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.prior import BatchLaw
 from mcbn_jax.shift import Detection
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = [
     "bands",
@@ -37,49 +41,7 @@ __all__ = [
     "statistics",
 ]
 
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
-def new_axes(count: int = 1, size: tuple[float, float] = (5, 3.6)) -> np.ndarray:
-    """A row of axes in a new figure."""
-    pyplot = require("matplotlib.pyplot", "plot")
-    _, grid = pyplot.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
-    return grid[0]
-
-
-def axes(ax: "Axes | None") -> "Axes":
-    return new_axes()[0] if ax is None else ax
-
-
-def legend(ax: "Axes") -> "Axes":
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False)
-    return ax
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
-def _one_output(prediction: RegressionPrediction, output: int | None) -> RegressionPrediction:
-    check_kind(prediction, RegressionPrediction)
-    mean = prediction.mean
-    if mean.ndim > 1 and mean.shape[-1] > 1 and output is None:
-        raise ValueError(f"prediction has {mean.shape[-1]} outputs. Choose one with output=.")
-    without_cov = dataclasses.replace(prediction, cov=None)
-    return jax.tree.map(lambda part: _column(part, output), without_cov)
-
-
-def _column(values: AnyArray, output: int | None) -> AnyArray:
-    values = np.asarray(values)
-    return (values[..., output or 0] if values.ndim > 1 else values).reshape(-1)
-
-
-def _opacity(rank: int) -> float:
-    """Of a band, counted from the widest."""
-    return min(0.15 + 0.1 * rank, 1)
+_MEASURES = ("entropy", "expected_entropy", "mutual_information")
 
 
 def bands(
@@ -107,15 +69,12 @@ def bands(
             f"x has shape {x.shape}, but must hold one value for each of the "
             f"{prediction.mean.size} rows. Pass the column to plot against."
         )
-    ax, order = axes(ax), np.argsort(x.reshape(-1))
+    ax, order = _axes(ax), np.argsort(x.reshape(-1))
     x, prediction = x.reshape(-1)[order], jax.tree.map(lambda v: v[order], prediction)
-    for i, level in enumerate(sorted(levels, reverse=True)):
-        low, high = prediction.interval(level)
-        label = f"{level:.0%} interval"
-        ax.fill_between(x, low, high, label=label, color=color, alpha=_opacity(i), lw=0)
+    _shade(ax, x, prediction.interval, levels, color)
     ax.plot(x, prediction.mean, color=color, label="mean")
     ax.set(xlabel="x", ylabel="y")
-    return legend(ax)
+    return _legend(ax)
 
 
 def sorted_errors(
@@ -135,22 +94,15 @@ def sorted_errors(
     one = _one_output(prediction, output)
     targets, _ = as_values(y, prediction.mean.shape, maskable=False)
     errors = np.abs(_column(targets, output) - one.mean)
-    ax, order = axes(ax), np.argsort(one.std, kind="stable")
+    ax, order = _axes(ax), np.argsort(one.std, kind="stable")
     errors, rank = errors[order], np.arange(len(errors))
-    for i, level in enumerate(sorted(levels, reverse=True)):
-        half_width = (one.interval(level)[1] - one.mean)[order]
-        label = f"{level:.0%} interval"
-        ax.fill_between(rank, half_width, label=label, color="C0", alpha=_opacity(i), lw=0)
+    _shade(ax, rank, lambda level: ((one.interval(level)[1] - one.mean)[order], 0), levels, "C0")
     ax.scatter(rank, errors, s=6, color="0.35", lw=0, label="error")
     size = max(1, len(errors) // 10) if window is None else as_count(window, "window")
     box = np.full(min(size, len(errors)), 1 / min(size, len(errors)))
     ax.plot(*(np.convolve(v, box, "valid") for v in (rank, errors)), "C1", label="running mean")
     ax.set(xlabel="rows, by predicted std", ylabel="|error|", ylim=(0, None))
-    return legend(ax)
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    return _legend(ax)
 
 
 def reliability(
@@ -165,7 +117,7 @@ def reliability(
     """The diagram of `metrics.reliability`, for either task. A marker's area is its bin's share."""
     curve = jax.device_get(metrics.reliability(prediction, y, num_bins=num_bins, where=where))
     expected, observed, weight = (part[curve.weight > 0] for part in curve)
-    ax = axes(ax)
+    ax = _axes(ax)
     (line,) = ax.plot(expected, observed, label=label)
     ax.scatter(expected, observed, s=6 + 150 * weight, color=line.get_color())
     ax.plot([0, 1], [0, 1], ":", color="0.5", zorder=0)
@@ -173,7 +125,7 @@ def reliability(
         ax.set(xlabel="confidence", ylabel="accuracy")
     else:
         ax.set(xlabel="level of the interval", ylabel="coverage")
-    return legend(ax)
+    return _legend(ax)
 
 
 def risk_coverage(
@@ -187,10 +139,10 @@ def risk_coverage(
     """The curve of `metrics.risk_coverage`: what is gained by abstaining."""
     coverage, risk = jax.device_get(metrics.risk_coverage(uncertainty, losses, where=where))
     shown = np.unique(np.linspace(0, len(risk) - 1, 2000).astype(int))
-    ax = axes(ax)
+    ax = _axes(ax)
     ax.plot(coverage[shown], risk[shown], label=label)
     ax.set(xlabel="share answered", ylabel="mean loss of the answers")
-    return legend(ax)
+    return _legend(ax)
 
 
 def score_against_draws(
@@ -207,19 +159,13 @@ def score_against_draws(
     total = len(jax.tree.leaves(samples)[0])
     counts = sorted({2**i for i in range(total.bit_length())} | {total})
     firsts = (jax.tree.map(lambda s, n=n: s[:n], samples) for n in counts)
-    ax = axes(ax)
+    ax = _axes(ax)
     ax.plot(counts, [float(score(summarize(s, likelihood), y)) for s in firsts], "o-", label=label)
     ax.set_xscale("log", base=2)
     ax.set_xticks(counts[:-2] + counts[-1:] if total & (total - 1) else counts)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="draws, T", ylabel=getattr(score, "__name__", "score"))
-    return legend(ax)
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MEASURES = ("entropy", "expected_entropy", "mutual_information")
+    return _legend(ax)
 
 
 def segmentation(
@@ -251,7 +197,7 @@ def segmentation(
             "prediction must have labels of shape [N, H, W] for the N images, but has "
             f"{prediction.labels.shape} for images of shape {images.shape}."
         )
-    ax = new_axes(3, (10, 2.8)) if ax is None else ax
+    ax = _new_axes(3, (10, 2.8)) if ax is None else ax
     if np.array(ax, object).size != 3:
         raise ValueError("ax must be three axes, such as plt.subplots(1, 3)[1].")
     image = np.asarray(images[row])
@@ -263,20 +209,13 @@ def segmentation(
         top = max(20, prediction._by_class.shape[-1]) - 0.5
         ax[1].imshow(labels, cmap="tab20", vmin=-0.5, vmax=top, interpolation="nearest")
     else:
-        ax[1].imshow(np.asarray(palette)[labels], interpolation="nearest")
+        ax[1].imshow(np.asarray(as_array(palette, "palette"))[labels], interpolation="nearest")
     values = np.squeeze(getattr(prediction, uncertainty)[row])
     ax[2].figure.colorbar(ax[2].imshow(values, cmap="magma", vmin=0), ax=ax[2], shrink=0.8)
     titles = ("image", "prediction", f"{uncertainty.replace('_', ' ')} (nats)")
     for panel, title in zip(ax, titles, strict=True):
         panel.set(title=title, xticks=[], yticks=[])
     return ax
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MOST_NAMED_LAYERS = 60
-_INCHES_PER_NAME = 0.17
 
 
 def p_values(
@@ -298,33 +237,13 @@ def p_values(
     values = _as_p_values(detections)
     # In float32, as `detect` gives them, so that a p-value of 1/20 is an alarm at 0.05.
     alarms = np.flatnonzero(values.astype(np.float32) <= np.float32(level))
-    ax = axes(ax)
+    ax = _axes(ax)
     ax.plot(values, ".-", lw=0.8)
     ax.plot(alarms, values[alarms], "o", color="C3", ms=4, label="alarm")
     ax.axhline(level, ls=":", color="0.5", zorder=0, label=f"level {level:g}")
     ax.set(xlabel="batch", ylabel="p-value", yscale="log")
     ax.locator_params(axis="x", integer=True)
-    return legend(ax)
-
-
-def _as_p_values(detections: Iterable[Detection] | Detection | ArrayLike) -> np.ndarray:
-    listed: object = detections
-    if isinstance(detections, Detection):
-        listed = np.atleast_1d(detections.p_value)
-    elif isinstance(detections, Iterable) and not hasattr(detections, "shape"):
-        listed = [each.p_value if isinstance(each, Detection) else each for each in detections]
-    values = np.asarray(listed, float)
-    if values.ndim != 1:
-        raise ValueError(
-            f"detections must hold one p-value for each batch, but they have shape {values.shape}. "
-            "Pass a list of the results of shift.detect."
-        )
-    if ((values < 0) | (values > 1)).any():
-        raise ValueError(
-            "detections holds values outside [0, 1], so they are no p-values. Pass a list of the "
-            "results of shift.detect."
-        )
-    return values
+    return _legend(ax)
 
 
 def shift_by_layer(detection: Detection, *, ax: "Axes | None" = None) -> "Axes":
@@ -344,19 +263,15 @@ def shift_by_layer(detection: Detection, *, ax: "Axes | None" = None) -> "Axes":
             "jax.tree.map(lambda leaf: leaf[-1], detection)."
         )
     layers = detection.layers
-    stride = 1 + (len(layers) - 1) // _MOST_NAMED_LAYERS
+    stride = 1 + (len(layers) - 1) // 60  # More names would not fit.
     named = layers[::stride]
     if ax is None:
-        ax = new_axes(size=(5, max(3.6, 0.8 + _INCHES_PER_NAME * len(named))))[0]
+        ax = _new_axes(size=(5, max(3.6, 0.8 + 0.17 * len(named))))[0]
     ax.barh(range(len(layers)), [float(detection.by_layer[path]) for path in layers])
     ax.axvline(0, color="0.5", lw=0.8)
     ax.set_yticks(range(0, len(layers), stride), named)
     ax.set(xlabel="shift, in standard deviations of usual batches", ylim=(len(layers) - 0.5, -0.5))
     return ax
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def statistics(
@@ -383,10 +298,75 @@ def statistics(
     draws = np.asarray(layer.mean if statistic == "mean" else np.sqrt(layer.var))
     centre = np.ravel(getattr(law, statistic))[unit]
     spread = np.sqrt(np.ravel(getattr(law, f"{statistic}_variance"))[unit])
-    ax, z = axes(ax), np.linspace(-4, 4, 200)
+    ax, z = _axes(ax), np.linspace(-4, 4, 200)
     ax.hist(draws.reshape(len(draws), -1)[:, unit], 40, density=True, alpha=0.5, label="draws")
     if spread:
-        density = np.exp(-(z**2) / 2) / (spread * np.sqrt(2 * np.pi))
+        density = np.exp(normal_log_density(z, np.ones(()))) / spread
         ax.plot(centre + spread * z, density, "C1", label="central limit")
     ax.set(xlabel=f"batch {statistic} of unit {unit}", ylabel="density")
-    return legend(ax)
+    return _legend(ax)
+
+
+def _new_axes(count: int = 1, size: tuple[float, float] = (5, 3.6)) -> np.ndarray:
+    """A row of axes in a new figure."""
+    pyplot = require("matplotlib.pyplot", "plot")
+    _, grid = pyplot.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
+    return grid[0]
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    return _new_axes()[0] if ax is None else ax
+
+
+def _legend(ax: "Axes") -> "Axes":
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False)
+    return ax
+
+
+def _one_output(prediction: RegressionPrediction, output: int | None) -> RegressionPrediction:
+    """One output's elements, as flat host arrays."""
+    check_kind(prediction, RegressionPrediction)
+    mean = prediction.mean
+    if mean.ndim > 1 and mean.shape[-1] > 1 and output is None:
+        raise ValueError(f"prediction has {mean.shape[-1]} outputs. Choose one with output=.")
+    without_cov = dataclasses.replace(prediction, cov=None)
+    return jax.tree.map(lambda part: _column(part, output), without_cov)
+
+
+def _column(values: AnyArray, output: int | None) -> AnyArray:
+    values = np.asarray(values)
+    return (values[..., output or 0] if values.ndim > 1 else values).reshape(-1)
+
+
+def _shade(
+    ax: "Axes",
+    x: np.ndarray,
+    interval: Callable[[float], tuple[ArrayLike, ArrayLike]],
+    levels: Sequence[float],
+    color: str,
+) -> None:
+    """A band for each level. The narrower it is, the darker."""
+    for i, level in enumerate(sorted(levels, reverse=True)):
+        label, alpha = f"{level:.0%} interval", min(0.15 + 0.1 * i, 1)
+        ax.fill_between(x, *interval(level), label=label, color=color, alpha=alpha, lw=0)
+
+
+def _as_p_values(detections: Iterable[Detection] | Detection | ArrayLike) -> np.ndarray:
+    listed: object = detections
+    if isinstance(detections, Detection):
+        listed = np.atleast_1d(detections.p_value)
+    elif isinstance(detections, Iterable) and not hasattr(detections, "__array__"):
+        listed = [each.p_value if isinstance(each, Detection) else each for each in detections]
+    values = np.asarray(as_array(listed, "detections"), float)
+    if values.ndim != 1:
+        raise ValueError(
+            f"detections must hold one p-value for each batch, but they have shape {values.shape}. "
+            "Pass a list of the results of shift.detect."
+        )
+    if ((values < 0) | (values > 1)).any():
+        raise ValueError(
+            "detections holds values outside [0, 1], so they are no p-values. Pass a list of the "
+            "results of shift.detect."
+        )
+    return values

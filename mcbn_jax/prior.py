@@ -1,10 +1,14 @@
-"""Weight decay as a prior on the batch statistics, in both directions."""
+"""Weight decay as a prior on the batch statistics, in both directions.
+
+`from_l2`, `to_l2` and `implied_tau` convert between the two. `kl`, `regularizer` and the two
+objectives train with the prior. `batch_law` and `gradient_agreement` test its assumptions.
+"""
 
 import contextlib
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,15 +48,9 @@ __all__ = [
     "training_objective",
 ]
 
-
-def scalar(value: ArrayLike, name: str, **allowed: bool) -> AnyArray:
-    array = as_positive(value, name, **allowed)
-    if array.size != 1:
-        raise ValueError(
-            f"{name} must be a scalar, but has shape {array.shape}. The objective has one for all "
-            "outputs and units."
-        )
-    return array.reshape(())
+_MIN_VARIANCE = 1e-12
+# Stacked by `scan`, or with Haiku's singleton axes, these have the rank of a weight matrix.
+_NOT_WEIGHTS = {"average", "b", "bias", "mean", "offset", "scale", "var"}
 
 
 @pytrees.register
@@ -70,25 +68,12 @@ class Prior:
 
     def __init__(self, mean_variance: ArrayLike, std_variance: ArrayLike) -> None:
         for name, value in {"mean_variance": mean_variance, "std_variance": std_variance}.items():
-            object.__setattr__(self, name, scalar(value, name, infinite=True))
+            object.__setattr__(self, name, _scalar(value, name, infinite=True))
 
     __repr__ = one_line
 
 
-def _remaining_factor(num_data: Any, first: AnyArray, second: AnyArray) -> Scalar:
-    return 1 / (2 * jnp.asarray(scalar(num_data, "num_data")) * first * second)
-
-
-def _std_variance(prior: Prior) -> Array:
-    if is_concrete(prior) and np.isfinite(prior.mean_variance):
-        raise ValueError(
-            "prior has a finite mean_variance, and that term's gradient lies along the mean input, "
-            "so no weight decay equals it. Make it inf, or train with `regularizer`."
-        )
-    return jnp.where(jnp.isinf(prior.mean_variance), prior.std_variance, jnp.nan)
-
-
-def from_l2(l2: ArrayLike, *, num_data: Any, tau: ArrayLike) -> Prior:
+def from_l2(l2: ArrayLike, *, num_data: ArrayLike, tau: ArrayLike) -> Prior:
     """The prior that the penalty `l2 * Σ ||W||²` implies: `Prior(inf, 1 / (2 N τ l2))`.
 
     It assumes white inputs to each layer and a large batch; `gradient_agreement` tests that.
@@ -103,22 +88,44 @@ def from_l2(l2: ArrayLike, *, num_data: Any, tau: ArrayLike) -> Prior:
         >>> mcbn.prior.from_l2(1e-4, num_data=1000, tau=5.0)
         Prior(mean_variance=inf, std_variance=1)
     """
-    l2, tau = scalar(l2, "l2", zero=True), scalar(tau, "tau")
+    l2, tau = _scalar(l2, "l2", zero=True), _scalar(tau, "tau")
     return Prior(np.inf, _remaining_factor(num_data, tau, l2))
 
 
-def to_l2(prior: Prior, *, num_data: Any, tau: ArrayLike) -> Scalar:
+def to_l2(prior: Prior, *, num_data: ArrayLike, tau: ArrayLike) -> Scalar:
     """The inverse of `from_l2`: `1 / (2 N τ std_variance)`, for a flat prior on the means."""
-    return _remaining_factor(num_data, scalar(tau, "tau"), _std_variance(prior))
+    return _remaining_factor(num_data, _scalar(tau, "tau"), _std_variance(prior))
 
 
-def implied_tau(prior: Prior, l2: ArrayLike, *, num_data: Any) -> Scalar:
+def implied_tau(prior: Prior, l2: ArrayLike, *, num_data: ArrayLike) -> Scalar:
     """The τ under which a prior and a weight decay agree: `1 / (2 N l2 std_variance)`."""
-    variance = scalar(_std_variance(prior), "prior.std_variance")
-    return _remaining_factor(num_data, scalar(l2, "l2"), variance)
+    variance = _scalar(_std_variance(prior), "prior.std_variance")
+    return _remaining_factor(num_data, _scalar(l2, "l2"), variance)
 
 
-_MIN_VARIANCE = 1e-12
+def _scalar(value: ArrayLike, name: str, **allowed: bool) -> AnyArray:
+    array = as_positive(value, name, **allowed)
+    if array.size != 1:
+        raise ValueError(
+            f"{name} must be a scalar, but has shape {array.shape}. The objective has one for all "
+            "outputs and units."
+        )
+    return array.reshape(())
+
+
+def _remaining_factor(num_data: ArrayLike, first: AnyArray, second: AnyArray) -> Scalar:
+    """Solves `2 N τ l2 std_variance = 1` for one of the last three, given the other two."""
+    return 1 / (2 * jnp.asarray(_scalar(num_data, "num_data")) * first * second)
+
+
+def _std_variance(prior: Prior) -> Array:
+    """The variance of a prior that a weight decay can equal. Any other is refused, or NaN."""
+    if is_concrete(prior) and np.isfinite(prior.mean_variance):
+        raise ValueError(
+            "prior has a finite mean_variance, and that term's gradient lies along the mean input, "
+            "so no weight decay equals it. Make it inf, or train with `regularizer`."
+        )
+    return jnp.where(jnp.isinf(prior.mean_variance), prior.std_variance, jnp.nan)
 
 
 def gaussian_kl(
@@ -165,7 +172,7 @@ def kl(stats: Stats, prior: Prior) -> Scalar:
     return total
 
 
-def regularizer(stats: Stats, prior: Prior, *, num_data: Any, tau: ArrayLike) -> Scalar:
+def regularizer(stats: Stats, prior: Prior, *, num_data: ArrayLike, tau: ArrayLike) -> Scalar:
     """`Ω = kl / (N τ)`, a loss term to use in place of weight decay. τ is 1 for classification.
 
     Examples:
@@ -176,26 +183,17 @@ def regularizer(stats: Stats, prior: Prior, *, num_data: Any, tau: ArrayLike) ->
         >>> jax.grad(penalty)(params, jax.random.key(0))["params"]["dense_0"]["kernel"].shape
         (3, 50)
     """
-    return kl(stats, prior) / scalar(num_data, "num_data") / scalar(tau, "tau")
-
-
-def _per_row(log_likelihoods: ArrayLike) -> Scalar:
-    values = as_float(log_likelihoods, "log_likelihoods")
-    if not values.ndim or not len(values):
-        raise ValueError(
-            "log_likelihoods needs an entry for each row of the batch, not their mean."
-        )
-    return values.sum() / len(values)
+    return kl(stats, prior) / _scalar(num_data, "num_data") / _scalar(tau, "tau")
 
 
 def negative_elbo(
-    log_likelihoods: ArrayLike, stats: Stats, prior: Prior, *, num_data: Any
+    log_likelihoods: ArrayLike, stats: Stats, prior: Prior, *, num_data: ArrayLike
 ) -> Scalar:
     """The variational objective `-(N / M) Σ_i ln p(y_i) + kl`.
 
     `log_likelihoods` has shape [M, ...], for a batch of M rows in training mode.
     """
-    return -_per_row(log_likelihoods) * scalar(num_data, "num_data") + kl(stats, prior)
+    return -_per_row(log_likelihoods) * _scalar(num_data, "num_data") + kl(stats, prior)
 
 
 def training_objective(log_likelihoods: ArrayLike, penalty: ArrayLike, *, tau: ArrayLike) -> Scalar:
@@ -203,11 +201,17 @@ def training_objective(log_likelihoods: ArrayLike, penalty: ArrayLike, *, tau: A
 
     With `regularizer` as the penalty, it is `negative_elbo / (N τ)`.
     """
-    return -_per_row(log_likelihoods) / scalar(tau, "tau") + as_float(penalty, "penalty")
+    return -_per_row(log_likelihoods) / _scalar(tau, "tau") + as_float(penalty, "penalty")
 
 
-# Stacked by `scan`, or with Haiku's singleton axes, these have the rank of a weight matrix.
-_NOT_WEIGHTS = {"average", "b", "bias", "mean", "offset", "scale", "var"}
+def _per_row(log_likelihoods: ArrayLike) -> Scalar:
+    """The log-likelihoods summed within each row, and averaged over the rows."""
+    values = as_float(log_likelihoods, "log_likelihoods")
+    if not values.ndim or not len(values):
+        raise ValueError(
+            "log_likelihoods needs an entry for each row of the batch, not their mean."
+        )
+    return values.sum() / len(values)
 
 
 class BatchLaw(NamedTuple):
@@ -292,7 +296,7 @@ def gradient_agreement(
     """
     check_mesh(mesh)
     data, num_data = as_unread_rows(data, "data")
-    l2 = scalar(l2, "l2")
+    l2 = _scalar(l2, "l2")
     prior = from_l2(l2, num_data=num_data, tau=tau)
     entries, structure = jax.tree.flatten_with_path(params)
     paths = [

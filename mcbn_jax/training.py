@@ -40,7 +40,6 @@ _LOSSES: dict[str, Callable[[Outputs, Array], Array]] = {
     "gaussian_nll": lambda outputs, y: -normal_log_density(y - outputs[0], outputs[1]),
     "cross_entropy": lambda outputs, y: -pick(jax.nn.log_softmax(outputs), y),
 }
-_STEPS_PER_CALL = 500
 
 
 class _Model(Protocol):
@@ -113,13 +112,10 @@ def fit(
     if loss not in _LOSSES:
         raise ValueError(f"loss must be one of {list(_LOSSES)}, but got {loss!r}.")
     x, num_rows = as_rows(x, "x")
-    batch_size, num_epochs = (
-        as_count(batch_size, "batch_size", 2),
-        as_count(num_epochs, "num_epochs"),
-    )
+    batch_size = as_count(batch_size, "batch_size", 2)
     if batch_size > num_rows:
         raise ValueError(f"batch_size is {batch_size}, but x has only {num_rows} rows. Lower it.")
-    as_count(num_epochs, "num_epochs", maximum=MAX_INDEX // (num_rows // batch_size))
+    num_epochs = as_count(num_epochs, "num_epochs", maximum=MAX_INDEX // (num_rows // batch_size))
     l2 = as_positive(l2, "l2", zero=True)
     learning_rate = as_positive(learning_rate, "learning_rate")
     x = jax.tree.map(jnp.asarray, x)
@@ -145,8 +141,8 @@ def fit(
 
 
 def _epochs_per_call(steps: int) -> int:
-    """Short epochs share a call, so that its overhead does not show."""
-    return max(1, _STEPS_PER_CALL // steps)
+    """How many epochs make about 500 steps, so that the overhead of a call does not show."""
+    return max(1, 500 // steps)
 
 
 def _targets(outputs: Shapes, y: ArrayLike, loss: str) -> Array:
