@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
 from mcbn_jax._base.programs import jit
@@ -45,6 +46,12 @@ def constant_baseline(
         val_prediction.mean[None], y_val, Gaussian(1.0), objective, where, "y_val"
     )
     noise = variances.fit(data, objective, False).noise_scale
+    if is_concrete(noise) and not np.isfinite(np.asarray(noise)).all():
+        raise ValueError(
+            "No variance can be fitted, since val_prediction has a mean that is NaN or infinite, "
+            "or an output has no target. Mask such rows with `where=`, which must leave every "
+            "output a target."
+        )
     return RegressionPrediction(mean, *_constant_variances(mean, noise))
 
 

@@ -44,3 +44,17 @@ def test_a_worse_model_never_scores_above_its_baseline(score):
     with pytest.raises(ValueError, match="no scale from one to the other"):
         score(gaussian(1.5, 1.8), baseline, y)
     assert np.isnan(jax.jit(score)(gaussian(1.5, 1.8), baseline, y))
+
+
+def test_a_baseline_that_cannot_be_fitted_is_refused():
+    prediction = mcbn.summarize(F, NOISE)
+    for bad in (np.nan, np.inf):
+        mean = MEAN.copy()
+        mean[3, 0, 1] = bad
+        spoiled = mcbn.RegressionPrediction(mean, 0, 1)
+        with pytest.raises(ValueError, match="val_prediction has a mean that is NaN"):
+            metrics.constant_baseline(prediction, spoiled, Y)
+    masked = metrics.constant_baseline(prediction, spoiled, Y, where=np.isfinite(mean))
+    assert np.isfinite(masked.var).all()
+    with pytest.raises(ValueError, match="an output has no target"):
+        metrics.constant_baseline(prediction, prediction, Y, where=np.indices(Y.shape)[-1] == 0)
