@@ -58,11 +58,10 @@ def coverage(
         >>> mcbn.metrics.coverage(([0.0, 0.0], [1.0, 1.0]), [0.5, 2.0]).item()
         0.5
     """
-    if getattr(region, "dtype", None) == bool:  # noqa: E721
-        sets = as_array(region, "region")
-        return _in_sets(
-            copy_host_arrays(sets), read_labels(y, sets.shape[:-1], sets.shape[-1], where)
-        )
+    if isinstance(region, list) or hasattr(region, "__array__"):
+        sets = copy_host_arrays(as_array(region, "region"))
+        if sets.dtype == bool:
+            return _in_sets(sets, read_labels(y, sets.shape[:-1], sets.shape[-1], where))
     low, high = map(_narrowed_end, _as_interval(region))
     return _in_interval(low, high, read_values(y, low.shape, where))
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -26,3 +27,9 @@ def test_intervals_in_float64():
     close(metrics.interval_width((low, high), where=np.isfinite(low)), 0.2)
     one_sided = np.full(2, np.finfo(float).min), np.ones(2)
     close(metrics.coverage(one_sided, [0.0, 2.0]), 0.5)
+
+
+def test_label_sets_as_a_list_or_a_frame():
+    sets = [[True, False], [True, False]]
+    for region in (sets, pd.DataFrame(sets)):
+        close(metrics.coverage(region, [0, 1]), 0.5)
