@@ -210,7 +210,7 @@ def segmentation(
         ax[1].imshow(labels, cmap="tab20", vmin=-0.5, vmax=top, interpolation="nearest")
     else:
         ax[1].imshow(np.asarray(as_array(palette, "palette"))[labels], interpolation="nearest")
-    values = np.squeeze(getattr(prediction, uncertainty)[row])
+    values = np.squeeze(getattr(prediction._expanded(), uncertainty)[row])
     ax[2].figure.colorbar(ax[2].imshow(values, cmap="magma", vmin=0), ax=ax[2], shrink=0.8)
     titles = ("image", "prediction", f"{uncertainty.replace('_', ' ')} (nats)")
     for panel, title in zip(ax, titles, strict=True):
@@ -330,7 +330,7 @@ def _one_output(prediction: RegressionPrediction, output: int | None) -> Regress
     mean = prediction.mean
     if mean.ndim > 1 and mean.shape[-1] > 1 and output is None:
         raise ValueError(f"prediction has {mean.shape[-1]} outputs. Choose one with output=.")
-    without_cov = dataclasses.replace(prediction, cov=None)
+    without_cov = dataclasses.replace(prediction, cov=None)._expanded()
     return jax.tree.map(lambda part: _column(part, output), without_cov)
 
 

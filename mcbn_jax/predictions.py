@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,25 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
 from mcbn_jax._base.programs import jit, numpy_if_small
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
-from mcbn_jax._checks.settings import check_level, per_output
+from mcbn_jax._checks.settings import check_level, num_outputs, per_output
 from mcbn_jax._checks.units import as_coefficient, check_rescaling, is_far_from_limits
-from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.arrays import as_array, as_float
 from mcbn_jax._data.targets import Targets, read_labels, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import as_vectors
+
+_Array = TypeVar("_Array", bound=AnyArray)
+_VARIANCES = ("epistemic_var", "aleatoric_var")
 
 
 @pytrees.register
 @dataclass(frozen=True)
 class RegressionPrediction:
     """A Gaussian for each output. Everything but `cov` has the shape of the model's outputs.
+
+    One built by hand takes arrays, lists, frames or tensors, and copies those on the host. A
+    variance may have a shape that broadcasts to the mean's, such as a scalar or [D], and keeps it.
+    A last axis of one element is added or dropped. Any other shape is refused.
 
     Attributes:
         mean: The mean over the draws.
@@ -40,11 +47,31 @@ class RegressionPrediction:
     aleatoric_var: Float[Array, "N ..."]
     cov: Float[Array, "N ... D D"] | None = None
 
+    def __post_init__(self) -> None:
+        if not _holds_values(self):
+            return
+        mean = _read(self.mean, "mean")
+        variances = {name: _read(getattr(self, name), name) for name in _VARIANCES}
+        if not mean.ndim:
+            widest = max(variances.values(), key=np.ndim)
+            mean = _broadcast(mean, widest.shape)
+        for name, var in variances.items():
+            variances[name] = _lined_up(var, name, mean.shape, "mean")
+        cov = None if self.cov is None else _read_cov(self.cov, mean.shape)
+        vars(self).update(variances, mean=mean, cov=cov)
+
+    def _expanded(self) -> Self:
+        """With both variances in the shape of the mean."""
+        shape = np.shape(self.mean)
+        variances = {name: _broadcast(getattr(self, name), shape) for name in _VARIANCES}
+        return pytrees.with_values(self, **variances)
+
     @property
     @numpy_if_small
     def var(self) -> Float[Array, "N ..."]:
         """The predictive variance, `epistemic_var + aleatoric_var`."""
-        return self.epistemic_var + self.aleatoric_var
+        expanded = self._expanded()
+        return expanded.epistemic_var + expanded.aleatoric_var
 
     @property
     @numpy_if_small
@@ -95,9 +122,10 @@ class RegressionPrediction:
         """
         scale = as_coefficient(scale, "scale", zero=False)
         offset = as_coefficient(offset, "offset", zero=True)
-        prediction = jax.tree.map(lambda leaf: as_float(leaf, "the prediction"), self)
+        expanded = self._expanded()
+        prediction = jax.tree.map(lambda leaf: as_float(leaf, "the prediction"), expanded)
         rescaled = prediction._rescaled(scale, offset)
-        self._check_rescaled(rescaled, scale, offset)
+        expanded._check_rescaled(rescaled, scale, offset)
         return rescaled.prediction
 
     @jit()
@@ -107,7 +135,8 @@ class RegressionPrediction:
         # One factor at a time: the square of a scale may be out of range where the result is not.
         cov = self.cov
         if cov is not None:
-            cov = cov * as_vectors(scale)[..., :, None] * as_vectors(scale)[..., None, :]
+            scales = as_vectors(scale)
+            cov = (cov * scales[..., :, None] * scales[..., None, :]).reshape(cov.shape)
         new = RegressionPrediction(
             mean=self.mean * scale + offset,
             epistemic_var=self.epistemic_var * scale * scale,
@@ -145,7 +174,8 @@ class ClassificationPrediction:
     """Probabilities averaged over the draws. Entropies are in nats.
 
     For `Categorical`, labels, entropies and `log_prob` drop the class axis. For `Bernoulli`
-    everything has the shape of the model's outputs.
+    everything has the shape of the model's outputs. One built by hand is read as a
+    `RegressionPrediction` is, and its `expected_entropy` may broadcast.
 
     Attributes:
         log_probs: The log of `probs`, accurate where they underflow.
@@ -156,6 +186,24 @@ class ClassificationPrediction:
     log_probs: Float[Array, "N ..."]
     expected_entropy: Float[Array, "N ..."]
     log_complement: Float[Array, "N ..."] | None = None
+
+    def __post_init__(self) -> None:
+        if not _holds_values(self):
+            return
+        log_probs = _read(self.log_probs, "log_probs")
+        shape, complement = log_probs.shape[:-1], None
+        if self.log_complement is not None:
+            shape, complement = log_probs.shape, _read(self.log_complement, "log_complement")
+            complement = _lined_up(complement, "log_complement", shape, "log_probs")
+            complement = _broadcast(complement, shape)
+        entropy = _read(self.expected_entropy, "expected_entropy")
+        entropy = _lined_up(entropy, "expected_entropy", shape, "labels")
+        vars(self).update(log_probs=log_probs, expected_entropy=entropy, log_complement=complement)
+
+    def _expanded(self) -> Self:
+        """With `expected_entropy` in the shape of the labels."""
+        entropy = _broadcast(self.expected_entropy, self._label_shape)
+        return pytrees.with_values(self, expected_entropy=entropy)
 
     @property
     def _xp(self) -> ModuleType:
@@ -204,7 +252,8 @@ class ClassificationPrediction:
     @jit()
     def mutual_information(self) -> Float[Array, "N ..."]:
         """`entropy - expected_entropy`: the epistemic uncertainty."""
-        return self._xp.maximum(densities.entropy(self._by_class) - self.expected_entropy, 0)
+        aleatoric = self._expanded().expected_entropy
+        return self._xp.maximum(densities.entropy(self._by_class) - aleatoric, 0)
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
         """The log probability of each label."""
@@ -220,3 +269,59 @@ class ClassificationPrediction:
 
 
 Prediction: TypeAlias = RegressionPrediction | ClassificationPrediction
+
+
+def _holds_values(prediction: Prediction) -> bool:
+    """Whether it is a prediction, and not a tree that describes one, as `in_axes` and shapes do."""
+    return any(
+        hasattr(field, "__array__") or isinstance(field, float | list | tuple)
+        for field in vars(prediction).values()
+    )
+
+
+def _read(field: ArrayLike, name: str) -> AnyArray:
+    """A JAX array as it is, and anything else as a copy on the host, in its own precision."""
+    array = as_array(field, name)
+    if isinstance(array, jax.Array):
+        return array
+    return np.array(array, float if array.dtype.kind in "biu" else array.dtype)
+
+
+def _lined_up(field: AnyArray, name: str, shape: Shape, owner: str) -> AnyArray:
+    """A field that broadcasts to `shape`, which is that of `owner`.
+
+    It is not broadcast here, since `jax.vmap` may be told that it lacks the mapped axis.
+    """
+    if _broadcasts(field.shape, shape):
+        return field
+    if shape != (*field.shape, 1) and field.shape != (*shape, 1):
+        raise ValueError(
+            f"{name} has shape {field.shape}, which does not fit the shape of {owner}, {shape}. "
+            "Give it that shape, or one that broadcasts to it, such as a scalar's."
+        )
+    return field.reshape(shape)
+
+
+def _read_cov(field: ArrayLike, shape: Shape) -> AnyArray:
+    """The covariances of outputs that have `shape`: one for each row, or one for all."""
+    cov, width = _read(field, "cov"), num_outputs(shape)
+    wanted = (*(shape[:-1] if len(shape) > 1 else shape), width, width)
+    is_of_one_row = len(shape) == 1 and cov.shape == 2 * shape
+    if not (is_of_one_row or (cov.shape[-2:] == wanted[-2:] and _broadcasts(cov.shape, wanted))):
+        raise ValueError(
+            f"cov has shape {cov.shape}, but a mean of shape {shape} calls for {wanted}. Pass the "
+            "covariance between each row's outputs, or leave cov out."
+        )
+    return cov
+
+
+def _broadcasts(shape: Shape, target: Shape) -> bool:
+    """Whether an array of `shape` broadcasts to `target` without enlarging it."""
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _broadcast(field: _Array, shape: Shape) -> _Array:
+    if np.shape(field) == shape:
+        return field
+    return densities.namespace(field).broadcast_to(field, shape)

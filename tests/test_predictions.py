@@ -3,7 +3,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import special, stats
 
 import mcbn_jax as mcbn
 from mcbn_jax._checks.units import check_rescaling
@@ -126,3 +128,87 @@ def test_the_quick_test_on_the_device_hides_no_refusal(name):
         assert is_refused(prediction.rescale, *units) == in_float64
         outcomes.add(in_float64)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("read", [np.asarray, jnp.asarray, np.ndarray.tolist])
+@pytest.mark.parametrize(
+    ("of_mean", "of_var", "lined_up"),
+    [
+        ((12, 1), (12,), (12, 1)),
+        ((12,), (12, 1), (12,)),
+        ((12,), (), ()),
+        ((), (12,), (12,)),
+        ((12, 3), (3,), (3,)),
+        ((12, 3), (12, 1), (12, 1)),
+    ],
+)
+def test_a_regression_built_by_hand_scores_each_row_once(of_mean, of_var, lined_up, read):
+    mean, var = np.asarray(normal(*of_mean)), np.asarray(np.exp(normal(*of_var, seed=1)))
+    prediction = mcbn.RegressionPrediction(read(mean), 0, read(var))
+    shape = of_mean or of_var
+    y, std = normal(*shape, seed=2), np.broadcast_to(np.sqrt(var).reshape(lined_up), shape)
+    expected = -stats.norm.logpdf(y, mean, std)
+    close(prediction.std, std)
+    close(prediction.rescale(2.0).std, 2 * std)
+    close(prediction.log_prob(y), -expected)
+    close(mcbn.metrics.nll(prediction, y), expected.mean())
+    close(mcbn.metrics.compare(prediction, prediction, y).overall.value, expected.mean())
+
+
+def test_a_classification_built_by_hand_scores_each_row_once():
+    z, y = normal(12, 1), np.arange(12) % 2
+    probs = special.expit(z)
+    binary = mcbn.ClassificationPrediction(np.log(probs), np.zeros(12), np.log(1 - probs[:, 0]))
+    close(binary.mutual_information, stats.bernoulli.entropy(probs))
+    rows = np.log(np.hstack([1 - probs, probs])).tolist()
+    for entropy in (0.1, np.full((12, 1), 0.1)):
+        classes = mcbn.ClassificationPrediction(rows, entropy)
+        close(classes.mutual_information, stats.bernoulli.entropy(probs[:, 0]) - 0.1)
+        nll = mcbn.metrics.compare(classes, classes, y)["nll"].value
+        close(nll, -stats.bernoulli.logpmf(y, probs[:, 0]).mean())
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "culprit"),
+    [
+        (mcbn.RegressionPrediction, [(5, 3), (5,), (5, 3)], "epistemic_var"),
+        (mcbn.RegressionPrediction, [(5, 1), (), (5, 5)], "aleatoric_var"),
+        (mcbn.RegressionPrediction, [(5,), (), (2, 5)], "aleatoric_var"),
+        (mcbn.RegressionPrediction, [(5, 3), (), (), (5, 3)], "cov"),
+        (mcbn.RegressionPrediction, [(5, 3), (), (), (4, 3, 3)], "cov"),
+        (mcbn.ClassificationPrediction, [(5, 3), (5, 3)], "expected_entropy"),
+        (mcbn.ClassificationPrediction, [(5, 3), (), (5,)], "log_complement"),
+    ],
+)
+def test_fields_that_do_not_fit_together_are_refused(kind, shapes, culprit):
+    with pytest.raises(ValueError, match=f"^{culprit} has shape"):
+        kind(*map(np.ones, shapes))
+    with pytest.raises(ValueError, match=f"^{culprit} has shape"):
+        jax.eval_shape(kind, *map(np.ones, shapes))
+
+
+def test_host_fields_are_copied_in_their_own_precision():
+    mean, var = 1e9 + np.arange(3.0), pd.Series([1.0, 2.0, 3.0])
+    prediction = mcbn.RegressionPrediction(mean, var, var)
+    mean[:], var.iloc[:] = 0, 0
+    assert (prediction.mean - 1e9).tolist() == [0, 1, 2]
+    assert prediction.var.tolist() == [2, 4, 6]
+
+
+def test_trees_that_describe_a_prediction():
+    means, var, y = normal(4, 5), np.exp(normal(5, seed=1)), normal(5, seed=2)
+    in_axes = mcbn.RegressionPrediction(0, 0, None)
+    stacked = mcbn.RegressionPrediction(means, 0 * means, var)
+    scores = jax.vmap(mcbn.metrics.nll, (in_axes, None))(stacked, y)
+    close(scores, -stats.norm.logpdf(y, means, np.sqrt(var)).mean(1))
+    shapes = mcbn.RegressionPrediction(*3 * [jax.ShapeDtypeStruct((5,), np.float32)])
+    assert jax.eval_shape(lambda prediction: prediction.std, shapes).shape == (5,)
+    specs = mcbn.RegressionPrediction(*3 * [jax.sharding.PartitionSpec("rows")])
+    assert specs.mean == jax.sharding.PartitionSpec("rows")
+
+
+def test_one_row_keeps_its_covariance():
+    prediction = mcbn.summarize(F, SPREAD, full_cov=True)
+    row = mcbn.RegressionPrediction(*(leaf[0] for leaf in jax.tree.leaves(prediction)))
+    with jax.numpy_rank_promotion("allow"):
+        close(row.rescale(2.0).cov, 4 * prediction.cov[0])

@@ -1,5 +1,6 @@
 """`compare`: its result and table, the sums of the scores on the host, and their bootstrap."""
 
+import dataclasses
 import html
 import math
 from collections.abc import Iterator, Sequence
@@ -286,18 +287,19 @@ def _as_rows(
         values = np.where(mask, labels.y.reshape(shape), 0).astype(int)
     rank = len(shape)
 
-    def on_host(leaf: ArrayLike) -> np.ndarray:
-        array = np.asarray(leaf)
-        return array if has_outputs and rank > 1 else np.expand_dims(array, rank)
+    def with_outputs(array: AnyArray) -> np.ndarray:
+        return np.asarray(array) if has_outputs and rank > 1 else np.expand_dims(array, rank)
 
-    parts = _without_cov(prediction), _without_cov(other), values, mask
-    return _Rows(*jax.tree.map(on_host, parts))
+    parts = _for_scoring(prediction), _for_scoring(other), values, mask
+    return _Rows(*jax.tree.map(with_outputs, parts))
 
 
-def _without_cov(prediction: Prediction) -> Prediction:
-    if isinstance(prediction, ClassificationPrediction):
-        return prediction
-    return RegressionPrediction(prediction.mean, prediction.epistemic_var, prediction.aleatoric_var)
+def _for_scoring(prediction: Prediction) -> Prediction:
+    """On the host, with every field in full shape, and without the covariance."""
+    if isinstance(prediction, RegressionPrediction):
+        prediction = dataclasses.replace(prediction, cov=None)
+    on_host: Prediction = jax.device_get(prediction)
+    return on_host._expanded()
 
 
 def _kept_rows(mask: np.ndarray) -> np.ndarray:
