@@ -143,7 +143,15 @@ def _interval_scores(prediction: RegressionPrediction, targets: Targets) -> Mask
 def interval(
     prediction: RegressionPrediction, threshold: ArrayLike
 ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
-    """`mean ± threshold * std`, as `(low, high)`."""
+    """The conformal interval `mean ± threshold * std`.
+
+    Args:
+        prediction: A regression's prediction on the queries.
+        threshold: From `fit`: a scalar, or one for each output.
+
+    Returns:
+        `(low, high)`, each with the shape of the mean.
+    """
     check_kind(prediction, RegressionPrediction)
     return _interval(prediction, as_positive(threshold, "threshold", zero=True, infinite=True))
 
@@ -164,6 +172,13 @@ def label_sets(
 
     A threshold above 13, which `fit` gives where `1 - probs` saturates, bounds `-log probs`.
     `Bernoulli` gains a last axis for the labels 0 and 1. A NaN probability rules nothing out.
+
+    Args:
+        prediction: A classifier's prediction on the queries.
+        threshold: The scalar from `fit`.
+
+    Returns:
+        Whether each label is in its set, with shape [N, ..., C].
     """
     check_kind(prediction, ClassificationPrediction)
     threshold = as_positive(threshold, "threshold", zero=True, infinite=True)

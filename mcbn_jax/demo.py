@@ -25,7 +25,7 @@ _STREAM_BATCHES = 30  # Before the drift, and again after it.
 def _split(
     x: np.ndarray, y: np.ndarray, training: float = 0.5, validation: float = 0.25
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """These shares of the rows, and the rest for testing."""
+    """Training, validation and test rows. The first two get these shares of them."""
     order = np.random.default_rng(0).permutation(len(x))
     ends = [int(training * len(x)), int((training + validation) * len(x))]
     return [(x[rows], y[rows]) for rows in np.split(order, ends)]

@@ -43,6 +43,15 @@ class MLP(nn.Module):
     def __call__(
         self, x: Float[Array, "N Q"], train: bool = False
     ) -> Float[Array, "N D"] | tuple[Float[Array, "N D"], Float[Array, "N D"]]:
+        """Runs the network.
+
+        Args:
+            x: Rows of features.
+            train: Whether to normalize by the batch's own statistics.
+
+        Returns:
+            The outputs, or `(mean, variance)` if it is heteroscedastic.
+        """
         for i, width in enumerate(self.hidden):
             x = nn.Dense(width, use_bias=False, name=f"dense_{i}")(x)
             x = nn.relu(nn.BatchNorm(not train, momentum=0.9, name=f"norm_{i}")(x))
@@ -103,6 +112,15 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "N H W C"], train: bool = False) -> Float[Array, "N K"]:
+        """Runs the network.
+
+        Args:
+            x: Images, with their channels last.
+            train: Whether to normalize by the batch's own statistics.
+
+        Returns:
+            The logits of each image.
+        """
         per_stage, remainder = divmod(self.depth - 2, 6)
         if remainder or per_stage < 1:
             raise ValueError(f"depth must be 6n + 2 (8, 14, 20, ...), but got {self.depth}.")
@@ -129,6 +147,15 @@ class EncoderDecoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "N H W C"], train: bool = False) -> Float[Array, "N H W K"]:
+        """Runs the network.
+
+        Args:
+            x: Images, with their channels last.
+            train: Whether to normalize by the batch's own statistics.
+
+        Returns:
+            The logits of each pixel.
+        """
         x = nn.relu(_ConvNorm(self.widths[0], name="stem")(x, train))
         skips = []
         for i, width in enumerate(self.widths[1:]):

@@ -62,6 +62,9 @@ def bands(
         output: Which output to show, if there are several.
         color: Of the line and the bands.
         ax: Where to draw.
+
+    Returns:
+        The axes.
     """
     prediction, x = _one_output(prediction, output), np.asarray(as_array(x, "x"))
     if x.size != prediction.mean.size:
@@ -88,8 +91,18 @@ def sorted_errors(
 ) -> "Axes":
     """The paper's plot: absolute errors in order of predicted uncertainty, under the intervals.
 
-    If the uncertainty is informative, the errors' running mean rises with the shading. It is taken
-    over `window` rows, by default a tenth of them. The other arguments are those of `bands`.
+    If the uncertainty is informative, the errors' running mean rises with the shading.
+
+    Args:
+        prediction: A regression's prediction.
+        y: Its targets.
+        levels: The intervals to shade.
+        window: The rows in the running mean, by default a tenth of them.
+        output: Which output to show, if there are several.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
     """
     one = _one_output(prediction, output)
     targets, _ = as_values(y, prediction.mean.shape, maskable=False)
@@ -114,7 +127,19 @@ def reliability(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The diagram of `metrics.reliability`, for either task. A marker's area is its bin's share."""
+    """The diagram of `metrics.reliability`, for either task. A marker's area is its bin's share.
+
+    Args:
+        prediction: A prediction of either kind.
+        y: Its targets or labels.
+        num_bins: The number of bins, or of levels.
+        where: Which elements count.
+        label: The curve's name in the legend.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     curve = jax.device_get(metrics.reliability(prediction, y, num_bins=num_bins, where=where))
     expected, observed, weight = (part[curve.weight > 0] for part in curve)
     ax = _axes(ax)
@@ -136,7 +161,18 @@ def risk_coverage(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The curve of `metrics.risk_coverage`: what is gained by abstaining."""
+    """The curve of `metrics.risk_coverage`: what is gained by abstaining.
+
+    Args:
+        uncertainty: A score for each element.
+        losses: Each element's loss.
+        where: Which elements count.
+        label: The curve's name in the legend.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     coverage, risk = jax.device_get(metrics.risk_coverage(uncertainty, losses, where=where))
     shown = np.unique(np.linspace(0, len(risk) - 1, 2000).astype(int))
     ax = _axes(ax)
@@ -154,7 +190,19 @@ def score_against_draws(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """`score(prediction, y)` from the first 1, 2, 4, ... of the samples, up to all T."""
+    """How a score changes with the number of draws: the first 1, 2, 4, ..., up to all T.
+
+    Args:
+        samples: Outputs of shape [T, N, ...], from `sample_outputs`.
+        y: Their targets or labels.
+        likelihood: What the outputs mean.
+        score: Called as `score(prediction, y)`.
+        label: The curve's name in the legend.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+    """
     samples = as_samples(samples, likelihood)
     total = len(jax.tree.leaves(samples)[0])
     counts = sorted({2**i for i in range(total.bit_length())} | {total})
@@ -186,6 +234,9 @@ def segmentation(
         uncertainty: `"mutual_information"`, `"entropy"` or `"expected_entropy"`.
         palette: An RGB colour for each class, as bytes or as floats up to 1.
         ax: Three axes to draw on.
+
+    Returns:
+        The three axes.
     """
     check_kind(prediction, ClassificationPrediction)
     if uncertainty not in _MEASURES:
@@ -231,6 +282,9 @@ def p_values(
             that `jax.vmap` or `jax.lax.map` has stacked will do too.
         level: A p-value at or below it is an alarm.
         ax: Where to draw.
+
+    Returns:
+        The axes.
     """
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.05, but got {level}.")
@@ -252,6 +306,9 @@ def shift_by_layer(detection: Detection, *, ax: "Axes | None" = None) -> "Axes":
     Args:
         detection: One result of `shift.detect`.
         ax: Where to draw.
+
+    Returns:
+        The axes.
     """
     if not isinstance(detection, Detection):
         raise TypeError(
@@ -290,6 +347,9 @@ def statistics(
         unit: Which feature to show.
         statistic: `"mean"` or `"std"`.
         ax: Where to draw.
+
+    Returns:
+        The axes.
     """
     if statistic not in ("mean", "std"):
         raise ValueError(f"statistic must be 'mean' or 'std', but got {statistic!r}.")

@@ -81,7 +81,14 @@ class RegressionPrediction:
         return densities.safe_sqrt(self.var)
 
     def interval(self, level: float) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
-        """The central interval `(low, high)` that holds `level` of the probability."""
+        """The central interval that holds `level` of the probability.
+
+        Args:
+            level: Between 0 and 1, such as 0.9.
+
+        Returns:
+            `(low, high)`, each with the shape of `mean`.
+        """
         check_level(level)
         if pytrees.is_concrete(level):  # JAX's quantile takes long to compile.
             return self._within(-special.ndtri((1 - np.asarray(level)) / 2))
@@ -94,7 +101,14 @@ class RegressionPrediction:
         return self.mean - half_width, self.mean + half_width
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
-        """The log density of each target, output by output."""
+        """The log density of each target, output by output.
+
+        Args:
+            y: Finite targets, with the shape of `mean`.
+
+        Returns:
+            An array with the shape of `mean`, in nats.
+        """
         return self._log_prob(read_values(y, self.mean.shape, maskable=False))
 
     @jit()
@@ -108,6 +122,9 @@ class RegressionPrediction:
         Args:
             scale: A scalar or one value per output. It may be negative, but not zero.
             offset: A scalar or one value per output.
+
+        Returns:
+            The prediction in the new units.
 
         Raises:
             ValueError: If the result does not fit JAX's float type: a variance would overflow or
@@ -256,7 +273,14 @@ class ClassificationPrediction:
         return self._xp.maximum(densities.entropy(self._by_class) - aleatoric, 0)
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "N ..."]:
-        """The log probability of each label."""
+        """The log probability of each label.
+
+        Args:
+            y: Whole numbers, with the shape of `labels`.
+
+        Returns:
+            An array with the shape of `labels`, in nats.
+        """
         return self._log_prob(read_labels(y, self._label_shape, self._num_classes, maskable=False))
 
     @jit()

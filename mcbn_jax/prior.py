@@ -84,6 +84,9 @@ def from_l2(l2: ArrayLike, *, num_data: ArrayLike, tau: ArrayLike) -> Prior:
         num_data: N, the number of training rows.
         tau: The noise precision in the units of training, or 1 for classification.
 
+    Returns:
+        A prior that is flat on the means.
+
     Examples:
         >>> mcbn.prior.from_l2(1e-4, num_data=1000, tau=5.0)
         Prior(mean_variance=inf, std_variance=1)
@@ -93,12 +96,30 @@ def from_l2(l2: ArrayLike, *, num_data: ArrayLike, tau: ArrayLike) -> Prior:
 
 
 def to_l2(prior: Prior, *, num_data: ArrayLike, tau: ArrayLike) -> Scalar:
-    """The inverse of `from_l2`: `1 / (2 N τ std_variance)`, for a flat prior on the means."""
+    """The inverse of `from_l2`: `1 / (2 N τ std_variance)`, for a flat prior on the means.
+
+    Args:
+        prior: One with a flat prior on the means, as `from_l2` returns.
+        num_data: As in `from_l2`.
+        tau: As in `from_l2`.
+
+    Returns:
+        The scalar λ.
+    """
     return _remaining_factor(num_data, _scalar(tau, "tau"), _std_variance(prior))
 
 
 def implied_tau(prior: Prior, l2: ArrayLike, *, num_data: ArrayLike) -> Scalar:
-    """The τ under which a prior and a weight decay agree: `1 / (2 N l2 std_variance)`."""
+    """The τ under which a prior and a weight decay agree: `1 / (2 N l2 std_variance)`.
+
+    Args:
+        prior: One with a flat prior on the means, as `from_l2` returns.
+        l2: As in `from_l2`.
+        num_data: As in `from_l2`.
+
+    Returns:
+        The scalar τ.
+    """
     variance = _scalar(_std_variance(prior), "prior.std_variance")
     return _remaining_factor(num_data, _scalar(l2, "l2"), variance)
 
@@ -135,6 +156,15 @@ def gaussian_kl(
 
     An infinite `prior_var` is the flat prior of density 1, which leaves the negative entropy.
 
+    Args:
+        mean: Of the first distribution.
+        var: Its variance, which is positive.
+        prior_mean: Of the second.
+        prior_var: Its variance, which may be infinite.
+
+    Returns:
+        The divergences in nats, in the shape that the arguments broadcast to.
+
     Examples:
         >>> mcbn.prior.gaussian_kl(1.0, 1.0, 0.0, 1.0).item()
         0.5
@@ -154,10 +184,18 @@ def _kl(gap: Array, var: AnyArray, prior_var: AnyArray) -> Float[Array, "..."]:
 
 
 def kl(stats: Stats, prior: Prior) -> Scalar:
-    """`Σ_units KL(q(μ_B) || p) + KL(q(σ_B) || p)`, with q the Gaussian of the draws' moments.
+    """The divergence of the drawn statistics from the prior.
 
+    That is `Σ_units KL(q(μ_B) || p) + KL(q(σ_B) || p)`, with q the Gaussian of the draws' moments.
     It is differentiable in the weights through `sample_stats`. Variances are floored at 1e-12, so
     that a dead unit leaves the value and the gradient finite.
+
+    Args:
+        stats: At least two draws, from `sample_stats`.
+        prior: The prior on them.
+
+    Returns:
+        A scalar in nats.
     """
     if not isinstance(prior, Prior):
         raise TypeError(f"prior must be a Prior, as `from_l2` returns, but got {prior!r}.")
@@ -173,7 +211,16 @@ def kl(stats: Stats, prior: Prior) -> Scalar:
 
 
 def regularizer(stats: Stats, prior: Prior, *, num_data: ArrayLike, tau: ArrayLike) -> Scalar:
-    """`Ω = kl / (N τ)`, a loss term to use in place of weight decay. τ is 1 for classification.
+    """A loss term to use in place of weight decay: `Ω = kl / (N τ)`.
+
+    Args:
+        stats: At least two draws, from `sample_stats`.
+        prior: The prior on them.
+        num_data: As in `from_l2`.
+        tau: As in `from_l2`.
+
+    Returns:
+        The scalar Ω.
 
     Examples:
         >>> prior = mcbn.prior.Prior(mean_variance=jnp.inf, std_variance=1.0)
@@ -191,7 +238,14 @@ def negative_elbo(
 ) -> Scalar:
     """The variational objective `-(N / M) Σ_i ln p(y_i) + kl`.
 
-    `log_likelihoods` has shape [M, ...], for a batch of M rows in training mode.
+    Args:
+        log_likelihoods: Of shape [M, ...], for a batch of M rows in training mode.
+        stats: At least two draws, from `sample_stats`.
+        prior: The prior on them.
+        num_data: As in `from_l2`.
+
+    Returns:
+        A scalar to minimize.
     """
     return -_per_row(log_likelihoods) * _scalar(num_data, "num_data") + kl(stats, prior)
 
@@ -200,6 +254,14 @@ def training_objective(log_likelihoods: ArrayLike, penalty: ArrayLike, *, tau: A
     """The usual objective `-1 / (M τ) Σ_i ln p(y_i) + penalty`: for regression, ½ MSE + penalty.
 
     With `regularizer` as the penalty, it is `negative_elbo / (N τ)`.
+
+    Args:
+        log_likelihoods: Of shape [M, ...], for a batch of M rows in training mode.
+        penalty: A weight decay, or `regularizer`.
+        tau: As in `from_l2`.
+
+    Returns:
+        A scalar to minimize.
     """
     return -_per_row(log_likelihoods) / _scalar(tau, "tau") + as_float(penalty, "penalty")
 
@@ -239,6 +301,9 @@ def batch_law(activations: ArrayLike, *, batch_size: int) -> BatchLaw:
     Args:
         activations: The layer's inputs for all N training rows, with shape [N, F].
         batch_size: M.
+
+    Returns:
+        The mean and the variance of both statistics, for each unit.
     """
     h = as_float(activations, "activations")
     size = as_count(batch_size, "batch_size", 2)
@@ -287,8 +352,20 @@ def gradient_agreement(
 ) -> dict[str, Agreement]:
     """For each layer, how nearly the prior `from_l2` pulls on the weights as weight decay does.
 
-    It runs on the host. The arguments are those of `sample_stats` and `from_l2`, with all the
-    training rows as `data`.
+    It runs on the host.
+
+    Args:
+        key: As in `sample_stats`.
+        net: As in `sample_stats`.
+        params: As in `sample_stats`.
+        data: All the training rows.
+        l2: As in `from_l2`.
+        tau: As in `from_l2`.
+        batch_size: As in `sample_stats`.
+        num_samples: As in `sample_stats`.
+        mesh: As in `sample_stats`.
+        memory_budget: As in `sample_stats`.
+        max_result_bytes: As in `sample_stats`.
 
     Returns:
         An entry for each weight array, by its path in `params`. Weights after the last stochastic

@@ -74,7 +74,8 @@ def fit(
         full_output: Whether to return `(likelihood, FitInfo)`.
 
     Returns:
-        A `Gaussian`, with scalars for one output and a value for each of several.
+        A `Gaussian`, with scalars for one output and a value for each of several. With
+        `full_output`, also its `FitInfo`.
 
     Examples:
         >>> samples = jnp.array([[-1.0, -1.0], [1.0, 1.0]])  # Variance 1, squared errors 5.
@@ -98,6 +99,14 @@ def score(
     where: ArrayLike | None = None,
 ) -> Float[Array, "K ..."]:
     """The objective of `fit` at each of K values of τ, for plotting. Lower is better.
+
+    Args:
+        samples: As in `fit`.
+        y: As in `fit`.
+        taus: The K values.
+        objective: As in `fit`.
+        variance_scale: The factor on the draws' variance: a scalar, or one for each output.
+        where: As in `fit`.
 
     Returns:
         Shape [K] for one output, and [K, D] for several.

@@ -40,6 +40,8 @@ _Losses: TypeAlias = Callable[[Float[AnyArray, " K"]], Float[Array, " K"]]
 
 
 class Fit(NamedTuple):
+    """The best temperature, the loss there, and which ends of the range it reached."""
+
     temperature: Scalar
     loss: Scalar
     bounds: Bounds

@@ -39,7 +39,7 @@ _TOO_LITTLE_SPREAD = "the draws vary far less than the errors; draw them with a 
 
 
 class Fit(NamedTuple):
-    """Scalars for a single output, and a value for each of several."""
+    """The best scales and their loss: scalars for one output, and a value for each of several."""
 
     noise_scale: Array
     inverse_noise_scale: Array

@@ -43,9 +43,17 @@ def fit_scales(
     where: ArrayLike | None = None,
     full_output: bool = False,
 ) -> Heteroscedastic | tuple[Heteroscedastic, FitInfo]:
-    """Fits both scales of `Heteroscedastic`, for each output.
+    """Fits both scales of `Heteroscedastic` to held-out targets, for each output.
 
-    `samples` is the pair `(means, variances)` from `sample_outputs`. All else is as in `tau.fit`.
+    Args:
+        samples: The pair `(means, variances)` from `sample_outputs`, on rows not trained on.
+        y: Their targets.
+        objective: As in `tau.fit`.
+        where: As in `tau.fit`.
+        full_output: As in `tau.fit`.
+
+    Returns:
+        The fitted likelihood, or with `full_output` the pair `(likelihood, FitInfo)`.
     """
     unfitted = Heteroscedastic()
     data = variances.residuals(samples, y, unfitted, objective, where)

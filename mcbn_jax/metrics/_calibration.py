@@ -54,6 +54,14 @@ def coverage(
 ) -> Scalar:
     """The share of targets inside an interval `(low, high)`, or in boolean label sets.
 
+    Args:
+        region: A tuple `(low, high)`, or label sets of shape [N, ..., C].
+        y: The targets or labels.
+        where: Which elements count.
+
+    Returns:
+        A scalar from 0 to 1.
+
     Examples:
         >>> mcbn.metrics.coverage(([0.0, 0.0], [1.0, 1.0]), [0.5, 2.0]).item()
         0.5
@@ -67,7 +75,7 @@ def coverage(
 
 
 def _narrowed_end(end: AnyArray) -> AnyArray:
-    """An end beyond float32's range is as good as an infinite one."""
+    """An interval's end in JAX's float type. One beyond its range becomes infinite."""
     if not is_wide(end):
         return end
     is_beyond = np.abs(end) > np.finfo(np.float32).max
@@ -89,7 +97,15 @@ def _in_interval(low: AnyArray, high: AnyArray, targets: Targets) -> Scalar:
 
 
 def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Scalar:
-    """The mean width of an interval `(low, high)`."""
+    """The mean width of an interval `(low, high)`.
+
+    Args:
+        interval: A tuple of its ends, as from `prediction.interval(level)`.
+        where: Which elements count.
+
+    Returns:
+        A scalar in the units of the interval.
+    """
     low, high = _as_interval(interval)
     if is_wide(low) or is_wide(high):  # Subtracting first keeps the digits in which they differ.
         with np.errstate(over="ignore", invalid="ignore"):
@@ -124,10 +140,19 @@ class Reliability(NamedTuple):
 def reliability(
     prediction: Prediction, y: ArrayLike, *, num_bins: int = 15, where: ArrayLike | None = None
 ) -> Reliability:
-    """What was promised against what came true.
+    """Stated probabilities against the frequencies with which they came true.
 
     Classification bins the confidence of the predicted label, into equal bins that are closed on
     the right. Regression takes central intervals at the levels `k / (num_bins + 1)`.
+
+    Args:
+        prediction: A prediction of either kind.
+        y: Its targets or labels.
+        num_bins: The number of bins, or of levels.
+        where: Which elements count.
+
+    Returns:
+        The `num_bins` points of the diagram.
     """
     return _reliability(_as_num_bins(num_bins), prediction, targets_for(prediction, y, where))
 
@@ -179,6 +204,15 @@ def ece(
     """The expected calibration error: `Σ_bins share * |accuracy - confidence|`.
 
     Confidence is that of the predicted label, for `Bernoulli` too.
+
+    Args:
+        prediction: A classifier's prediction.
+        y: Its labels.
+        num_bins: The number of equal bins of confidence.
+        where: Which elements count.
+
+    Returns:
+        A scalar from 0 to 1. Lower is better.
     """
     return _mean_gap(_as_num_bins(num_bins), prediction, labels_for(prediction, y, where))
 
@@ -190,5 +224,15 @@ def calibration_error(
     num_bins: int = 19,
     where: ArrayLike | None = None,
 ) -> Scalar:
-    """The mean of `|coverage - level|` over central intervals, by default of 5%, 10%, ..., 95%."""
+    """The mean of `|coverage - level|` over central intervals, by default of 5%, 10%, ..., 95%.
+
+    Args:
+        prediction: A regression's prediction.
+        y: Its targets.
+        num_bins: The number of levels, which are `k / (num_bins + 1)`.
+        where: Which elements count.
+
+    Returns:
+        A scalar from 0 to 1. Lower is better.
+    """
     return _mean_gap(_as_num_bins(num_bins), prediction, values_for(prediction, y, where))

@@ -208,6 +208,9 @@ def compare(
         level: The confidence level of each interval on its own, up to 0.9999.
         key: Chooses the resamples. Without one they are the same in every call.
 
+    Returns:
+        The scores by name, as in `result["nll"].difference`. It prints as a table.
+
     Examples:
         >>> y = jnp.linspace(-2, 2, 100)
         >>> wide = mcbn.summarize(jnp.zeros((1, 100)), mcbn.Gaussian(tau=1.0))

@@ -1,4 +1,4 @@
-"""A prediction and its targets as aligned elements. What is masked is replaced, even for `grad`.
+"""A prediction and its targets as aligned elements. What is masked cannot reach a gradient.
 
 A metric checks its arguments with `targets_for`, and makes the elements inside its one program.
 """

@@ -33,6 +33,13 @@ def constant_baseline(
         y_val: Their targets, to which the variance is fitted.
         objective: `"crps"`, as in the paper, or `"nll"`.
         where: Which validation targets to use.
+
+    Returns:
+        A prediction with the shape of `prediction`, whose variance is all aleatoric.
+
+    Raises:
+        ValueError: If a validation mean that counts is not finite, or an output has no target.
+            Under `jit` that output's variance is NaN.
     """
     check_kind(prediction, RegressionPrediction)
     check_kind(val_prediction, RegressionPrediction, "val_prediction")
@@ -63,7 +70,16 @@ def _constant_variances(mean: Array, noise: Array) -> tuple[Array, Array]:
 def optimal_crps(
     prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The CRPS if each error e had its best variance, `e² / ln 2`. That is `0.5949 |e|`."""
+    """The CRPS if each error e had its best variance, `e² / ln 2`. That is `0.5949 |e|`.
+
+    Args:
+        prediction: A regression's prediction.
+        y: Its targets.
+        where: Which elements count.
+
+    Returns:
+        A scalar in the units of `y`.
+    """
     return _optimal_crps(prediction, values_for(prediction, y, where))
 
 
@@ -79,6 +95,14 @@ def optimal_log_likelihood(
     """The log-likelihood if each error e had its best variance, `e²`.
 
     An exact hit would score infinity, so no error counts as less than float rounding.
+
+    Args:
+        prediction: A regression's prediction.
+        y: Its targets.
+        where: Which elements count.
+
+    Returns:
+        A scalar in nats.
     """
     return _optimal_log_likelihood(prediction, values_for(prediction, y, where))
 
@@ -100,10 +124,18 @@ def normalized_crps(
     *,
     where: ArrayLike | None = None,
 ) -> Scalar:
-    """`100 * (crps - baseline's) / (optimal - baseline's)`, on the means. Higher is better.
+    """The paper's normalized CRPS: `100 * (crps - baseline's) / (optimal - baseline's)`.
 
-    `baseline` comes from `constant_baseline`. One with another mean may beat the optimum, which
-    is refused, or under `jit` gives NaN.
+    A baseline with another mean may beat the optimum, which is refused, or under `jit` gives NaN.
+
+    Args:
+        prediction: A regression's prediction.
+        baseline: From `constant_baseline`, on the same rows.
+        y: Their targets.
+        where: Which elements count.
+
+    Returns:
+        A percentage: 0 for the baseline, and 100 for the optimum. Higher is better.
     """
     return _normalized("crps", prediction, baseline, y, where)
 
@@ -115,7 +147,17 @@ def normalized_log_likelihood(
     *,
     where: ArrayLike | None = None,
 ) -> Scalar:
-    """Like `normalized_crps`, for the log-likelihood of one Gaussian."""
+    """Like `normalized_crps`, for the log-likelihood of one Gaussian.
+
+    Args:
+        prediction: A regression's prediction.
+        baseline: From `constant_baseline`, on the same rows.
+        y: Their targets.
+        where: Which elements count.
+
+    Returns:
+        A percentage: 0 for the baseline, and 100 for the optimum. Higher is better.
+    """
     return _normalized("log_likelihood", prediction, baseline, y, where)
 
 

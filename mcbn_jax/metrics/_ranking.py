@@ -63,7 +63,7 @@ def _risks(uncertainty: AnyArray, targets: Targets) -> tuple[Array, Array]:
 def risk_coverage(
     uncertainty: ArrayLike, losses: ArrayLike, *, where: ArrayLike | None = None
 ) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
-    """`(coverage, risk)`: the mean loss of the k least uncertain elements, for every k.
+    """The mean loss of the k least uncertain elements, for every k.
 
     The result has a point for each element kept, so `where` must not be traced.
 
@@ -71,6 +71,9 @@ def risk_coverage(
         uncertainty: A score for each element, such as `prediction.entropy` or `prediction.std`.
         losses: Each element's loss, such as `prediction.labels != y`.
         where: Which elements to use.
+
+    Returns:
+        `(coverage, risk)`: for each k, its share of the elements and their mean loss.
 
     Examples:
         >>> _, risk = mcbn.metrics.risk_coverage([0.1, 0.9], [False, True])
@@ -92,7 +95,16 @@ def _curve(risk: Float[Array, " N"], count: int) -> tuple[Float[Array, " K"], Fl
 
 
 def aurc(uncertainty: ArrayLike, losses: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
-    """The area under `risk_coverage`: the mean of its risks. Lower is better."""
+    """The area under `risk_coverage`: the mean of its risks.
+
+    Args:
+        uncertainty: A score for each element.
+        losses: Each element's loss.
+        where: Which elements count.
+
+    Returns:
+        A scalar in the units of `losses`. Lower is better.
+    """
     uncertainty = _read_scores(uncertainty, "uncertainty")
     return _aurc(uncertainty, read_values(losses, uncertainty.shape, where, "losses"))
 
@@ -110,6 +122,9 @@ def auroc(scores: ArrayLike, positive: ArrayLike, *, where: ArrayLike | None = N
         scores: A score for each element, such as `prediction.mutual_information`.
         positive: True for those it should flag: out of distribution, or wrong.
         where: Which elements to use.
+
+    Returns:
+        A scalar from 0 to 1, where chance gives 0.5.
 
     Examples:
         >>> mcbn.metrics.auroc([0.1, 0.4, 0.3, 0.8], [False, False, True, True]).item()

@@ -21,7 +21,16 @@ from mcbn_jax.predictions import ClassificationPrediction, Prediction, Regressio
 def rmse(
     prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The root mean squared error of the predictive mean."""
+    """The root mean squared error of the predictive mean.
+
+    Args:
+        prediction: A regression's prediction.
+        y: Its targets.
+        where: Which elements count.
+
+    Returns:
+        A scalar in the units of `y`. Lower is better.
+    """
     return _rmse(prediction, values_for(prediction, y, where))
 
 
@@ -35,9 +44,17 @@ def _rmse(prediction: RegressionPrediction, targets: Targets) -> Scalar:
 def crps(
     prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The continuous ranked probability score of one Gaussian, in y's units. Lower is better.
+    """The continuous ranked probability score of one Gaussian.
 
     With `z = (y - mean) / std` it is `std * (z * (2 Φ(z) - 1) + 2 φ(z) - 1 / sqrt(π))`.
+
+    Args:
+        prediction: A regression's prediction.
+        y: Its targets.
+        where: Which elements count.
+
+    Returns:
+        A scalar in the units of `y`. Lower is better.
 
     Examples:
         >>> standard_normal = mcbn.summarize([[0.0]], mcbn.Gaussian(tau=1.0))
@@ -56,7 +73,16 @@ def _crps(prediction: RegressionPrediction, targets: Targets) -> Scalar:
 def log_likelihood(
     prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The mean of `prediction.log_prob(y)`: for regression, under one Gaussian."""
+    """The mean of `prediction.log_prob(y)`: for regression, under one Gaussian.
+
+    Args:
+        prediction: A prediction of either kind.
+        y: Its targets or labels.
+        where: Which elements count.
+
+    Returns:
+        A scalar in nats. Higher is better.
+    """
     return _log_likelihood(prediction, targets_for(prediction, y, where))
 
 
@@ -70,7 +96,16 @@ def _log_likelihood(prediction: Prediction, targets: Targets) -> Scalar:
 
 
 def nll(prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
-    """The negative of `log_likelihood`."""
+    """The negative of `log_likelihood`.
+
+    Args:
+        prediction: A prediction of either kind.
+        y: Its targets or labels.
+        where: Which elements count.
+
+    Returns:
+        A scalar in nats. Lower is better.
+    """
     return _nll(prediction, targets_for(prediction, y, where))
 
 
@@ -85,6 +120,15 @@ def mixture_log_likelihood(
     """The paper's predictive log-likelihood: the mean of `log E_t[p(y | draw t)]` over targets.
 
     For regression that is a mixture of T Gaussians, whose means `variance_scale` has widened.
+
+    Args:
+        samples: Outputs of shape [T, N, ...], from `sample_outputs`.
+        y: Their targets or labels.
+        likelihood: What the outputs mean.
+        where: Which elements count.
+
+    Returns:
+        A scalar in nats. Higher is better.
     """
     samples = as_samples(samples, likelihood)
     return _masked_mean(*likelihood._mixture_log_probs(samples, y, where))
@@ -96,7 +140,16 @@ _masked_mean = jit()(masked_mean)
 def accuracy(
     prediction: ClassificationPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The share of labels that are predicted."""
+    """The share of labels that are predicted.
+
+    Args:
+        prediction: A classifier's prediction.
+        y: Its labels.
+        where: Which elements count.
+
+    Returns:
+        A scalar from 0 to 1.
+    """
     return _accuracy(prediction, labels_for(prediction, y, where))
 
 
@@ -109,7 +162,16 @@ def _accuracy(prediction: ClassificationPrediction, targets: Targets) -> Scalar:
 def brier(
     prediction: ClassificationPrediction, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """`Σ_c (probs_c - [y = c])²`, from 0 to 2. For `Bernoulli`, `(probs - y)²`, from 0 to 1."""
+    """The Brier score, `Σ_c (probs_c - [y = c])²`. For `Bernoulli` it is `(probs - y)²`.
+
+    Args:
+        prediction: A classifier's prediction.
+        y: Its labels.
+        where: Which elements count.
+
+    Returns:
+        A scalar from 0 to 2, or to 1 for `Bernoulli`. Lower is better.
+    """
     return _brier(prediction, labels_for(prediction, y, where))
 
 
