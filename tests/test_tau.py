@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -31,10 +30,10 @@ def test_units_do_not_matter(objective, unit):
 def test_each_output_is_fitted_alone_and_masks_hide_nan():
     f, y = np.stack([F, 10 * F], -1), np.stack([Y, 10 * Y], -1)
     f[:, :2] = y[:2] = np.nan
-    alone = mcbn.tau.fit(F[:, 2:], Y[2:])
+    (noise, scale), _ = best(lambda n, s: oracle(n, s, "nll", F[:, 2:], Y[2:]))
     fit = mcbn.tau.fit(f.reshape(20, 150, 2, 2), y.reshape(150, 2, 2), where=np.arange(150) > 0)
-    close(fit.tau * np.array([1, 100]), np.full(2, alone.tau))
-    close(fit.variance_scale, np.full(2, alone.variance_scale))
+    close(fit.tau * np.array([1, 100]), np.full(2, 1 / noise), 1e-3)
+    close(fit.variance_scale, np.full(2, scale), 1e-3)
 
 
 def test_a_column_of_samples_and_flat_targets():
@@ -68,8 +67,12 @@ def test_a_spread_that_says_nothing_is_dropped_with_a_warning():
 
 
 def test_under_jit_vmap_and_grad():
-    fit = jax.jit(jax.vmap(lambda y: mcbn.tau.fit(F, y, fit_scale=False, full_output=True)))
-    likelihoods, info = fit(jnp.stack([Y, F.mean(0), Y * np.nan]))
+    def fit(y, where):
+        return mcbn.tau.fit(F, y, fit_scale=False, where=where, full_output=True)
+
+    y = np.stack([Y, F.mean(0), Y * np.nan])
+    y[:, 0] = np.nan
+    likelihoods, info = jax.jit(jax.vmap(fit, (0, None)))(y, np.arange(300) > 0)
     assert info.at_bound[:2].tolist() == [False, True]
     assert np.isnan(likelihoods.tau).tolist() == [False, False, True]
     # With the scale at 1 and no spread, tau is 1 / mean(y²).

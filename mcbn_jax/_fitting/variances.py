@@ -140,7 +140,7 @@ def _residuals(
     return data._replace(unit=jnp.where(is_out_of_range(data.unit), jnp.nan, data.unit)), data.unit
 
 
-@quick_jit(1, 2)
+@quick_jit(1)
 def fit(data: Residuals, objective: str, fit_scale: bool) -> Fit:
     """Fits the stacked outputs one after another."""
     if len(data.unit) == 1:

@@ -25,7 +25,7 @@ REGRESSION = {
         p.mean[None], y, NOISE, where=where
     ),
     "normalized": lambda p, y, where: metrics.normalized_crps(
-        p, metrics.constant_baseline(p, p, y, where=where), y, where=where
+        p, mcbn.RegressionPrediction(p.mean, 0, 9), y, where=where
     ),
     "aurc": lambda p, y, where: metrics.aurc(p.std, y, where=where),
 }

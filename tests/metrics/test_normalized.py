@@ -11,7 +11,7 @@ from tests.metrics.samples import MEAN, NOISE, STD, F, Y, crps
 
 def test_the_baseline_the_optima_and_the_normalized_scores():
     prediction, errors = mcbn.summarize(F, NOISE), Y - MEAN
-    baseline = metrics.constant_baseline(prediction, draw(prediction, slice(20)), Y[:20])
+    baseline = metrics.constant_baseline(prediction, prediction, Y, where=np.arange(40) < 20)
 
     def least(score):
         return optimize.minimize_scalar(score, bounds=(1e-3, 20), options={"xatol": 1e-9})
@@ -54,7 +54,7 @@ def test_a_baseline_that_cannot_be_fitted_is_refused():
         spoiled = mcbn.RegressionPrediction(mean, 0, 1)
         with pytest.raises(ValueError, match="val_prediction has a mean that is NaN"):
             metrics.constant_baseline(prediction, spoiled, Y)
-    masked = metrics.constant_baseline(prediction, spoiled, Y, where=np.isfinite(mean))
+    masked = metrics.constant_baseline(draw(prediction, slice(5)), spoiled, Y, where=mean < np.inf)
     assert np.isfinite(masked.var).all()
     with pytest.raises(ValueError, match="an output has no target"):
         metrics.constant_baseline(prediction, prediction, Y, where=np.indices(Y.shape)[-1] == 0)
