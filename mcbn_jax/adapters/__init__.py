@@ -13,7 +13,7 @@ import jax
 
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.extras import require
-from mcbn_jax.adapters._base import Kwargs, Layers
+from mcbn_jax.adapters._adapter import Kwargs, Layers
 from mcbn_jax.adapters._network import network_of
 from mcbn_jax.network import Network
 

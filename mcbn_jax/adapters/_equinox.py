@@ -11,19 +11,25 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
-from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Layers, Ran, Remedies, StateEntry, refusal
-from mcbn_jax.adapters._flags import Reach
-from mcbn_jax.adapters._hooks import (
+from mcbn_jax.adapters._adapter import (
+    Adapter,
     LayerCall,
+    Layers,
+    Ran,
+    Reach,
+    Remedies,
+    Slots,
+    StateEntry,
     Tracing,
     altered,
     arguments,
     bound_axes,
+    flags_for,
+    parameters,
+    refusal,
     stats_dtype,
     with_hook,
 )
-from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
 _ROWS = "mcbn_rows"
@@ -126,8 +132,8 @@ class Equinox(Adapter):
         if is_in_inference_mode or tracing.reach >= Reach.MODEL:
             model = eqx.nn.inference_mode(model, not tracing.training)
         model = jax.tree.map_with_path(hook, model, is_leaf=_is_norm)
-        kwargs = _flags.flags_for(model.__call__, None, tracing.training, tracing.reach).arguments
-        if "key" in _flags.parameters(model.__call__):
+        kwargs = flags_for(model.__call__, None, tracing.training, tracing.reach).arguments
+        if "key" in parameters(model.__call__):
             kwargs["key"] = tracing.key
 
         def one_row(row: Inputs) -> tuple[Outputs, dict[str, Slots]]:

@@ -10,17 +10,22 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran, StateEntry
-from mcbn_jax.adapters._hooks import (
+from mcbn_jax.adapters._adapter import (
+    Adapter,
+    Kwargs,
     LayerCall,
+    Layers,
+    Ran,
+    Slots,
+    StateEntry,
     Tracing,
     arguments,
     bound_axes,
+    flags_for,
+    parameters,
     stats_dtype,
     temporarily,
 )
-from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
 _MEAN = "/~/mean_ema"
@@ -56,7 +61,7 @@ class Haiku(Adapter):
             )
         self.apply = transformed.apply
         self.function = getattr(self.apply, "_original_fn", self.apply)
-        self.takes_key = "rng" in _flags.parameters(self.apply)
+        self.takes_key = "rng" in parameters(self.apply)
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
         super().__init__((self.function, self.takes_key, self.kwargs), layers)
 
@@ -90,7 +95,7 @@ class Haiku(Adapter):
             stored_shape = stored[layer.module_name + _MEAN]["average"].shape
             return _batch_norm(tracing, call, layer, stored_shape, *args, **kwargs)
 
-        flags = _flags.flags_for(self.function, None, tracing.training, tracing.reach)
+        flags = flags_for(self.function, None, tracing.training, tracing.reach)
         kwargs = flags.arguments | self.kwargs[tracing.training]
         apply = functools.partial(self.apply, weights, state, *[tracing.key] * self.takes_key)
         with hk.intercept_methods(interceptor), self.calling(self.function, arguments(x), kwargs):

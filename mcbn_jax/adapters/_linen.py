@@ -13,17 +13,25 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran, StateEntry, refusal
-from mcbn_jax.adapters._hooks import (
+from mcbn_jax.adapters._adapter import (
+    FLAGS,
+    Adapter,
+    Kwargs,
     LayerCall,
+    Layers,
+    Ran,
+    Slots,
+    StateEntry,
     Tracing,
     arguments,
+    attribute_flags,
     bound_axes,
+    flags_for,
+    parameters,
+    refusal,
     stats_dtype,
     temporarily,
 )
-from mcbn_jax.adapters._slots import Slots
 from mcbn_jax.network import LayerStats
 
 _STATS = "batch_stats"
@@ -54,11 +62,9 @@ class Linen(Adapter):
     def _configured(self, tracing: Tracing) -> tuple[nn.Module, dict[str, Any]]:
         """The module and the keywords of one call. A flag goes where the module expects it."""
         module = self.module
-        signature = _flags.parameters(self._function)
-        kwargs, attributes = _flags.flags_for(
-            self._function, module, tracing.training, tracing.reach
-        )
-        for name, value in _flags.FLAGS.items():
+        signature = parameters(self._function)
+        kwargs, attributes = flags_for(self._function, module, tracing.training, tracing.reach)
+        for name, value in FLAGS.items():
             if name in attributes and name in kwargs and signature[name].default is None:
                 del kwargs[name]  # `nn.merge_param` refuses a flag that is given twice.
             elif name not in kwargs and vars(module).get(name, 0) is None:
@@ -156,7 +162,7 @@ class _Interceptor:
         # A module that the user has bound, and that the model calls, is theirs and not our copy.
         is_ours = module.scope.mutable is not False
         turns_off = is_ours and not self.tracing.training
-        flags = _flags.attribute_flags(module, training=False) if turns_off else {}
+        flags = attribute_flags(module, training=False) if turns_off else {}
         with temporarily(module, **flags):
             return call(*args, **kwargs)
 

@@ -11,17 +11,15 @@ from mcbn_jax._base.identity import Identity, Signature, Watched
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax._data.rows import as_rows
-from mcbn_jax.adapters._base import Adapter, refusal
-from mcbn_jax.adapters._hooks import Tracing
+from mcbn_jax.adapters._adapter import Adapter, Slots, Tracing, key_for, refusal
 from mcbn_jax.adapters._plan import Plan, make_plan, still_holds
-from mcbn_jax.adapters._slots import Slots, key_for
 from mcbn_jax.network import LayerStats, Network, Stats
 
 # With no batch at hand, a plan is made for this many rows: the fewest that have a variance.
 _FEWEST_ROWS = 2
 
 
-class Model(Identity[Adapter]):
+class Planner(Identity[Adapter]):
     """An adapter, and the plans that have been made for it."""
 
     def __init__(self, adapter: Adapter) -> None:
@@ -56,7 +54,7 @@ class Model(Identity[Adapter]):
 class Capture(Watched):
     """`Network.batch_stats`: the inference call, with the stochastic layers in batch mode."""
 
-    model: Model
+    model: Planner
 
     def __call__(self, params: Params, batch: Inputs) -> Stats:
         batch = _on_device(batch, "batch")
@@ -71,7 +69,7 @@ class Capture(Watched):
 class Replay(Watched):
     """`Network.apply`: the inference call, with given statistics in place of the running ones."""
 
-    model: Model
+    model: Planner
     checks_its_stats: ClassVar[bool] = True  # So the engine need not trace `batch_stats` for that.
 
     def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
@@ -99,7 +97,7 @@ class Replay(Watched):
 class Running(Watched):
     """`Network.running_stats`: the inference call, with the layers saying what they use."""
 
-    model: Model
+    model: Planner
 
     def __call__(self, params: Params, x: Inputs) -> Stats:
         x = _on_device(x, "x")
@@ -111,11 +109,11 @@ class Running(Watched):
 
 
 def network_of(adapter: Adapter) -> Network:
-    model = Model.of(adapter)
+    model = Planner.of(adapter)
     return Network(Capture(model), Replay(model), Running(model))
 
 
-def _written(model: Model, plan: Plan, params: Params, x: Inputs, tracing: Tracing) -> Stats:
+def _written(model: Planner, plan: Plan, params: Params, x: Inputs, tracing: Tracing) -> Stats:
     """What the stochastic layers write into empty slots."""
     slots = {
         path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])

@@ -52,7 +52,7 @@ def samples(bits, data):
 @pytest.fixture
 def accelerator(monkeypatch):
     """An accelerator at its default precision, as far as `check` can tell."""
-    monkeypatch.setattr("mcbn_jax.adapters._check.precision.platform_of", lambda mesh: "gpu")
+    monkeypatch.setattr("mcbn_jax.adapters._check.gaps.platform_of", lambda mesh: "gpu")
     with jax.default_matmul_precision(None):
         yield
 
@@ -94,7 +94,7 @@ def test_no_other_output_hides_or_spoils_the_error(accelerator):
 
 
 def test_on_a_cpu_the_default_precision_costs_nothing(compiles, monkeypatch):
-    monkeypatch.setattr("mcbn_jax.adapters._check.precision.platform_of", lambda mesh: "cpu")
+    monkeypatch.setattr("mcbn_jax.adapters._check.gaps.platform_of", lambda mesh: "cpu")
     counts = []
     for precision in ("highest", "highest", None):
         compiles.clear()

@@ -18,9 +18,15 @@ from mcbn_jax._data.arrays import as_array
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine.diagnose import check_rows
 from mcbn_jax._engine.staging import flatten
-from mcbn_jax.adapters._check.gaps import coarsest_epsilon, gap, largest, on_host, tolerance
-from mcbn_jax.adapters._check.independence import check_independence
-from mcbn_jax.adapters._check.precision import check_precision
+from mcbn_jax.adapters._check.gaps import (
+    check_independence,
+    check_precision,
+    coarsest_epsilon,
+    gap,
+    largest,
+    on_host,
+    tolerance,
+)
 from mcbn_jax.adapters._check.reference import Reference, by_path, training_reference
 from mcbn_jax.adapters._network import Capture, Replay
 from mcbn_jax.adapters._plan import Plan

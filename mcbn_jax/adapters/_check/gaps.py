@@ -1,9 +1,16 @@
-"""Telling a real difference between two outputs from rounding."""
+"""Gaps between outputs: those that rounding explains, and those from other rows or precisions."""
 
+from collections.abc import Callable, Iterator
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from mcbn_jax._base.types import AnyArray
+from mcbn_jax._base.pytrees import length, take_rows
+from mcbn_jax._base.types import AnyArray, Inputs, Outputs
+from mcbn_jax._base.warn import warn
+from mcbn_jax._engine.devices import platform_of
 from mcbn_jax._engine.staging import Program
 
 # A difference is real if it exceeds this share of the outputs' spread over the rows...
@@ -16,6 +23,16 @@ _TIMES_THE_SENSITIVITY = 10
 # But one above this share of the largest output always is.
 _MOST = 1e-2
 _HALF_PRECISION_MOST = 0.1
+
+# With other neighbours, a row in the same place of the same program gives the same bits on a CPU.
+# So only this share of an output's spread over the rows, and these last places, are allowed for.
+_NEIGHBOURS_SHARE = 1e-4
+_NEIGHBOURS_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+
+_NUM_DRAWS = 8
+_NOTICEABLE_SHARE = 0.05  # Of the spread between draws.
+_FULL = ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
+_FULL_ON_A_CPU = (None, "default", "high", "bfloat16", "tensorfloat32")  # It ignores these.
 
 
 def on_host(array: AnyArray) -> np.ndarray:
@@ -67,3 +84,109 @@ def coarsest_epsilon(program: Program) -> float:
         dtype for dtype in dtypes if dtype is not None and jnp.issubdtype(dtype, jnp.floating)
     ]
     return max(float(jnp.finfo(dtype).eps) for dtype in [jnp.float32, *floats])
+
+
+def check_independence(
+    apply: Callable[[Inputs], Outputs], batch: Inputs, allowed: list[float]
+) -> None:
+    """Tests every row of the batch. `allowed` is what rounding explains of each output."""
+    outputs = jax.tree.leaves(apply(batch))
+    rows = np.arange(length(batch))
+
+    def outputs_of(chosen: np.ndarray) -> list[AnyArray]:
+        return jax.tree.leaves(apply(take_rows(batch, chosen)))
+
+    for kept in _halves(rows):
+        found = outputs_of(np.where(kept, rows, rows[kept][0]))
+        for before, after in zip(outputs, found, strict=True):
+            if np.any(differences(before, after)[kept] > _allowance(before)):
+                raise _dependent("the other rows of the batch")
+
+    fewer_or_more = np.array([0, 1]) if len(rows) > 2 else np.array([0, 1, 0])
+    for cause, chosen in {"place": np.roll(rows, 1), "number of neighbours": fewer_or_more}.items():
+        for before, after, most in zip(outputs, outputs_of(chosen), allowed, strict=True):
+            if gap(np.asarray(before)[chosen], after) > most:
+                raise _dependent(f"its {cause} in the batch")
+
+
+def _halves(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Masks such that, of any two rows, one of the masks has the first and not the second."""
+    for bit in range(int(rows[-1]).bit_length()):
+        has_the_bit = (rows >> bit) % 2 == 1
+        yield has_the_bit
+        yield ~has_the_bit
+
+
+def _allowance(output: AnyArray) -> np.ndarray:
+    """For each element of a row, so that a large output cannot hide a small one."""
+    values = finite_part(output)
+    return _NEIGHBOURS_SHARE * values.std(0) + _NEIGHBOURS_ROUNDING * np.abs(values).max(0)
+
+
+def _dependent(cause: str) -> ValueError:
+    return ValueError(
+        f"A row's output depends on {cause}, so results would change with how a query is split. "
+        "If the inference call still uses batch statistics somewhere, make that layer use stored "
+        "ones. If the model relates rows on purpose, make each sequence or set one row. For a "
+        'packed graph, see "Graphs" in docs/adapters.md.'
+    )
+
+
+def check_precision(outputs_under: Callable[[Inputs], Outputs], batch: Inputs) -> float | None:
+    """The error of the precision in use, as a share of the spread between draws. It may warn.
+
+    By default a recent GPU rounds the inputs of a product to TF32, and a TPU to bfloat16. An error
+    that is small beside the outputs can still be large beside their spread between draws.
+
+    Args:
+        outputs_under: The outputs on `batch`, under the statistics of the rows that it is given.
+        batch: The rows. Resamples of them stand in for other training batches.
+
+    Returns:
+        The share for the output where it is largest, or None if the precision is the highest.
+    """
+    if _is_highest():
+        return None
+    num_rows = length(batch)
+    resamples = np.random.default_rng(0).integers(num_rows, size=(_NUM_DRAWS, num_rows))
+
+    def draw() -> list[np.ndarray]:
+        draws = [outputs_under(take_rows(batch, rows)) for rows in resamples]
+        return jax.tree.leaves(jax.tree.map(lambda *each: on_host(np.stack(each)), *draws))
+
+    in_use = draw()
+    with jax.default_matmul_precision("highest"):
+        exact = draw()
+    error = max(map(_share_of_spread, in_use, exact))
+    if error > _NOTICEABLE_SHARE:
+        _warn_of_rounding(error)
+    return error
+
+
+def _is_highest() -> bool:
+    setting = jax.default_matmul_precision.value
+    return setting in _FULL or (setting in _FULL_ON_A_CPU and platform_of(None) == "cpu")
+
+
+def _share_of_spread(
+    in_use: Float[np.ndarray, "T N ..."], exact: Float[np.ndarray, "T N ..."]
+) -> float:
+    """A ratio of root mean squares for each entry of the last axis, and of those the largest."""
+    is_finite = np.isfinite(exact).all(0)  # A masked logit is not.
+    errors = np.where(is_finite, in_use, 0) - np.where(is_finite, exact, 0)
+    errors = np.where(np.isnan(errors), np.inf, errors)
+    variances = np.where(is_finite, exact, 0).var(0, ddof=1)
+    axes = tuple(range(max(1, variances.ndim - 1)))
+    squared_error = (errors**2).mean(0).sum(axes)
+    variance = variances.sum(axes)
+    varies = variance > 0
+    return float(np.sqrt(squared_error[varies] / variance[varies]).max(initial=0))
+
+
+def _warn_of_rounding(error: float) -> None:
+    warn(
+        f"Matrix products at the precision in use move the outputs by {error:.0%} of their spread "
+        "between draws, so the uncertainty is partly rounding. Draw and predict inside "
+        '`with jax.default_matmul_precision("highest"):`. If the inputs are far from 0, '
+        "training on standardized ones also helps."
+    )

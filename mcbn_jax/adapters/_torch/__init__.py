@@ -14,20 +14,35 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax.adapters._base import Adapter, Layers, OwnTraining, Ran, Remedies, StateEntry
-from mcbn_jax.adapters._hooks import Tracing
-from mcbn_jax.adapters._slots import Slots
-from mcbn_jax.adapters._torch.export import NUM_ROWS, export
-from mcbn_jax.adapters._torch.graph import Graph
-from mcbn_jax.adapters._torch.hook import Hook, layer_call, on_own_statistics
-from mcbn_jax.adapters._torch.interface import Interface
-from mcbn_jax.adapters._torch.layout import Layout
-from mcbn_jax.adapters._torch.randomness import host_state, undisturbed
-from mcbn_jax.adapters._torch.reference import eager_training
-from mcbn_jax.adapters._torch.rows import check_one_row
-from mcbn_jax.adapters._torch.skeleton import Skeleton, path_of, weights
-from mcbn_jax.adapters._torch.tensors import jax_dtype, to_numpy
-from mcbn_jax.adapters._torch.translate import RandomOperator, translate
+from mcbn_jax.adapters._adapter import (
+    Adapter,
+    Layers,
+    OwnTraining,
+    Ran,
+    Remedies,
+    Slots,
+    StateEntry,
+    Tracing,
+)
+from mcbn_jax.adapters._torch.copies import (
+    Skeleton,
+    host_state,
+    jax_dtype,
+    path_of,
+    to_numpy,
+    undisturbed,
+    weights,
+)
+from mcbn_jax.adapters._torch.export import (
+    NUM_ROWS,
+    RandomOperator,
+    check_one_row,
+    export,
+    translate,
+)
+from mcbn_jax.adapters._torch.graph import Graph, Hook, layer_call, on_own_statistics
+from mcbn_jax.adapters._torch.interface import Interface, ParamsFormat
+from mcbn_jax.adapters._torch.training import eager_training
 from mcbn_jax.adapters._torch.watching import watch
 
 
@@ -54,15 +69,15 @@ class Torch(Adapter):
         self._watched = {NUM_ROWS: watched}
         self._graph = self._inference_graph()
         self._try_operators()
-        self._layout = Layout.of(self._skeleton, self._graph, reorder_kernels)
+        self._format = ParamsFormat.of(self._skeleton, self._graph, reorder_kernels)
         # Only now is it known what the network is built from.
-        built_from = self._graph.digest(), self._interface, self._layout.reordered, watched
+        built_from = self._graph.digest(), self._interface, self._format.reordered, watched
         self.key = (Torch, (self.key, *built_from))
 
     def snapshot(self, module: torch.nn.Module) -> dict[str, Array]:
         """The module's weights, as `params`."""
         copies = {name: to_numpy(weight, name) for name, weight in weights(module).items()}
-        return self._layout.params(copies)
+        return self._format.params(copies)
 
     @property
     def has_running_stats(self) -> bool:
@@ -79,7 +94,7 @@ class Torch(Adapter):
                 yield StateEntry(path_of(owner), last, params[name])
 
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        params = self._layout.weights(params)
+        params = self._format.weights(params)
         inputs = self._interface.arrays(x)
         num_rows = len(inputs[0])
         if tracing.training:
@@ -95,7 +110,7 @@ class Torch(Adapter):
     def own_training(
         self, params: Params, batch: Inputs, stochastic: Collection[str]
     ) -> OwnTraining:
-        params, inputs = self._layout.weights(params), self._interface.arrays(batch)
+        params, inputs = self._format.weights(params), self._interface.arrays(batch)
         return eager_training(
             self._skeleton, self._interface, params, inputs, self.selects, stochastic
         )

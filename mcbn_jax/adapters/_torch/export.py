@@ -1,19 +1,45 @@
-"""Exports a module's inference call, for any number of rows and without in-place operations."""
+"""Exports a module's inference call for any number of rows, and reads it into a `Graph`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
 
+from mcbn_jax._base.types import PyTree
 from mcbn_jax._checks.errors import ModelError
+from mcbn_jax.adapters._torch.copies import Skeleton, jax_dtype, layer_path, to_numpy, weights
+from mcbn_jax.adapters._torch.graph import (
+    BATCH_NORM,
+    Graph,
+    Normalization,
+    OperatorCall,
+    Ref,
+    ResultType,
+    describe,
+    not_covered,
+)
 from mcbn_jax.adapters._torch.interface import Interface
 from mcbn_jax.adapters._torch.operators import OPERATORS
-from mcbn_jax.adapters._torch.rows import check_any_number_of_rows
 
 NUM_ROWS = 2
 """PyTorch takes a size of 0 or 1 to be fixed, so the example's own number of rows is not used."""
+# PyTorch's conditions on the number of rows are tried on these, and around the numbers in them.
+_TRIED = (*range(2, 34), 64, 100, 127, 128, 256, 1000, 1024, 4097)
+_MOST_ROWS = 2**24  # Conditions on more are about the sizes that PyTorch's kernels can index.
+# With these, a module may give a single row back the axis that `squeeze()` took from it.
+_RESHAPES = {"__getitem__", "reshape", "squeeze", "unsqueeze", "unsqueeze_", "view"}
+_BATCH_NORMS = {
+    "_native_batch_norm_legit_no_training",
+    "_native_batch_norm_legit_functional",
+    "_native_batch_norm_legit.no_stats",
+}
+# These say where and how a tensor is stored, and change no value.
+_STORAGE_KEYWORDS = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
 class Exported(NamedTuple):
@@ -88,3 +114,209 @@ def _check_tensors(outputs: list[object]) -> None:
             f"The module must return tensors, but it returns {', '.join(sorted(others)) or None}. "
             "If it returns tensors too, choose one with output=."
         )
+
+
+def check_any_number_of_rows(program: torch.export.ExportedProgram, name: str) -> None:
+    inputs = set(program.graph_signature.user_inputs)
+    sizes = [node.meta["val"].shape[0] for node in program.graph.nodes if node.name in inputs]
+    if not all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in sizes):
+        raise _specializes(name, "it fixes their number, as `len(x)` and a few operators do")
+
+    environment = sizes[0].node.shape_env
+    asserted = [each for group in environment.deferred_runtime_asserts.values() for each in group]
+    # The symbols as they were made, before PyTorch found any two of them equal.
+    symbols = {size.node._expr for size in sizes} | {size.node.expr for size in sizes}
+    for condition in dict.fromkeys(each.expr for each in [*environment.guards, *asserted]):
+        if not condition.free_symbols <= symbols:
+            continue
+        numbers = [abs(int(atom)) for atom in condition.atoms() if atom.is_Integer]
+        around = [number + step for number in numbers for step in (-1, 0, 1)]
+        for num_rows in [*_TRIED, *(each for each in around if 2 <= each <= _MOST_ROWS)]:
+            if not condition.xreplace(dict.fromkeys(symbols, num_rows)):
+                raise _specializes(name, f"it takes another path for {num_rows} rows than for 2")
+
+
+def check_one_row(skeleton: Skeleton, interface: Interface) -> None:
+    """An export takes the rows to be several, and so passes over `if x.shape[0] == 1` unseen."""
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def calls(num_rows: int) -> list[str]:
+        module = skeleton.with_zeros(fake).eval()  # A new one, since a first call may fill a cache.
+        with fake:
+            inputs = interface.zeros(num_rows)
+            with _FunctionLog() as recorded:
+                interface.call(module, inputs)
+        return recorded.names
+
+    try:
+        is_alike = calls(1) == calls(2)
+    except Exception:  # PyTorch has no result for one row, so ours cannot differ from it.
+        return
+    if not is_alike:
+        raise _specializes(skeleton.name, "it takes another path for 1 row than for 2")
+
+
+class _FunctionLog(TorchFunctionMode):
+    """Lists the functions that compute a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(
+        self,
+        function: Callable[..., PyTree],
+        types: object,
+        args: Sequence[PyTree] = (),
+        kwargs: Mapping[str, PyTree] | None = None,
+    ) -> PyTree:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and function.__name__ not in _RESHAPES:
+            self.names.append(function.__name__)
+        return result
+
+
+def _specializes(name: str, cause: str) -> ModelError:
+    return ModelError(
+        f"{name} specializes on the number of rows in its inference call: {cause}. MCBN needs one "
+        "computation for any number. Read the number as `x.shape[0]`, and use it for shapes alone."
+    )
+
+
+class RandomOperator(Exception):
+    """The outputs depend on a random draw. The message says which operator makes it, and where."""
+
+
+def translate(exported: Exported) -> Graph:
+    """Refuses every operator that is not covered, all in one message."""
+    return _Translator(exported).graph()
+
+
+class _Translator:
+    def __init__(self, exported: Exported) -> None:
+        self.program, self.root, self.output_structure = exported
+        self.module_names = {id(each): name for name, each in self.root.module.named_modules()}
+        self.values: dict[torch.fx.Node, Ref] = {}
+        self.weights: dict[Ref, str] = {}
+        self.from_rows: set[torch.fx.Node] = set()
+
+    def graph(self) -> Graph:
+        signature = self.program.graph_signature
+        nodes = {node.name: node for node in self.program.graph.nodes}
+        inputs = [nodes[name] for name in signature.user_inputs]
+        returned = [each for each in signature.output_specs if each.kind == OutputKind.USER_OUTPUT]
+        outputs = [nodes[each.arg.name] for each in returned]
+        needed = _behind(outputs).union(inputs)
+        kept = [node for node in nodes.values() if node in needed]
+        self.values = {node: Ref(number) for number, node in enumerate(kept)}
+
+        weight_names = {id(each): name for name, each in weights(self.root.module).items()}
+        stored = self.program.state_dict | self.program.constants
+        held = dict(self.root.named_parameters(remove_duplicate=False))
+        held |= dict(self.root.named_buffers(remove_duplicate=False))
+        constants = {}
+        for spec in signature.input_specs:
+            node = nodes[spec.arg.name]
+            if spec.kind == InputKind.USER_INPUT or node not in needed:
+                continue
+            if id(held.get(spec.target)) in weight_names:
+                self.weights[self.values[node]] = weight_names[id(held[spec.target])]
+            else:
+                name = f"the tensor {spec.target.removeprefix('module.')!r}"
+                constants[self.values[node]] = to_numpy(stored[spec.target], name)
+
+        calls = [node for node in kept if node.op == "call_function"]
+        self._check_operators(calls)
+        self.from_rows = set(inputs)
+        for node in calls:
+            if self.from_rows.intersection(node.all_input_nodes):
+                self.from_rows.add(node)
+        return Graph(
+            inputs=self._plain(inputs),
+            weights=self.weights,
+            constants=constants,
+            steps=tuple(map(self._step, calls)),
+            outputs=jax.tree.unflatten(self.output_structure, self._plain(outputs)),
+            num_rows=NUM_ROWS,
+        )
+
+    def _check_operators(self, calls: list[torch.fx.Node]) -> None:
+        missing: dict[str, str] = {}
+        for node in calls:
+            name = operator_name(node.target)
+            if name in OPERATORS or name in _BATCH_NORMS:
+                continue
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                raise RandomOperator(describe(name, self._caller(node)))
+            missing.setdefault(name, describe(name, self._caller(node)))
+        if missing:
+            raise not_covered(list(missing.values()))
+
+    def _step(self, node: torch.fx.Node) -> OperatorCall:
+        name, target, caller = operator_name(node.target), self.values[node], self._caller(node)
+        if name in _BATCH_NORMS:
+            return OperatorCall(BATCH_NORM, self._normalization(node), {}, target, (), caller)
+        kwargs = {
+            key: self._plain(value)
+            for key, value in node.kwargs.items()
+            if key not in _STORAGE_KEYWORDS
+        }
+        return OperatorCall(name, self._plain(node.args), kwargs, target, _results(node), caller)
+
+    def _normalization(self, node: torch.fx.Node) -> Normalization:
+        names = [argument.name for argument in node.target._schema.arguments]
+        given = dict(zip(names, self._plain(node.args), strict=True))
+        running_mean = given.get("running_mean")
+        buffer = None if running_mean is None else self.weights.get(running_mean)
+        path = layer_path(buffer, self._caller(node))
+        return Normalization(
+            path=path if node.args[0] in self.from_rows else None,
+            live=given.get("training", False),
+            x=given["input"],
+            weight=given["weight"],
+            bias=given["bias"],
+            running_mean=running_mean,
+            running_var=given.get("running_var"),
+            eps=given["eps"],
+        )
+
+    def _plain(self, argument: object) -> PyTree:
+        if isinstance(argument, torch.fx.Node):
+            return self.values[argument]
+        if isinstance(argument, list | tuple):
+            return tuple(map(self._plain, argument))
+        return jax_dtype(argument) if isinstance(argument, torch.dtype) else argument
+
+    def _caller(self, node: torch.fx.Node) -> str:
+        """The first name of the innermost module around the node."""
+        for name, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
+            try:
+                return self.module_names[id(self.root.get_submodule(name))]
+            except (AttributeError, KeyError):  # It was made during the call, or is our root.
+                continue
+        return ""
+
+
+def _behind(outputs: list[torch.fx.Node]) -> set[torch.fx.Node]:
+    """The nodes that the outputs are computed from."""
+    found = set(outputs)
+    pending = list(outputs)
+    while pending:
+        new = set(pending.pop().all_input_nodes) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _results(node: torch.fx.Node) -> tuple[ResultType, ...]:
+    value = node.meta.get("val")
+    parts = value if isinstance(value, list | tuple) else [value]
+    return tuple(
+        ResultType(tuple(map(_exported_size, part.shape)), jax_dtype(part.dtype))
+        for part in parts
+        if isinstance(part, torch.Tensor)
+    )
+
+
+def _exported_size(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else size.node.hint

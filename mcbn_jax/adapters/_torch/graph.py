@@ -13,15 +13,17 @@ from jaxtyping import Array
 from mcbn_jax._base.types import Outputs, PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._data.arrays import USE_64_BITS
-from mcbn_jax.adapters._hooks import stats_dtype
+from mcbn_jax.adapters._adapter import LayerCall, Slots, Tracing, refusal, stats_dtype
 from mcbn_jax.adapters._torch.operators import OPERATORS, NotCovered
+from mcbn_jax.adapters._torch.operators.layers import channel_stats, normalize_channels
+from mcbn_jax.network import LayerStats
 
 BATCH_NORM = "batch_norm"
 """The one operator that is left to the adapter. Its arguments are a `Normalization`."""
 
 
 @dataclass(frozen=True)
-class Value:
+class Ref:
     """Stands for an input, a weight, a constant or a step's result, by its number."""
 
     number: int
@@ -46,19 +48,19 @@ class Normalization(NamedTuple):
     eps: float
 
 
-class Result(NamedTuple):
+class ResultType(NamedTuple):
     """The type that PyTorch gives one result of a step, for the rows that it was exported with."""
 
     shape: Shape
     dtype: np.dtype
 
 
-class Step(NamedTuple):
+class OperatorCall(NamedTuple):
     """One call of an operator.
 
     Attributes:
         operator: A key of `OPERATORS`, or `BATCH_NORM`.
-        args: Its arguments, with a `Value` in the place of each array.
+        args: Its arguments, with a `Ref` in the place of each array.
         kwargs: Likewise, its keywords.
         target: Where its result goes.
         results: The types of the arrays that it returns. A step that computes a size has none.
@@ -68,8 +70,8 @@ class Step(NamedTuple):
     operator: str
     args: PyTree
     kwargs: dict[str, PyTree]
-    target: Value
-    results: tuple[Result, ...]
+    target: Ref
+    results: tuple[ResultType, ...]
     caller: str
 
 
@@ -81,14 +83,14 @@ class Graph(NamedTuple):
         weights: The name in `params` of each weight that it reads.
         constants: The other tensors that it reads, such as integer buffers.
         steps: In order.
-        outputs: The module's outputs, with a `Value` in the place of each array.
+        outputs: The module's outputs, with a `Ref` in the place of each array.
         num_rows: The number of rows that the steps' `results` are for.
     """
 
-    inputs: tuple[Value, ...]
-    weights: dict[Value, str]
-    constants: dict[Value, np.ndarray]
-    steps: tuple[Step, ...]
+    inputs: tuple[Ref, ...]
+    weights: dict[Ref, str]
+    constants: dict[Ref, np.ndarray]
+    steps: tuple[OperatorCall, ...]
     outputs: Outputs
     num_rows: int
 
@@ -117,12 +119,12 @@ class Graph(NamedTuple):
         inputs: Sequence[Array],
         normalize: Callable[[Normalization], Array],
     ) -> Outputs:
-        values: dict[Value, PyTree] = dict(zip(self.inputs, inputs, strict=True))
+        values: dict[Ref, PyTree] = dict(zip(self.inputs, inputs, strict=True))
         values |= {value: jnp.asarray(params[name]) for value, name in self.weights.items()}
         values |= {value: jnp.asarray(constant) for value, constant in self.constants.items()}
 
         def read(tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda leaf: values[leaf] if type(leaf) is Value else leaf, tree)
+            return jax.tree.map(lambda leaf: values[leaf] if type(leaf) is Ref else leaf, tree)
 
         for step in self.steps:
             if step.operator == BATCH_NORM:
@@ -147,7 +149,7 @@ def describe(operator: str, caller: str) -> str:
     return f"the operator `{operator}`, in {place}"
 
 
-def _compute(step: Step, args: PyTree, kwargs: dict[str, PyTree]) -> PyTree:
+def _compute(step: OperatorCall, args: PyTree, kwargs: dict[str, PyTree]) -> PyTree:
     operator = OPERATORS[step.operator]
     if operator.promotes:
         args, kwargs = _promoted((args, kwargs), step.results[0].dtype)
@@ -181,10 +183,68 @@ def _promoted(tree: PyTree, dtype: np.dtype) -> PyTree:
     return jax.tree.map(promote, tree)
 
 
-def _check_shapes(step: Step, result: PyTree) -> None:
+def _check_shapes(step: OperatorCall, result: PyTree) -> None:
     """A shape other than PyTorch's shows an option that the operator reads differently."""
     wanted = [each.shape for each in step.results]
     found = [array.shape for array in jax.tree.leaves(result)] if wanted else []
     if found != wanted:
         cause = f"with arguments for which it gives the shapes {found} in place of {wanted}"
         raise not_covered([f"{describe(step.operator, step.caller)}, {cause}"])
+
+
+def layer_call(x: Array, live: bool) -> LayerCall:
+    return LayerCall(live, False, x.shape[1:2], stats_dtype(x.dtype), one_pass=False)
+
+
+def on_own_statistics(call: Normalization) -> Array:
+    """As the module's inference call does it."""
+    return _normalize(call, channel_stats(call.x) if call.live else _running(call))
+
+
+class Hook:
+    """Serves one pass through the graph.
+
+    Attributes:
+        slots: As the layers have left them so far.
+    """
+
+    def __init__(self, tracing: Tracing, slots: dict[str, Slots]) -> None:
+        self._tracing = tracing
+        self.slots = dict(slots)
+
+    def __call__(self, call: Normalization) -> Array:
+        path = call.path
+        if path is None:
+            return on_own_statistics(call)
+        report = layer_call(call.x, call.live)
+        call = call._replace(x=self._tracing.note(path, report, call.x))
+        if path not in self.slots:
+            return _normalize(call, _running(call))
+        if self.slots[path].calls.shape != report.shape:
+            raise refusal(
+                path,
+                "gets different numbers of channels from one call to the next",
+                "Use one BatchNorm module for each, called alike in training and inference",
+            )
+
+        def capture() -> tuple[Array, LayerStats]:
+            stats = channel_stats(call.x)
+            return _normalize(call, stats), stats
+
+        y, self.slots[path] = self._tracing.normalize(
+            self.slots[path], capture, lambda stats: _normalize(call, stats), lambda: _running(call)
+        )
+        return y
+
+
+def _normalize(call: Normalization, stats: LayerStats) -> Array:
+    return normalize_channels(call.x, stats, call.weight, call.bias, call.eps)
+
+
+def _running(call: Normalization) -> LayerStats:
+    if call.running_mean is None or call.running_var is None:
+        raise ModelError(
+            f"Layer {call.path!r} keeps no running statistics, so it cannot be frozen: the rows of "
+            "a query would affect one another. Have it in training mode, and in `layers=`."
+        )
+    return LayerStats(call.running_mean, call.running_var)

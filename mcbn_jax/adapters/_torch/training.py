@@ -1,21 +1,30 @@
 """Runs a module's own training call in PyTorch, with dropout and stochastic depth off."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import torch
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mcbn_jax._base.types import Outputs, PyTree
-from mcbn_jax.adapters._base import refusal
-from mcbn_jax.adapters._plan.unhooked import names_a_mean_and_a_variance
+from mcbn_jax._base.types import AnyArray, Outputs, PyTree
+from mcbn_jax.adapters._adapter import OwnTraining, refusal
+from mcbn_jax.adapters._plan import names_a_mean_and_a_variance
+from mcbn_jax.adapters._torch.copies import (
+    Skeleton,
+    host_state,
+    layer_path,
+    path_of,
+    set_training_mode,
+    to_numpy,
+    to_torch,
+    undisturbed,
+    weights,
+)
 from mcbn_jax.adapters._torch.interface import Interface
-from mcbn_jax.adapters._torch.noise import is_draw, mean_of_draw
-from mcbn_jax.adapters._torch.randomness import host_state
-from mcbn_jax.adapters._torch.skeleton import layer_path, path_of, set_training_mode, weights
 
 
 class BatchNormCall(NamedTuple):
@@ -45,7 +54,7 @@ class Trained(NamedTuple):
     switched_off: tuple[str, ...]
 
 
-class _Draws(Exception):
+class _StopAtDraw(Exception):
     """A module drew random numbers that have no plain mean to stand for them."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -105,7 +114,7 @@ class TrainingCall:
                 with _BatchNorms(by_path), _WithoutNoise(self._on_draw):
                     outputs = interface.call(self._module, tensors)
                 return Trained(outputs, self._had_dropout, tuple(switched_off))
-            except _Draws as draws:
+            except _StopAtDraw as draws:
                 kind = type(draws.module)
                 switched_off.append(kind.__name__)
                 for each in self._module.modules():
@@ -132,7 +141,7 @@ class TrainingCall:
         for module in reversed(self._stack):
             buffers = (name for name, _ in module.named_buffers(recurse=False))
             if module.training and not names_a_mean_and_a_variance(buffers):
-                raise _Draws(module)
+                raise _StopAtDraw(module)
 
 
 def _freeze_instance_norm(layer: _InstanceNorm, path: str, selects: Callable[[str], bool]) -> None:
@@ -191,3 +200,71 @@ class _WithoutNoise(TorchDispatchMode):
         mean = mean_of_draw(operator, args, kwargs)
         self._on_draw(mean is not None)
         return operator(*args, **kwargs) if mean is None else mean
+
+
+def is_draw(
+    operator: torch._ops.OpOverload, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> bool:
+    """PyTorch tags the operators that may draw. Some do so only in training, or at some rate."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    schema = operator._schema.arguments
+    given = {argument.name: argument.default_value for argument in schema}
+    given |= dict(zip(given, args, strict=False)) | dict(kwargs)
+    return all(given.get(switch, True) for switch in ("train", "training", "dropout_p"))
+
+
+def mean_of_draw(
+    operator: torch._ops.OpOverload, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> PyTree | None:
+    """What to return in place of a draw, or None if its mean would not serve.
+
+    A uniform draw is mostly compared with a rate, and the mean of that is not found by comparing
+    its mean. Nor can a boolean mask hold a mean.
+    """
+    name = operator.overloadpacket.__name__
+    if name in ("randn", "randn_like"):
+        return operator(*args, **kwargs).zero_()
+    if name == "native_dropout":
+        return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+    if name not in ("bernoulli", "bernoulli_", "normal_") or not args[0].is_floating_point():
+        return None
+    if operator is torch.ops.aten.bernoulli.default:
+        return args[0].clone()
+    default = 0.0 if name == "normal_" else 0.5
+    mean = args[1] if len(args) > 1 else kwargs.get("p", default)
+    target = args[0] if name.endswith("_") else torch.empty_like(args[0])
+    return target.copy_(mean) if isinstance(mean, torch.Tensor) else target.fill_(mean)
+
+
+def eager_training(
+    skeleton: Skeleton,
+    interface: Interface,
+    params: Mapping[str, AnyArray],
+    inputs: Sequence[AnyArray],
+    selects: Callable[[str], bool],
+    stochastic: Collection[str],
+) -> OwnTraining:
+    """Runs a copy of the module that holds `params`, with all other layers frozen."""
+
+    def tensors() -> list[torch.Tensor]:
+        return [to_torch(*pair) for pair in zip(inputs, interface.dtypes, strict=True)]
+
+    def batch_norm(path: str, call: BatchNormCall) -> torch.Tensor:
+        is_frozen = path not in stochastic and call.running_mean is not None
+        return torch.nn.functional.batch_norm(*call._replace(training=not is_frozen))
+
+    with undisturbed():
+        module = skeleton.filled(lambda name, old: to_torch(params[name], old.dtype))
+        trained = TrainingCall(module, selects).run(interface, tensors, batch_norm)
+
+    left_out = [
+        f"the training mode of {name}, which draws random numbers" for name in trained.switched_off
+    ]
+    if trained.had_dropout:
+        left_out.insert(0, "dropout and noise, which were turned off")
+    outputs = jax.tree.map(
+        lambda leaf: to_numpy(leaf, "an output") if isinstance(leaf, torch.Tensor) else None,
+        trained.outputs,
+    )
+    return OwnTraining(outputs, tuple(left_out))

@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mcbn_jax._base.types import PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
+from mcbn_jax.adapters._torch.copies import Skeleton, undisturbed
 from mcbn_jax.adapters._torch.interface import Interface
-from mcbn_jax.adapters._torch.randomness import undisturbed
-from mcbn_jax.adapters._torch.skeleton import Skeleton
 from mcbn_jax.adapters._torch.training import BatchNormCall, TrainingCall
 
 _Origin: TypeAlias = str | int
@@ -30,7 +29,7 @@ class WatchedCall(NamedTuple):
     dtype: torch.dtype
 
 
-class Watched(NamedTuple):
+class TrainingOutline(NamedTuple):
     """What the training call did.
 
     Attributes:
@@ -50,10 +49,10 @@ def watch(
     num_rows: int,
     selects: Callable[[str], bool],
     originals: Collection[int] = (),
-) -> Watched:
+) -> TrainingOutline:
     """`originals` are the `id`s of the user's own tensors, which the copy must not reach."""
 
-    def attempt(tensors: contextlib.AbstractContextManager[object]) -> Watched:
+    def attempt(tensors: contextlib.AbstractContextManager[object]) -> TrainingOutline:
         module = skeleton.with_zeros(tensors)
         training = TrainingCall(module, selects)
         buffers = {name: module.get_buffer(name) for name in skeleton.buffers}
@@ -109,9 +108,9 @@ class _Flow(TorchDispatchMode):
             self._calls.append(WatchedCall(path, bool(call.training), tuple(y.shape), y.dtype))
         return y
 
-    def report(self, outputs: PyTree) -> Watched:
+    def report(self, outputs: PyTree) -> TrainingOutline:
         behind = self._behind(outputs)
-        return Watched(
+        return TrainingOutline(
             calls=tuple(call for number, call in enumerate(self._calls) if number in behind),
             buffers_read=tuple(name for name in self._buffers if name in self._read),
             buffers_behind_outputs=tuple(name for name in self._buffers if name in behind),

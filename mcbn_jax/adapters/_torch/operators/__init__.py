@@ -1,19 +1,12 @@
 """PyTorch's operators in JAX: one file for each family, all entered in `OPERATORS`."""
 
 from mcbn_jax.adapters._torch.operators import (  # noqa: F401
-    activations,
-    convolution,
-    creation,
+    arrays,
     elementwise,
     indexing,
-    normalization,
-    padding,
-    pooling,
-    products,
+    layers,
     reductions,
-    resizing,
-    shapes,
-    sizes,
+    spatial,
 )
 from mcbn_jax.adapters._torch.operators.registry import OPERATORS, NotCovered
 

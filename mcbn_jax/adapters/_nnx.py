@@ -1,6 +1,6 @@
 """Flax NNX: a hook class above `nnx.BatchNorm`, on a copy of the model made inside the trace."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,21 +11,27 @@ from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
-from mcbn_jax.adapters import _flags
-from mcbn_jax.adapters._base import Adapter, Kwargs, Layers, Ran, StateEntry, refusal
-from mcbn_jax.adapters._flags import Reach
-from mcbn_jax.adapters._hooks import (
+from mcbn_jax.adapters._adapter import (
+    Adapter,
+    Kwargs,
     LayerCall,
+    Layers,
+    Ran,
+    Reach,
+    Slots,
+    StateEntry,
     Tracing,
     arguments,
+    attribute_flags,
     bound_axes,
+    flags_for,
+    parameters,
+    refusal,
     stats_dtype,
     temporarily,
     with_hook,
 )
-from mcbn_jax.adapters._nnx.layout import Layout
-from mcbn_jax.adapters._plan.unhooked import names_a_mean_and_a_variance
-from mcbn_jax.adapters._slots import Slots
+from mcbn_jax.adapters._plan import names_a_mean_and_a_variance
 from mcbn_jax.network import LayerStats
 
 _SLOTS = tuple(f"mcbn_{name}" for name in Slots._fields)
@@ -56,7 +62,7 @@ class NNX(Adapter):
                 "For a linen module use `from_linen`."
             )
         self.graphdef, state = nnx.split(model)
-        self.layout = Layout(state)
+        self.paths = _StatePaths(state)
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
         super().__init__((self.graphdef, self.kwargs), layers)
         modules = _modules(model)
@@ -74,12 +80,12 @@ class NNX(Adapter):
             raise ModelError(_ONLY_BRIDGED) if is_bridged else no_batch_norm()
 
     def state(self, params: Params) -> Iterator[StateEntry]:
-        for (*keys, name), value in nnx.to_flat_state(self.layout.arrange(params)):
+        for (*keys, name), value in nnx.to_flat_state(self.paths.arrange(params)):
             if not isinstance(value, nnx.Param | nnx.RngState):
                 yield StateEntry("/".join(map(str, keys)), str(name), value)
 
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
-        model = nnx.merge(self.graphdef, self.layout.arrange(params))
+        model = nnx.merge(self.graphdef, self.paths.arrange(params))
         modules = _modules(model)
         norms: dict[str, Any] = {
             path: module for path, module in modules.items() if isinstance(module, nnx.BatchNorm)
@@ -92,7 +98,7 @@ class NNX(Adapter):
                 for name, value in zip(_SLOTS, slots[path], strict=True):
                     setattr(layer, name, type(layer.mean)(value))
 
-        rngs = _flags.parameters(model.__call__).get("rngs")
+        rngs = parameters(model.__call__).get("rngs")
         if rngs and "rngs" not in kwargs and (tracing.training or rngs.default is rngs.empty):
             kwargs["rngs"] = nnx.Rngs(tracing.key)
         with self.calling(model.__call__, arguments(x), kwargs):
@@ -106,11 +112,11 @@ def _set_mode(model: Any, modules: list[nnx.Module], tracing: Tracing) -> dict[s
     if all(layer.use_running_average for layer in norms):  # As `.eval()` leaves them.
         for layer in norms:
             layer.use_running_average = False
-    flags = _flags.flags_for(model.__call__, model, tracing.training, tracing.reach)
+    flags = flags_for(model.__call__, model, tracing.training, tracing.reach)
     vars(model).update(flags.attributes)
     if tracing.reach >= Reach.INNER:
         for module in modules:
-            vars(module).update(_flags.attribute_flags(module, tracing.training))
+            vars(module).update(attribute_flags(module, tracing.training))
     if not tracing.training:
         model.eval()
     return flags.arguments
@@ -192,3 +198,44 @@ class _Hook(nnx.BatchNorm):
 
         mean = average(x)
         return LayerStats(mean, average((x - jnp.expand_dims(mean, axes)) ** 2))
+
+
+class _StatePaths:
+    """The structure of a model's state, by which `params` is read path by path.
+
+    `nnx.merge` goes by position. A checkpoint that is restored without a template has "10" for the
+    index 10, which sorts ahead of "2", and merging that would permute the weights.
+    """
+
+    def __init__(self, state: nnx.State) -> None:
+        entries, self._structure = jax.tree.flatten_with_path(state)
+        # A Variable holds its array as an attribute, which `nnx.to_pure_dict` leaves out.
+        self._spellings = [
+            (_path(keys), _path(key for key in keys if getattr(key, "name", None) != "value"))
+            for keys, _ in entries
+        ]
+
+    def arrange(self, params: Params) -> nnx.State:
+        """The leaves of `params` in new Variables, each in the place that its path names."""
+        if isinstance(params, nnx.FlatState):
+            params = nnx.from_flat_state(params)
+        given = {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(params)}
+        leaves = []
+        for full, pure in self._spellings:
+            if full not in given and pure not in given:
+                raise _other_state(f"lacks {'/'.join(pure)}")
+            leaves.append(given.pop(full if full in given else pure))
+        if given:
+            raise _other_state(f"also has {'/'.join(next(iter(given)))}")
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def _path(keys: Iterable[Hashable]) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _other_state(symptom: str) -> ModelError:
+    return ModelError(
+        "params is not the whole state of this model, with its batch_stats (BatchStat variables): "
+        f"it {symptom}. Pass what `from_nnx` returned, or nnx.state(model)."
+    )

@@ -1,14 +1,22 @@
-"""A private copy of a module that holds no weights, from which working copies are made."""
+"""Private copies of a module and of its tensors, and running them without side effects."""
 
+# ruff: noqa: NPY002
 import copy
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import pickle
+import random
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from mcbn_jax._base.types import AnyArray
 from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._data.arrays import narrowed
 
 
 def path_of(name: str) -> str:
@@ -114,3 +122,56 @@ def _copy(
 def _of_the_same_kind(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     is_parameter = isinstance(old, torch.nn.Parameter)
     return torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    try:
+        return jnp.dtype(name)
+    except TypeError:
+        raise ModelError(
+            f"The module uses {dtype}, which JAX does not have. Pass its floating-point version."
+        ) from None
+
+
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """JAX narrows 64-bit types, unless `jax_enable_x64` is set."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)))
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def to_numpy(tensor: torch.Tensor, name: str) -> np.ndarray:
+    """A copy, which later changes to the tensor do not reach. No value of 64 bits may be lost."""
+    readable = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    values = narrowed(readable.numpy(force=True), name)
+    return np.array(values, jax_dtype(tensor.dtype), order="C")
+
+
+def to_torch(array: AnyArray, dtype: torch.dtype) -> torch.Tensor:
+    readable = np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+    return torch.from_numpy(readable).to(dtype)
+
+
+def host_state() -> Hashable:
+    """Changes with every draw from Python's or NumPy's generator, which PyTorch does not see."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Runs modules on the CPU, with no gradients or autocast, and restores every generator."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
