@@ -74,9 +74,9 @@ def from_nnx(
     """
     from flax import nnx
 
-    from mcbn_jax.adapters._nnx import NNX, snapshot
+    from mcbn_jax.adapters._nnx import NNX
 
-    return network_of(NNX(model, train_kwargs, eval_kwargs, layers)), snapshot(nnx.state(model))
+    return network_of(NNX(model, train_kwargs, eval_kwargs, layers)), _detached(nnx.state(model))
 
 
 def from_haiku(
@@ -110,8 +110,7 @@ def from_equinox(
     from mcbn_jax.adapters._equinox import Equinox
 
     net = network_of(Equinox(model, state, layers))
-    # Using a `State` invalidates it, so the user's next training step must not share this one.
-    return net, (equinox.filter(model, equinox.is_array), jax.tree.map(lambda leaf: leaf, state))
+    return net, (equinox.filter(model, equinox.is_array), _detached(state))
 
 
 def from_keras(model: "keras.Layer", *, layers: Layers = None) -> tuple[Network, Params]:
@@ -167,3 +166,11 @@ def from_torch(
     if not adapter.has_running_stats:
         net = dataclasses.replace(net, running_stats=None)
     return net, adapter.snapshot(module)
+
+
+def _detached(state: Params) -> Params:
+    """The same arrays in new containers.
+
+    The user's next training step would change NNX's Variables, and invalidate Equinox's `State`.
+    """
+    return jax.tree.map(lambda leaf: leaf, state)

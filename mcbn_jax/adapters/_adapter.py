@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar
@@ -49,10 +49,6 @@ class Reach(enum.IntEnum):
     CALL = enum.auto()  # The call's arguments, or if it has none, the model's own attributes.
     MODEL = enum.auto()  # Both.
     INNER = enum.auto()  # The attributes of inner modules too.
-
-
-def key_for(path: str, call: int) -> str:
-    return f"{path}#{call}" if call else path
 
 
 class Slots(NamedTuple):
@@ -175,6 +171,18 @@ class Tracing:
         return y, slots.write(stats).advance()
 
 
+@dataclass(frozen=True)
+class LayerTag:
+    """Tells a hooked layer its trace, its path, and the shape of its stored statistics.
+
+    It is static, and equal to no other trace's, so that the framework's `jit` traces anew.
+    """
+
+    tracing: Tracing
+    path: str
+    shape: Shape
+
+
 class Ran(NamedTuple):
     """The model's outputs, and the slots as its layers left them."""
 
@@ -198,7 +206,7 @@ class OwnTraining(NamedTuple):
 
 
 class Remedies(NamedTuple):
-    """What to tell this framework's users. By default, that of the adapters that take keywords.
+    """What refusals advise. The defaults suit the adapters that take `train_kwargs`.
 
     Attributes:
         dropout: For an inference call that is still random.
@@ -225,13 +233,21 @@ class Adapter(abc.ABC):
         built_from: What can be seen of the model without tracing it. Adapters that agree in this
             are traced, to learn whether their networks are equal.
         layers: The user's choice of stochastic layers.
+        train_kwargs: The user's keywords for the training call.
+        eval_kwargs: Those for the inference call.
     """
 
     remedies: ClassVar[Remedies] = Remedies()
     left_out: tuple[str, ...] = ()
     """Parts of training that the adapter turns off even in the training call, for `check`."""
 
-    def __init__(self, built_from: object, layers: Layers) -> None:
+    def __init__(
+        self,
+        built_from: object,
+        layers: Layers,
+        train_kwargs: Kwargs = None,
+        eval_kwargs: Kwargs = None,
+    ) -> None:
         if layers is not None and not callable(layers):
             layers = (layers,) if isinstance(layers, str) else tuple(layers)
             if not all(isinstance(prefix, str) for prefix in layers):
@@ -240,7 +256,8 @@ class Adapter(abc.ABC):
                     f"path, but got {layers}."
                 )
         self._layers = layers
-        self.key = (type(self), by_value((built_from, layers)))
+        self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
+        self.key = (type(self), by_value((built_from, layers, self.kwargs)))
 
     @abc.abstractmethod
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:
@@ -254,7 +271,7 @@ class Adapter(abc.ABC):
     def state(self, params: Params) -> Iterator[StateEntry]:
         """The model's state, in which to look for normalization layers that no hook has seen.
 
-        The leaves of `params` are not arrays here.
+        Each leaf of `params` is its own position here, in the place of an array.
         """
 
     def own_training(
@@ -268,22 +285,22 @@ class Adapter(abc.ABC):
             return True
         if callable(self._layers):
             return bool(self._layers(path))
-        return any(is_under(path, prefix) for prefix in self._layers)
+        return any(_is_under(path, prefix) for prefix in self._layers)
 
     def check_selection(self, live: list[str]) -> None:
         """Refuses a `layers=` that selects nothing, or has a prefix that matches nothing."""
         prefixes = self._layers if isinstance(self._layers, tuple) else ()
-        unmatched = [p for p in prefixes if not any(is_under(path, p) for path in live)]
+        unmatched = [p for p in prefixes if not any(_is_under(path, p) for path in live)]
         if unmatched or not any(map(self.selects, live)):
             raise ModelError(
                 f"layers={unmatched or self._layers} matches no layer that uses batch statistics "
                 f"in training. Choose among {live}; a prefix matches whole path components."
             )
 
-    def still_random(self) -> ModelError:
+    def still_random(self, detail: str = "") -> ModelError:
         return ModelError(
             "The model's inference call draws random numbers, as if dropout were still on. "
-            f"{self.remedies.dropout}."
+            f"{self.remedies.dropout}.{detail}"
         )
 
     @contextmanager
@@ -302,12 +319,13 @@ class Adapter(abc.ABC):
 
 
 def refusal(path: str, cause: str, remedy: str = "") -> ModelError:
+    """The error for one layer. Leaving the layer out is always among its remedies."""
     remedy = f"{remedy}, or leave" if remedy else "Leave"
     return ModelError(f"Layer {path!r} {cause}. {remedy} it out with `layers=`.")
 
 
-def is_under(path: str, prefix: str) -> bool:
-    """Whole components only: `block_1` is no prefix of `block_10/norm`."""
+def _is_under(path: str, prefix: str) -> bool:
+    """Whether `path` starts with whole components: `block_10/norm` is not under `block_1`."""
     return f"{path}/".startswith(f"{prefix.rstrip('/')}/")
 
 
@@ -316,13 +334,6 @@ class Flags(NamedTuple):
 
     arguments: dict[str, Any]
     attributes: dict[str, Any]
-
-
-def parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return {}
 
 
 def attribute_flags(module: object, training: bool) -> dict[str, bool]:
@@ -337,7 +348,7 @@ def flags_for(
     function: Callable[..., object], module: object, training: bool, reach: Reach
 ) -> Flags:
     """The flags among a function's arguments and its module's attributes, within `reach`."""
-    signature = parameters(function)
+    signature = inspect.signature(function).parameters
     arguments = {name: value == training for name, value in FLAGS.items() if name in signature}
     attributes = attribute_flags(module, training)
     if not training or reach > Reach.CALL:
@@ -351,13 +362,14 @@ def flags_for(
     return Flags(arguments, attributes)
 
 
-def stats_dtype(*dtypes: DTypeLike | None) -> np.dtype:
-    return jnp.result_type(jnp.float32, *(dtype for dtype in dtypes if dtype is not None))
+def stats_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which to compute statistics: float32, or a wider one."""
+    return jnp.result_type(jnp.float32, dtype)
 
 
 @contextmanager
 def temporarily(target: object, **attributes: object) -> Iterator[None]:
-    """Sets attributes past any guard of the framework, and puts them back. It is for our copies."""
+    """Sets attributes of a private copy, past any guard of the framework, and puts them back."""
     before = {name: getattr(target, name) for name in attributes}
     try:
         for name, value in attributes.items():
@@ -377,7 +389,7 @@ def altered(layer: _Layer, cls: type | None = None, **attributes: object) -> _La
 
 @functools.cache
 def with_hook(cls: type, hook: type) -> type:
-    """`cls` with `hook` just ahead of the layer they both extend, where `super()` meets it."""
+    """A subclass of the user's layer class `cls`, whose `super()` calls reach `hook`."""
     return hook if issubclass(hook, cls) else type(cls)(cls.__name__, (cls, hook), {})
 
 
@@ -388,7 +400,7 @@ def bound_axes(axis_name: Hashable | Sequence[Hashable]) -> tuple[Hashable, ...]
     def is_bound(name: Hashable) -> bool:
         try:
             jax.lax.axis_size(name)
-        except NameError:
+        except NameError:  # JAX has no public list of the bound names.
             return False
         return True
 
@@ -396,5 +408,10 @@ def bound_axes(axis_name: Hashable | Sequence[Hashable]) -> tuple[Hashable, ...]
 
 
 def arguments(x: Inputs) -> tuple[Inputs, ...]:
-    """A plain tuple is several positional arguments; a named tuple is one."""
+    """The model's positional arguments. A plain tuple is several, and a named tuple is one."""
     return x if type(x) is tuple else (x,)
+
+
+def names_a_mean_and_a_variance(names: Iterable[str]) -> bool:
+    joined = " ".join(names)
+    return "mean" in joined and "var" in joined

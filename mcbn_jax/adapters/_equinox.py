@@ -1,7 +1,7 @@
 """Equinox: a hook class above `eqx.nn.BatchNorm`, on copies, with slots in the `State`."""
 
+import inspect
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import equinox as eqx
@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
+from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree
 from mcbn_jax._checks.errors import ModelError, no_batch_norm
 from mcbn_jax.adapters._adapter import (
     Adapter,
     LayerCall,
     Layers,
+    LayerTag,
     Ran,
     Reach,
     Remedies,
@@ -25,7 +26,6 @@ from mcbn_jax.adapters._adapter import (
     arguments,
     bound_axes,
     flags_for,
-    parameters,
     refusal,
     stats_dtype,
     with_hook,
@@ -73,7 +73,7 @@ def _trains_on_averages(path: str) -> ModelError:
 
 
 def _state_of(values: dict[Hashable, PyTree]) -> eqx.nn.State:
-    """`State.set` can neither add an entry nor change a dtype, so states are built whole."""
+    """Builds a state whole, since `State.set` can neither add an entry nor change a dtype."""
     return eqx.nn.State.tree_unflatten(tuple(values), tuple(values.values()))
 
 
@@ -87,7 +87,8 @@ class Equinox(Adapter):
     def __init__(self, model: Any, state: Any, layers: Layers) -> None:
         if not isinstance(model, eqx.Module):
             raise TypeError(f"model must be an equinox.Module, but got {type(model).__name__}.")
-        if not _norms(model):
+        norms = _norms(model)
+        if not norms:
             raise no_batch_norm()
         if not isinstance(state, eqx.nn.State):
             raise TypeError(
@@ -96,15 +97,11 @@ class Equinox(Adapter):
             )
         self.static = eqx.filter(model, eqx.is_array, inverse=True)
         super().__init__(jax.tree.flatten(self.static), layers)
-        for path, layer in self._live(model).items():
+        # `inference_mode` erases which layers were frozen: where none is live, all are.
+        live = {path: layer for path, layer in norms.items() if not layer.inference} or norms
+        for path, layer in live.items():
             if layer.mode == "ema" and self.selects(path):
                 raise _trains_on_averages(path)
-
-    @staticmethod
-    def _live(model: Any) -> dict[str, Any]:
-        """`inference_mode` erases which layers were frozen: where none is live, all are."""
-        norms = _norms(model)
-        return {path: layer for path, layer in norms.items() if not layer.inference} or norms
 
     def state(self, params: Params) -> Iterator[StateEntry]:
         values = _values(params)
@@ -123,9 +120,14 @@ class Equinox(Adapter):
                 return layer
             path = _path(keys)
             mean, _ = values[(layer.batch_state_index or layer.ema_state_index).marker]
-            tag = _Tag(tracing, path, mean.shape, bound_axes(layer.axis_name))
             hooked = with_hook(layer.__class__, _Hook)
-            return altered(layer, hooked, mcbn_tag=tag, mcbn_slots=indices.get(path))
+            return altered(
+                layer,
+                hooked,
+                mcbn_tag=LayerTag(tracing, path, mean.shape),
+                mcbn_slots=indices.get(path),
+                mcbn_has_outer_map=bool(bound_axes(layer.axis_name)),
+            )
 
         model = eqx.combine(params[0], self.static)
         is_in_inference_mode = all(layer.inference for layer in _norms(model).values())
@@ -133,7 +135,7 @@ class Equinox(Adapter):
             model = eqx.nn.inference_mode(model, not tracing.training)
         model = jax.tree.map_with_path(hook, model, is_leaf=_is_norm)
         kwargs = flags_for(model.__call__, None, tracing.training, tracing.reach).arguments
-        if "key" in parameters(model.__call__):
+        if "key" in inspect.signature(model.__call__).parameters:
             kwargs["key"] = tracing.key
 
         def one_row(row: Inputs) -> tuple[Outputs, dict[str, Slots]]:
@@ -145,7 +147,8 @@ class Equinox(Adapter):
         try:
             return Ran(*jax.vmap(one_row, out_axes=(0, None), axis_name=_ROWS)(x))
         except NameError as error:
-            if "unbound axis name" not in str(error):
+            # JAX's error for an unbound axis has no `name`. Python's for a variable has one.
+            if error.name is not None or isinstance(error, UnboundLocalError):
                 raise
             raise ModelError(
                 "A layer that is no eqx.nn.BatchNorm reduces over a named axis, as hand-written "
@@ -154,18 +157,10 @@ class Equinox(Adapter):
             ) from error
 
 
-@dataclass(frozen=True)
-class _Tag:
-    """What a hook knows. `outer_axes` are the layer's axes that a map around the model binds."""
-
-    tracing: Tracing
-    path: str
-    shape: Shape
-    outer_axes: tuple[Hashable, ...]
-
-
 class _Hook(eqx.nn.BatchNorm):
-    mcbn_tag: _Tag = eqx.field(static=True, kw_only=True)
+    mcbn_tag: LayerTag = eqx.field(static=True, kw_only=True)
+    # Whether a map around the whole model binds one of the layer's axis names.
+    mcbn_has_outer_map: bool = eqx.field(static=True, kw_only=True)
     mcbn_slots: eqx.nn.StateIndex | None = eqx.field(kw_only=True)
 
     def __call__(
@@ -195,7 +190,7 @@ class _Hook(eqx.nn.BatchNorm):
             return y, LayerStats(*after.get(layer.batch_state_index))
 
         def running() -> LayerStats:
-            """Equinox's averages start from 0, and inference corrects for that."""
+            """The moving averages, corrected as in inference for having started from 0."""
             counter = state.get(layer.batch_counter)
             share = jnp.where(counter == 0, 1, 1 - self.momentum**counter)
             return LayerStats(*(part / share for part in state.get(layer.batch_state_index)))
@@ -214,7 +209,7 @@ class _Hook(eqx.nn.BatchNorm):
             raise _trains_on_averages(self.mcbn_tag.path)
         names = self.axis_name if isinstance(self.axis_name, tuple | list) else (self.axis_name,)
         bound = bound_axes(self.axis_name)
-        if len(bound) == len(names) and not self.mcbn_tag.outer_axes:
+        if len(bound) == len(names) and not self.mcbn_has_outer_map:
             raise refusal(
                 self.mcbn_tag.path,
                 "averages only over maps inside the model, so it normalizes each row by itself",

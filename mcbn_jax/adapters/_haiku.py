@@ -1,6 +1,7 @@
 """Haiku: an interceptor on `hk.BatchNorm.__call__`, with slots in the state."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +23,6 @@ from mcbn_jax.adapters._adapter import (
     arguments,
     bound_axes,
     flags_for,
-    parameters,
     stats_dtype,
     temporarily,
 )
@@ -33,7 +33,7 @@ _NEEDS_PAIR = "Pass the pair (params, state), as `init` of hk.transform_with_sta
 
 
 def _path(module_name: str) -> str:
-    """Haiku puts `~` in the name of a module that was made in its parent's constructor."""
+    """A module's name without the `~` that marks one made in its parent's constructor."""
     return module_name.replace("/~/", "/")
 
 
@@ -61,9 +61,8 @@ class Haiku(Adapter):
             )
         self.apply = transformed.apply
         self.function = getattr(self.apply, "_original_fn", self.apply)
-        self.takes_key = "rng" in parameters(self.apply)
-        self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
-        super().__init__((self.function, self.takes_key, self.kwargs), layers)
+        self.takes_key = "rng" in inspect.signature(self.apply).parameters
+        super().__init__((self.function, self.takes_key), layers, train_kwargs, eval_kwargs)
 
     def state(self, params: Params) -> Iterator[StateEntry]:
         for module_name, held in _pair(params)[1].items():
@@ -78,10 +77,7 @@ class Haiku(Adapter):
         names = [name.removesuffix(_MEAN) for name in stored if name.endswith(_MEAN)]
         state = dict(stored)
         for name in names:
-            state[name] = {
-                **stored.get(name, {}),
-                tracing.name: slots.get(_path(name), ()),
-            }
+            state[name] = {**stored.get(name, {}), tracing.name: slots.get(_path(name), ())}
 
         def interceptor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if context.orig_class is not hk.BatchNorm or context.method_name != "__call__":

@@ -1,13 +1,12 @@
 """Keras 3 on JAX: a hook class above `BatchNormalization`, on a private copy of the layers."""
 
-import contextlib
 import functools
 import types
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -46,11 +45,7 @@ _HOLDERS = {"Node", "Tracker"}
 _CONNECTIONS = {"_inbound_nodes", "_outbound_nodes"}
 # A larger array is more likely data that a closure happens to hold than a part of the model.
 _MOST_COPIED_BYTES = 2**24
-
-
-class _Placed(NamedTuple):
-    path: str
-    layer: keras.Layer
+_UNASSIGNED = types.CellType()  # Equal to the cell of any name that has no value.
 
 
 class Keras(Adapter):
@@ -100,7 +95,7 @@ class Keras(Adapter):
             )
 
     def params(self) -> Params:
-        """Copies, since `model.fit` donates the buffers of its variables."""
+        """The variables' values. They are copies, since `model.fit` donates its buffers."""
         return tuple([jnp.array(v.value, copy=True) for v in group] for group in self.groups)
 
     def state(self, params: Params) -> Iterator[StateEntry]:
@@ -136,7 +131,7 @@ class Keras(Adapter):
 
 
 def _leaves(params: Params) -> list[Array]:
-    """In the variables' order, also where a checkpoint has made each list a dict from "0" on."""
+    """The arrays in the variables' order, also where a checkpoint has made each list a dict."""
     if isinstance(params, Mapping) and all(str(key).isdigit() for key in params):
         params = [params[key] for key in sorted(params, key=int)]
     if isinstance(params, list | tuple):
@@ -144,17 +139,17 @@ def _leaves(params: Params) -> list[Array]:
     return jax.tree.leaves(params)
 
 
-def _walk(parent: keras.Layer, prefix: str = "") -> Iterator[_Placed]:
-    for layer in parent._flatten_layers(include_self=False, recursive=False):
-        yield _Placed(prefix + layer.name, layer)
-        yield from _walk(layer, f"{prefix}{layer.name}/")
+def _walk(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
+    yield path, layer
+    for inner in layer._flatten_layers(include_self=False, recursive=False):
+        yield from _walk(inner, f"{path}/{inner.name}" if path else inner.name)
 
 
-def _all_layers(model: keras.Layer) -> list[_Placed]:
-    """Every layer once, under the first path that leads to it."""
-    first: dict[int, _Placed] = {}
-    for placed in [_Placed("", model), *_walk(model)]:
-        first.setdefault(id(placed.layer), placed)
+def _all_layers(model: keras.Layer) -> list[tuple[str, keras.Layer]]:
+    """Every layer once, after the first path that leads to it."""
+    first: dict[int, tuple[str, keras.Layer]] = {}
+    for path, layer in _walk(model):
+        first.setdefault(id(layer), (path, layer))
     return list(first.values())
 
 
@@ -168,7 +163,7 @@ def _is_always_off(layer: keras.Layer) -> bool:
 
 
 def _settings(layer: keras.Layer) -> dict[str, object]:
-    """A layer's plain public attributes. Those of a model are about its training."""
+    """A layer's plain public attributes, to tell networks apart. A model's change as it trains."""
     held = {} if isinstance(layer, keras.Model) else vars(layer)
     plain = {
         name: np.asarray(value) if isinstance(value, jax.Array) else value
@@ -179,7 +174,7 @@ def _settings(layer: keras.Layer) -> dict[str, object]:
 
 
 def _prepare(path: str, layer: keras.Layer) -> None:
-    """Changes a layer of our copy, once and for all."""
+    """Hooks a layer of our copy, turns it off, or makes it follow `params`, as its kind needs."""
     call = layer.call
     if _is_norm(layer):
         object.__setattr__(layer, "__class__", with_hook(layer.__class__, _Hook))
@@ -202,7 +197,7 @@ def _has_current_moments(layer: keras.Layer) -> bool:
 
 
 def _normalize_by_params(layer: keras.Layer, inputs: Array) -> Array:
-    """`Normalization` works with copies of its variables, which other `params` would not reach."""
+    """Calls a `Normalization` with the moments in `params`, and not the copies that it keeps."""
     fresh = altered(layer)
     fresh.finalize_state()
     return type(layer).call(fresh, inputs)
@@ -293,10 +288,12 @@ class _Copier:
         return self._copies[id(value)]
 
     def _object(self, value: object) -> object:
-        new = self._copies[id(value)] = _blank(value)
+        kind = type(value)
+        new = kind() if kind is types.SimpleNamespace else object.__new__(kind)
+        self._copies[id(value)] = new
         for name, held in list(vars(value).items()):
             vars(new)[name] = [] if name in _CONNECTIONS else self.copy(held)
-        call = getattr(type(value), "call", None)
+        call = getattr(kind, "call", None)
         if "call" not in vars(new) and _reaches_a_layer(call):
             vars(new)["call"] = types.MethodType(self.copy(call), new)
         return new
@@ -330,7 +327,7 @@ class _Copier:
         return set(items) if isinstance(value, set) else items
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
-        cells = tuple(self._cell(cell) for cell in function.__closure__ or ())
+        cells = tuple(map(self._cell, function.__closure__ or ()))
         names = function.__globals__
         if layers := _global_layers(function):
             names = names | self.copy(layers)
@@ -342,10 +339,7 @@ class _Copier:
         return new
 
     def _cell(self, cell: types.CellType) -> types.CellType:
-        try:
-            return types.CellType(self.copy(cell.cell_contents))
-        except ValueError:  # A name that was never assigned.
-            return cell
+        return cell if cell == _UNASSIGNED else types.CellType(self.copy(cell.cell_contents))
 
 
 def _is_holder(value: object) -> bool:
@@ -357,13 +351,8 @@ def _is_holder(value: object) -> bool:
     return is_plain and _any_layer(getattr(value, "__dict__", {}).values())
 
 
-def _blank(value: object) -> object:
-    kind = type(value)
-    return kind() if kind is types.SimpleNamespace else object.__new__(kind)
-
-
 def _any_layer(values: Iterable[object]) -> bool:
-    """Among the values, or directly in those that are containers."""
+    """Whether a layer is among the values, or directly in one that is a container."""
     for value in values:
         held = value.values() if isinstance(value, dict) else value
         items = held if isinstance(value, dict | list | tuple) else [value]
@@ -378,7 +367,7 @@ def _global_layers(function: types.FunctionType) -> dict[str, object]:
 
 
 def _may_hold_a_layer(function: types.FunctionType) -> bool:
-    """Any other keeps its identity, by which Keras tells one activation from another."""
+    """Whether to copy a function. Others keep their identity, by which Keras knows activations."""
     defaults = [function.__defaults__, function.__kwdefaults__]
     is_the_user_s = not (function.__module__ or "").startswith(("keras.", "jax."))
     return is_the_user_s and bool(
@@ -390,10 +379,8 @@ def _reaches_a_layer(method: object) -> bool:
     """Whether a class's method uses a layer other than through `self`."""
     if not isinstance(method, types.FunctionType):
         return False
-    with contextlib.suppress(ValueError):  # A name that was never assigned.
-        if _any_layer(cell.cell_contents for cell in method.__closure__ or ()):
-            return True
-    return bool(_global_layers(method))
+    cells = [cell for cell in method.__closure__ or () if cell != _UNASSIGNED]
+    return _any_layer(cell.cell_contents for cell in cells) or bool(_global_layers(method))
 
 
 def _is_plain(container: object) -> bool:

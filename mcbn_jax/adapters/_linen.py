@@ -27,7 +27,6 @@ from mcbn_jax.adapters._adapter import (
     attribute_flags,
     bound_axes,
     flags_for,
-    parameters,
     refusal,
     stats_dtype,
     temporarily,
@@ -56,13 +55,12 @@ class Linen(Adapter):
         self.method = method.__func__ if inspect.ismethod(method) else method or "__call__"
         if isinstance(self.method, str) and not hasattr(type(module), self.method):
             raise ValueError(f"{type(module).__name__} has no method {self.method!r}.")
-        self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
-        super().__init__((self.module, self.method, self.kwargs), layers)
+        super().__init__((self.module, self.method), layers, train_kwargs, eval_kwargs)
 
     def _configured(self, tracing: Tracing) -> tuple[nn.Module, dict[str, Any]]:
         """The module and the keywords of one call. A flag goes where the module expects it."""
         module = self.module
-        signature = parameters(self._function)
+        signature = inspect.signature(self._function).parameters
         kwargs, attributes = flags_for(self._function, module, tracing.training, tracing.reach)
         for name, value in FLAGS.items():
             if name in attributes and name in kwargs and signature[name].default is None:
@@ -115,7 +113,9 @@ class Linen(Adapter):
         mutable: Any = nn.DenyList("params") if tracing.training else [_STATS]
         rngs = {"params": tracing.key, "dropout": tracing.key} if tracing.training else {}
         apply = functools.partial(module.apply, method=self.method, mutable=mutable)
-        while True:  # Each error names one more stream of random keys that the model wants.
+        # A lifted transform passes on only the streams of random keys that it names, and Flax tells
+        # which one a model wants in no other way than by this error's text.
+        while True:
             try:
                 with self.calling(self._function, (module, *arguments(x)), kwargs):
                     return apply(variables, *arguments(x), rngs=rngs, **kwargs)
@@ -130,23 +130,25 @@ class Linen(Adapter):
 
 def _variables(params: Params) -> dict[str, PyTree]:
     if not isinstance(params, Mapping):
-        raise ModelError(_needs_variables(f"is a {type(params).__name__}"))
+        raise _needs_variables(f"is a {type(params).__name__}")
     return dict(params) if {"params", _STATS} & set(params) else {"params": params}
 
 
 def _path(keys: tuple[str, ...]) -> str:
-    """Of the module that holds a variable."""
+    """The path of the module that holds a variable."""
     return "/".join(map(str, keys[:-1]))
 
 
-def _needs_variables(cause: str) -> str:
-    return (
+def _needs_variables(cause: str) -> ModelError:
+    return ModelError(
         f"params {cause}. Pass the whole variables dict, {{'params': ..., 'batch_stats': ...}}, as "
         "`model.init` returns it, with the batch_stats from training."
     )
 
 
 class _Interceptor:
+    """Sees every method call of a module. `shapes` and `names` are those of each layer's slots."""
+
     def __init__(self, tracing: Tracing, shapes: dict[str, Shape], names: dict[str, str]) -> None:
         self.tracing, self.shapes, self.names = tracing, shapes, names
         self.visited: set[str] = set()
@@ -178,7 +180,7 @@ class _Interceptor:
         tracing, scope = self.tracing, layer.scope
         path = "/".join(scope.path)
         if path not in self.shapes:
-            raise ModelError(_needs_variables(f"has no batch_stats for layer {path!r}"))
+            raise _needs_variables(f"has no batch_stats for layer {path!r}")
         if not scope.has_variable(_STATS, self.names[path]):
             raise ModelError(
                 f"Layer {path!r} gets its variables from a `bind` or an `apply` inside the model, "

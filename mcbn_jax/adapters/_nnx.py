@@ -1,7 +1,7 @@
 """Flax NNX: a hook class above `nnx.BatchNorm`, on a copy of the model made inside the trace."""
 
+import inspect
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from mcbn_jax.adapters._adapter import (
     Kwargs,
     LayerCall,
     Layers,
+    LayerTag,
     Ran,
     Reach,
     Slots,
@@ -25,13 +26,12 @@ from mcbn_jax.adapters._adapter import (
     attribute_flags,
     bound_axes,
     flags_for,
-    parameters,
+    names_a_mean_and_a_variance,
     refusal,
     stats_dtype,
     temporarily,
     with_hook,
 )
-from mcbn_jax.adapters._plan import names_a_mean_and_a_variance
 from mcbn_jax.network import LayerStats
 
 _SLOTS = tuple(f"mcbn_{name}" for name in Slots._fields)
@@ -40,11 +40,6 @@ _ONLY_BRIDGED = (
     "cannot be hooked. Pass the linen module to `from_linen`, or wrap the model with "
     "`from_functions`."
 )
-
-
-def snapshot(state: Params) -> Params:
-    """The same arrays in new Variables. `nnx.split` and `nnx.merge` share the user's."""
-    return jax.tree.map(lambda leaf: leaf, state)
 
 
 def _modules(model: nnx.Module) -> dict[str, nnx.Module]:
@@ -63,8 +58,7 @@ class NNX(Adapter):
             )
         self.graphdef, state = nnx.split(model)
         self.paths = _StatePaths(state)
-        self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
-        super().__init__((self.graphdef, self.kwargs), layers)
+        super().__init__(self.graphdef, layers, train_kwargs, eval_kwargs)
         modules = _modules(model)
         for path, module in modules.items():
             names = [name for name, v in vars(module).items() if isinstance(v, nnx.BatchStat)]
@@ -93,12 +87,12 @@ class NNX(Adapter):
         kwargs = _set_mode(model, list(modules.values()), tracing) | self.kwargs[tracing.training]
         for path, layer in norms.items():
             object.__setattr__(layer, "__class__", with_hook(layer.__class__, _Hook))
-            layer.mcbn_tag = _Tag(tracing, path, layer.mean.shape)
+            layer.mcbn_tag = LayerTag(tracing, path, layer.mean.shape)
             if path in slots:
                 for name, value in zip(_SLOTS, slots[path], strict=True):
                     setattr(layer, name, type(layer.mean)(value))
 
-        rngs = parameters(model.__call__).get("rngs")
+        rngs = inspect.signature(model.__call__).parameters.get("rngs")
         if rngs and "rngs" not in kwargs and (tracing.training or rngs.default is rngs.empty):
             kwargs["rngs"] = nnx.Rngs(tracing.key)
         with self.calling(model.__call__, arguments(x), kwargs):
@@ -126,15 +120,6 @@ def _slots_of(layer: nnx.BatchNorm) -> Slots:
     return Slots(*(getattr(layer, name)[...] for name in _SLOTS))
 
 
-@dataclass(frozen=True)
-class _Tag:
-    """Static, and equal to no other trace's, so that `nnx.jit` traces the layer anew."""
-
-    tracing: Tracing
-    path: str
-    shape: tuple[int, ...]
-
-
 @jax.custom_jvp
 def _with_gradient_of(value: LayerStats, proxy: LayerStats) -> LayerStats:
     return value
@@ -144,7 +129,7 @@ _with_gradient_of.defjvp(lambda primals, tangents: (_with_gradient_of(*primals),
 
 
 class _Hook(nnx.BatchNorm):
-    mcbn_tag: _Tag
+    mcbn_tag: LayerTag
 
     def __call__(
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
@@ -172,7 +157,7 @@ class _Hook(nnx.BatchNorm):
             promote = self.promote_dtype
 
             def keep_stats(args: Any, **kwargs: Any) -> Any:
-                """Inference would round them to a bfloat16 layer's dtype. Training does not."""
+                """Spares the statistics the cast to the layer's dtype, as training does."""
                 x, _, _, *affine = promote(args, **kwargs)
                 return x, *stats, *affine
 

@@ -1,10 +1,9 @@
 """Finds, by tracing alone, which layers are stochastic and how often each is called."""
 
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from mcbn_jax.adapters._adapter import (
     StateEntry,
     Tracing,
     mark_name,
+    names_a_mean_and_a_variance,
     refusal,
 )
 
@@ -46,6 +46,10 @@ class Plan(NamedTuple):
     reach: Reach
     num_reports: int
     program: str
+
+    def stats_keys(self, path: str) -> list[str]:
+        """The keys in `stats` of a stochastic layer's calls: `path`, `path#1` and so on."""
+        return [path, *(f"{path}#{call}" for call in range(1, self.num_calls[path]))]
 
 
 class LayerInput(NamedTuple):
@@ -95,20 +99,28 @@ class TracedCall(NamedTuple):
 
 
 def make_plan(adapter: Adapter, signature: Signature) -> Plan:
-    """Refuses a model whose inference call cannot stand in for its training call."""
+    """Traces both calls, and refuses a model whose inference cannot stand in for its training."""
     params, _ = signature.arguments
-    training, reach = trace_training(adapter, signature)
+    training, reach = _trace_training(adapter, signature)
     if not training.live:
-        find_unhooked(adapter, params, training, training)  # Its refusal would be nearer the cause.
-        raise _nothing_to_draw(adapter, training)
+        _find_unhooked(
+            adapter, params, training, training
+        )  # Its refusal would be nearer the cause.
+        if not training.seen:
+            raise no_batch_norm()
+        raise ModelError(
+            f"None of the layers {list(training.seen)} uses batch statistics in the training call. "
+            f"{adapter.remedies.training}. MCBN does not apply to layers that were frozen in "
+            "training."
+        )
     stochastic = _stochastic_layers(adapter, training)
 
-    inference = trace_inference(adapter, signature, stochastic)
+    inference = _trace(adapter, signature, "capture", stochastic)
     if is_random(inference.body, inference.inputs_behind_outputs()):
         raise adapter.still_random()
     num_calls = _count_calls(inference, list(stochastic))
     _compare_calls(adapter, training, inference)
-    unhooked = find_unhooked(adapter, params, training, inference)
+    unhooked = _find_unhooked(adapter, params, training, inference)
     return Plan(
         stochastic=stochastic,
         num_calls=num_calls,
@@ -122,22 +134,13 @@ def make_plan(adapter: Adapter, signature: Signature) -> Plan:
 
 def still_holds(plan: Plan, adapter: Adapter, signature: Signature) -> bool:
     """Whether the adapter's model computes what the planned one did. It compiles nothing."""
-    training, _ = trace_training(adapter, signature)
-    inference = trace_inference(adapter, signature, plan.stochastic)
+    training, _ = _trace_training(adapter, signature)
+    inference = _trace(adapter, signature, "capture", plan.stochastic)
     return _program(training, inference) == plan.program
 
 
 def _program(training: TracedCall, inference: TracedCall) -> str:
     return f"{jax.tree.structure(inference.shapes)} {fingerprint(training.body, inference.body)}"
-
-
-def _nothing_to_draw(adapter: Adapter, training: TracedCall) -> ModelError:
-    if not training.seen:
-        return no_batch_norm()
-    return ModelError(
-        f"None of the layers {list(training.seen)} uses batch statistics in the training call. "
-        f"{adapter.remedies.training}. MCBN does not apply to layers that were frozen in training."
-    )
 
 
 def _stochastic_layers(adapter: Adapter, training: TracedCall) -> dict[str, LayerCall]:
@@ -150,9 +153,10 @@ def _stochastic_layers(adapter: Adapter, training: TracedCall) -> dict[str, Laye
 
 
 def _count_calls(inference: TracedCall, paths: list[str]) -> dict[str, int]:
-    """Evaluates the counters, which also shows that the model carries each layer's state out.
+    """How often each layer is called, from the counters in its slots.
 
-    With all else pruned that costs next to nothing, and works inside a caller's `jit`.
+    They also show that the model carries the layer's state out. With all else pruned, evaluating
+    them costs next to nothing, and works inside a caller's `jit`.
     """
     body = inference.body
     counters = range(len(paths))
@@ -177,7 +181,7 @@ def _count_calls(inference: TracedCall, paths: list[str]) -> dict[str, int]:
 
 
 def _compare_calls(adapter: Adapter, training: TracedCall, inference: TracedCall) -> None:
-    """Every layer that inference calls must get what it gets in training, call by call."""
+    """Refuses a layer that gets other shapes or masks in inference than in training."""
     trained_on = training.layer_inputs()
     live = training.live
     for path, given in inference.layer_inputs().items():
@@ -217,29 +221,23 @@ def is_random(body: Body, used: Iterable[bool]) -> bool:
     return any(jnp.issubdtype(variable.aval.dtype, jax.dtypes.prng_key) for variable in variables)
 
 
-def trace_training(adapter: Adapter, signature: Signature) -> tuple[TracedCall, Reach]:
-    """With as few flags set as make a layer use batch statistics, or else with all."""
+def _trace_training(adapter: Adapter, signature: Signature) -> tuple[TracedCall, Reach]:
+    """Traces the training call, with the fewest flags that make a layer use batch statistics."""
     for reach in Reach:
-        new_tracing = functools.partial(Tracing, "train", reach=reach, selects=adapter.selects)
-        training = _trace(adapter, signature, new_tracing, stochastic={})
+        training = _trace(adapter, signature, "train", {}, reach)
         if training.live:
             break
     return training, reach
 
 
-def trace_inference(
-    adapter: Adapter, signature: Signature, stochastic: dict[str, LayerCall]
-) -> TracedCall:
-    """With the stochastic layers on batch statistics, each counting its calls."""
-    return _trace(adapter, signature, functools.partial(Tracing, "capture"), stochastic)
-
-
 def _trace(
     adapter: Adapter,
     signature: Signature,
-    new_tracing: Callable[..., Tracing],
+    mode: Literal["train", "capture"],
     stochastic: dict[str, LayerCall],
+    reach: Reach = Reach.INNER,
 ) -> TracedCall:
+    """Traces one call on shapes alone, with each stochastic layer counting its calls."""
     seen: dict[str, list[LayerCall]] = {}
 
     def call(key: Array, params: Params, x: Inputs) -> tuple[list[Array], Outputs]:
@@ -247,7 +245,8 @@ def _trace(
             path: Slots.empty(call.shape, call.dtype, num_calls=1)
             for path, call in stochastic.items()
         }
-        ran = adapter.run(params, x, new_tracing(key, marks=True, seen=seen), slots)
+        tracing = Tracing(mode, key, reach, adapter.selects, marks=True, seen=seen)
+        ran = adapter.run(params, x, tracing, slots)
         return [ran.slots[path].calls for path in stochastic], ran.outputs
 
     body, shapes = trace_alike(call, jax.eval_shape(jax.random.key, 0), *signature.arguments)
@@ -283,7 +282,7 @@ class _Use(NamedTuple):
         return any(self.is_behind_outputs[i] for i in leaves)
 
 
-def find_unhooked(
+def _find_unhooked(
     adapter: Adapter, params: Shapes, training: TracedCall, inference: TracedCall
 ) -> Unhooked:
     """Finds the normalization layers that no hook has seen, such as hand-written ones.
@@ -292,7 +291,12 @@ def find_unhooked(
     both. A live layer reads it in training only to update it, and depends on it in inference alone.
     It refuses any that would have to be stochastic.
     """
-    layers = _state_by_layer(adapter, params, hooked=[*training.seen, *inference.seen])
+    arrays, structure = jax.tree.flatten(params)
+    positions = jax.tree.unflatten(structure, range(len(arrays)))
+    layers: dict[str, list[StateEntry]] = {}
+    for entry in adapter.state(positions):
+        if entry.path not in training.seen and entry.path not in inference.seen:
+            layers.setdefault(entry.path, []).append(entry)
     if not layers:
         return Unhooked((), ())
     in_training, in_inference = _Use.of(training), _Use.of(inference)
@@ -321,20 +325,3 @@ def find_unhooked(
             if is_live:
                 live.append(path)
     return Unhooked(tuple(frozen), tuple(live))
-
-
-def names_a_mean_and_a_variance(names: Iterable[str]) -> bool:
-    joined = " ".join(names)
-    return "mean" in joined and "var" in joined
-
-
-def _state_by_layer(
-    adapter: Adapter, params: Shapes, hooked: list[str]
-) -> dict[str, list[StateEntry]]:
-    """The state of all other layers, with each array replaced by its position in `params`."""
-    leaves, structure = jax.tree.flatten(params)
-    layers: dict[str, list[StateEntry]] = {}
-    for entry in adapter.state(jax.tree.unflatten(structure, range(len(leaves)))):
-        if entry.path not in hooked:
-            layers.setdefault(entry.path, []).append(entry)
-    return layers

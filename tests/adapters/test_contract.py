@@ -167,7 +167,7 @@ def test_a_query_needs_its_row_axis(subject):
 def test_a_dropped_network_is_freed(framework):
     net, params = framework.wrap(layers=lambda path: True)
     mcbn.sample_outputs(net, params, sampled(net, params), X)
-    alive = weakref.ref(net.apply.model)
+    alive = weakref.ref(net.apply.planner)
     del net
     jax.clear_caches()
     gc.collect()

@@ -32,14 +32,10 @@ from mcbn_jax.adapters._network import Capture, Replay
 from mcbn_jax.adapters._plan import Plan
 from mcbn_jax.network import LayerStats, Network, Stats
 
-_USUAL_EPSILON = 1e-5
-_NOTICEABLE_SHARE = 0.02  # Of a variance, lost to rounding.
-_NO_TRAINING_CALL = "the outputs, since `from_functions` has no training call; pass expected="
-
 
 @dataclass(frozen=True)
 class Report:
-    """What `check` found.
+    """What `check` found. Print it for a summary.
 
     Attributes:
         stochastic: The keys of the statistics that MCBN draws.
@@ -89,6 +85,12 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         expected: The training-mode outputs on `batch` with dropout off, to compare with in place
             of the training call. A network from `from_functions` has no other reference.
 
+    Returns:
+        A `Report` of the stochastic and the frozen layers, and of the errors that were measured.
+
+    Raises:
+        ValueError: If one of the tests fails.
+
     Examples:
         >>> report = mcbn.check(net, params, x_train[:32])
         >>> report.stochastic, report.frozen, report.round_trip_error < 1e-5
@@ -100,7 +102,7 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         raise TypeError("check reads values on the host. Call it outside jit, vmap and grad.")
     as_count(num_rows, "The number of rows in batch", 2, "Pass a batch of the training size.")
     batch = jax.tree.map(jnp.asarray, batch)
-    model = net.batch_stats.model if isinstance(net.batch_stats, Capture) else None
+    planner = net.batch_stats.planner if isinstance(net.batch_stats, Capture) else None
 
     @jax.jit
     def batch_stats(params: Params, batch: Inputs) -> Stats:
@@ -117,9 +119,8 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         program = flatten(functools.partial(apply, params), stats, batch)
         check_rows(program, num_rows, "batch", batch)
         outputs = apply(params, stats, batch)
-        cancelling = _cancelling_layers(model.plan(params, batch), stats) if model else []
-        for key in cancelling:
-            _warn_of_cancellation(key)
+        plan = planner.plan(params, batch) if planner else None
+        cancelling = _warn_of_cancellation(plan, stats) if plan else []
         _check_finite(batch, stats, outputs)
 
         epsilon = coarsest_epsilon(program)
@@ -134,18 +135,19 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         _check_dependence(outputs, apply(params, jax.tree.map(lambda s: 2 * s + 1, stats), batch))
         if expected is not None:
             reference = _given_reference(expected, outputs)
-        elif model and net.apply == Replay(model):
+        elif planner and net.apply == Replay(planner):
             with explained("batch", batch):
-                reference = training_reference(model, params, batch)
+                reference = training_reference(planner, params, batch)
         else:
-            reference = Reference({}, (_NO_TRAINING_CALL,))
+            note = "the outputs, since `from_functions` has no training call; pass expected="
+            reference = Reference({}, (note,))
 
     notes = reference.not_compared
     if cancelling:  # Such a variance is mostly rounding, which differs from program to program.
         allowed = jax.tree.map(lambda _: np.inf, allowed)
         notes += (f"the error with any bound, since the variance of {cancelling[0]!r} cancels",)
     error, unmatched = _compare(by_path(outputs), by_path(allowed), reference)
-    frozen = model.plan(params, batch).frozen if model else ()
+    frozen = plan.frozen if plan else ()
     precision_error = check_precision(
         lambda rows: apply(params, batch_stats(params, rows), batch), batch
     )
@@ -158,7 +160,7 @@ def _next_float(array: Array) -> np.ndarray:
 
 
 def _check_finite(batch: Inputs, stats: Stats, outputs: Outputs) -> None:
-    """An output may be infinite, as a masked logit is."""
+    """Refuses NaN anywhere, and infinity except in an output, where it may be a masked logit."""
     is_finite = all(np.isfinite(on_host(leaf)).all() for leaf in jax.tree.leaves((batch, stats)))
     if not is_finite or any(np.isnan(on_host(leaf)).any() for leaf in jax.tree.leaves(outputs)):
         raise ValueError(
@@ -175,15 +177,16 @@ def _check_dependence(outputs: Outputs, under_other_stats: Outputs) -> None:
 
 
 def _given_reference(expected: Outputs, outputs: Outputs) -> Reference:
+    mismatch = ValueError(
+        f"expected must be what the model returns for batch, of shape {shapes(outputs)}. Pass "
+        "the outputs of its training call alone, without any updated state."
+    )
     try:
         arrays = jax.tree.map(lambda _, given: as_array(given, "expected"), outputs, expected)
-    except (TypeError, ValueError):  # Another structure.
-        arrays = None
-    if arrays is None or shapes(arrays) != shapes(outputs):
-        raise ValueError(
-            f"expected must be what the model returns for batch, of shape {shapes(outputs)}. Pass "
-            "the outputs of its training call alone, without any updated state."
-        )
+    except (TypeError, ValueError) as error:  # Another structure.
+        raise mismatch from error
+    if shapes(arrays) != shapes(outputs):
+        raise mismatch
     return Reference(by_path(arrays))
 
 
@@ -220,21 +223,21 @@ def _not_exact(error: float, reference: Reference) -> ValueError:
     )
 
 
-def _cancelling_layers(plan: Plan, stats: Stats) -> list[str]:
-    """Those whose one-pass variance, `E[x²] - E[x]²`, has lost its digits in some feature."""
+def _warn_of_cancellation(plan: Plan, stats: Stats) -> list[str]:
+    """Warns of the layers whose one-pass variance, `E[x²] - E[x]²`, cancels, and lists them."""
 
     def cancels(layer: LayerStats) -> bool:
+        """Whether rounding takes 2% of a feature's variance, with the usual epsilon added."""
         mean, var = np.asarray(layer.mean), np.asarray(layer.var)
         rounding = np.finfo(mean.dtype).eps * mean**2
-        return bool(np.any(rounding > _NOTICEABLE_SHARE * (var + _USUAL_EPSILON)))
+        return bool(np.any(rounding > 0.02 * (var + 1e-5)))
 
     one_pass = [key for key in stats if plan.stochastic[key.partition("#")[0]].one_pass]
-    return [key for key in one_pass if cancels(stats[key])]
-
-
-def _warn_of_cancellation(key: str) -> None:
-    warn(
-        f"Layer {key!r} has features whose mean dwarfs their spread, so its one-pass variance "
-        "suffers cancellation. MCBN computes it as training did. To mend both, centre the inputs "
-        "or train with use_fast_variance=False."
-    )
+    cancelling = [key for key in one_pass if cancels(stats[key])]
+    for key in cancelling:
+        warn(
+            f"Layer {key!r} has features whose mean dwarfs their spread, so its one-pass variance "
+            "suffers cancellation. MCBN computes it as training did. To mend both, centre the "
+            "inputs or train with use_fast_variance=False."
+        )
+    return cancelling

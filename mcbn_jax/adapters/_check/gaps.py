@@ -24,13 +24,6 @@ _TIMES_THE_SENSITIVITY = 10
 _MOST = 1e-2
 _HALF_PRECISION_MOST = 0.1
 
-# With other neighbours, a row in the same place of the same program gives the same bits on a CPU.
-# So only this share of an output's spread over the rows, and these last places, are allowed for.
-_NEIGHBOURS_SHARE = 1e-4
-_NEIGHBOURS_ROUNDING = 4 * float(np.finfo(np.float32).eps)
-
-_NUM_DRAWS = 8
-_NOTICEABLE_SHARE = 0.05  # Of the spread between draws.
 _FULL = ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
 _FULL_ON_A_CPU = (None, "default", "high", "bfloat16", "tensorfloat32")  # It ignores these.
 
@@ -40,12 +33,12 @@ def on_host(array: AnyArray) -> np.ndarray:
 
 
 def finite_part(array: AnyArray) -> np.ndarray:
-    """With 0 in the place of infinities, such as masked logits."""
+    """The array with 0 in the place of infinities, such as masked logits."""
     return np.nan_to_num(on_host(array), nan=0, posinf=0, neginf=0)
 
 
 def differences(first: AnyArray, second: AnyArray) -> np.ndarray:
-    """Elementwise. Equal infinities do not differ, and a NaN differs from everything."""
+    """The absolute differences. Equal infinities have none, and a NaN differs from everything."""
     first, second = on_host(first), on_host(second)
     with np.errstate(invalid="ignore"):
         gaps = np.where(first == second, 0, np.abs(first - second))
@@ -76,7 +69,7 @@ def tolerance(output: AnyArray, epsilon: float, sensitivity: float) -> float:
 
 
 def coarsest_epsilon(program: Program) -> float:
-    """Of the float types that a pass computes in. It is never finer than float32's."""
+    """The largest epsilon among float32 and the float types that a pass computes in."""
     equations = [step.equation for step in program.steps]
     equations += [inner for step in program.steps for inner in step.equation.nested()]
     dtypes = {getattr(result.aval, "dtype", None) for each in equations for result in each.outputs}
@@ -89,7 +82,10 @@ def coarsest_epsilon(program: Program) -> float:
 def check_independence(
     apply: Callable[[Inputs], Outputs], batch: Inputs, allowed: list[float]
 ) -> None:
-    """Tests every row of the batch. `allowed` is what rounding explains of each output."""
+    """Refuses a model in which a row's outputs depend on the other rows, or on its place.
+
+    `allowed` is the gap that rounding explains, for each output.
+    """
     outputs = jax.tree.leaves(apply(batch))
     rows = np.arange(length(batch))
 
@@ -118,9 +114,13 @@ def _halves(rows: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _allowance(output: AnyArray) -> np.ndarray:
-    """For each element of a row, so that a large output cannot hide a small one."""
+    """How far other neighbours may move each element of a row: 1e-4 of its spread, and 4 ulps.
+
+    So little, since a row in the same place of the same program gives the same bits on a CPU. It is
+    for each element, so that a large output cannot hide a small one.
+    """
     values = finite_part(output)
-    return _NEIGHBOURS_SHARE * values.std(0) + _NEIGHBOURS_ROUNDING * np.abs(values).max(0)
+    return 1e-4 * values.std(0) + 4 * float(np.finfo(np.float32).eps) * np.abs(values).max(0)
 
 
 def _dependent(cause: str) -> ValueError:
@@ -145,10 +145,11 @@ def check_precision(outputs_under: Callable[[Inputs], Outputs], batch: Inputs) -
     Returns:
         The share for the output where it is largest, or None if the precision is the highest.
     """
-    if _is_highest():
+    setting = jax.default_matmul_precision.value
+    if setting in _FULL or (setting in _FULL_ON_A_CPU and platform_of(None) == "cpu"):
         return None
     num_rows = length(batch)
-    resamples = np.random.default_rng(0).integers(num_rows, size=(_NUM_DRAWS, num_rows))
+    resamples = np.random.default_rng(0).integers(num_rows, size=(8, num_rows))
 
     def draw() -> list[np.ndarray]:
         draws = [outputs_under(take_rows(batch, rows)) for rows in resamples]
@@ -158,20 +159,20 @@ def check_precision(outputs_under: Callable[[Inputs], Outputs], batch: Inputs) -
     with jax.default_matmul_precision("highest"):
         exact = draw()
     error = max(map(_share_of_spread, in_use, exact))
-    if error > _NOTICEABLE_SHARE:
-        _warn_of_rounding(error)
+    if error > 0.05:
+        warn(
+            f"Matrix products at the precision in use move the outputs by {error:.0%} of their "
+            "spread between draws, so the uncertainty is partly rounding. Draw and predict inside "
+            '`with jax.default_matmul_precision("highest"):`. If the inputs are far from 0, '
+            "training on standardized ones also helps."
+        )
     return error
-
-
-def _is_highest() -> bool:
-    setting = jax.default_matmul_precision.value
-    return setting in _FULL or (setting in _FULL_ON_A_CPU and platform_of(None) == "cpu")
 
 
 def _share_of_spread(
     in_use: Float[np.ndarray, "T N ..."], exact: Float[np.ndarray, "T N ..."]
 ) -> float:
-    """A ratio of root mean squares for each entry of the last axis, and of those the largest."""
+    """The RMS error over the RMS spread, for the entry of the last axis where it is largest."""
     is_finite = np.isfinite(exact).all(0)  # A masked logit is not.
     errors = np.where(is_finite, in_use, 0) - np.where(is_finite, exact, 0)
     errors = np.where(np.isnan(errors), np.inf, errors)
@@ -181,12 +182,3 @@ def _share_of_spread(
     variance = variances.sum(axes)
     varies = variance > 0
     return float(np.sqrt(squared_error[varies] / variance[varies]).max(initial=0))
-
-
-def _warn_of_rounding(error: float) -> None:
-    warn(
-        f"Matrix products at the precision in use move the outputs by {error:.0%} of their spread "
-        "between draws, so the uncertainty is partly rounding. Draw and predict inside "
-        '`with jax.default_matmul_precision("highest"):`. If the inputs are far from 0, '
-        "training on standardized ones also helps."
-    )

@@ -37,10 +37,10 @@ def by_path(outputs: Outputs) -> dict[str, AnyArray]:
     return {jax.tree_util.keystr(keys): leaf for keys, leaf in jax.tree.leaves_with_path(outputs)}
 
 
-def training_reference(model: Planner, params: Params, batch: Inputs) -> Reference:
+def training_reference(planner: Planner, params: Params, batch: Inputs) -> Reference:
     """Runs the training call. The hooks only freeze the layers that `layers=` leaves out."""
-    adapter = model.source
-    plan = model.plan(params, batch)
+    adapter = planner.source
+    plan = planner.plan(params, batch)
     if plan.unhooked_live:
         cause = f"the training call cannot be made to freeze {', '.join(plan.unhooked_live)}"
         return Reference({}, (f"the outputs, since {cause}",))
@@ -61,7 +61,7 @@ def training_reference(model: Planner, params: Params, batch: Inputs) -> Referen
         outputs = by_path(jax.jit(training_call)(*arguments))
         return _without(random, Reference(outputs, adapter.left_out))
 
-    averaged = jax.jit(functools.partial(without_noise, traced.body))
+    averaged = jax.jit(functools.partial(_without_noise, traced.body))
     leaves = jax.tree.leaves(arguments)
     still_random = _random_outputs(jax_internals.trace_jitted(averaged, leaves), paths)
     outputs = dict(zip(paths, averaged(leaves), strict=True))
@@ -102,7 +102,7 @@ class _Known(NamedTuple):
     chance: AnyArray | None = None
 
 
-def without_noise(body: Body, inputs: Sequence[AnyArray]) -> list[AnyArray]:
+def _without_noise(body: Body, inputs: Sequence[AnyArray]) -> list[AnyArray]:
     """Evaluates a traced function, with dropout masks and normal noise at their means.
 
     Dropout zeroes elements by a random mask, and scales the rest so that on average nothing
@@ -112,11 +112,8 @@ def without_noise(body: Body, inputs: Sequence[AnyArray]) -> list[AnyArray]:
     With U uniform on [0, 1), a mask is `U < p`, as in `jax.random.bernoulli`, or `U > 1 - p`, or
     `floor(p + U)`. Each has the mean p.
     """
-    return [result.array for result in _evaluate(body, [_Known(array) for array in inputs])]
-
-
-def _evaluate(body: Body, inputs: list[_Known]) -> list[_Known]:
-    return body.walk(inputs, _step, _constant)
+    results = body.walk([_Known(array) for array in inputs], _step, _constant)
+    return [result.array for result in results]
 
 
 def _constant(constant: Constant) -> _Known:
@@ -132,11 +129,11 @@ def _step(equation: Equation, inputs: list[_Known]) -> list[_Known]:
         return [_Known(jnp.zeros(noise.aval.shape, noise.aval.dtype)) for noise in equation.outputs]
     inner = equation.called()
     if inner is None:
-        arrays = equation.run([each.array for each in inputs], interpret=without_noise)
+        arrays = equation.run([each.array for each in inputs], interpret=_without_noise)
         if len(arrays) == 1:
             return [_understood(equation, inputs, arrays[0])]
         return [_Known(array) for array in arrays]
-    results = _evaluate(inner, inputs)
+    results = inner.walk(inputs, _step, _constant)
     is_uniform = equation.function_name == jax_internals.UNIFORM
     if is_uniform and [bound.constant for bound in inputs[1:]] == [0, 1]:
         return [_Known(each.array, offset=jnp.zeros_like(each.array)) for each in results]

@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Outputs, Params
-from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters._adapter import (
     Adapter,
     Layers,
@@ -30,19 +29,14 @@ from mcbn_jax.adapters._torch.copies import (
     jax_dtype,
     path_of,
     to_numpy,
+    to_torch,
     undisturbed,
     weights,
 )
-from mcbn_jax.adapters._torch.export import (
-    NUM_ROWS,
-    RandomOperator,
-    check_one_row,
-    export,
-    translate,
-)
-from mcbn_jax.adapters._torch.graph import Graph, Hook, layer_call, on_own_statistics
+from mcbn_jax.adapters._torch.export import check_one_row, export
+from mcbn_jax.adapters._torch.graph import NUM_ROWS, Graph, Hook, layer_call, on_own_statistics
 from mcbn_jax.adapters._torch.interface import Interface, ParamsFormat
-from mcbn_jax.adapters._torch.training import eager_training
+from mcbn_jax.adapters._torch.training import BatchNormCall, TrainingCall
 from mcbn_jax.adapters._torch.watching import watch
 
 
@@ -69,9 +63,11 @@ class Torch(Adapter):
         self._watched = {NUM_ROWS: watched}
         self._graph = self._inference_graph()
         self._try_operators()
-        self._format = ParamsFormat.of(self._skeleton, self._graph, reorder_kernels)
+        kernels = self._graph.kernels if reorder_kernels else []
+        reordered = tuple(name for name in kernels if name not in self._skeleton.buffers)
+        self._format = ParamsFormat(self._skeleton.shapes, reordered)
         # Only now is it known what the network is built from.
-        built_from = self._graph.digest(), self._interface, self._format.reordered, watched
+        built_from = self._graph.digest(), self._interface, reordered, watched
         self.key = (Torch, (self.key, *built_from))
 
     def snapshot(self, module: torch.nn.Module) -> dict[str, Array]:
@@ -110,21 +106,34 @@ class Torch(Adapter):
     def own_training(
         self, params: Params, batch: Inputs, stochastic: Collection[str]
     ) -> OwnTraining:
+        """Runs a copy that holds `params` in PyTorch, so through none of our operators."""
         params, inputs = self._format.weights(params), self._interface.arrays(batch)
-        return eager_training(
-            self._skeleton, self._interface, params, inputs, self.selects, stochastic
+
+        def tensors() -> list[torch.Tensor]:
+            return list(map(to_torch, inputs, self._interface.dtypes))
+
+        def batch_norm(path: str, call: BatchNormCall) -> torch.Tensor:
+            is_frozen = path not in stochastic and call.running_mean is not None
+            return torch.nn.functional.batch_norm(*call._replace(training=not is_frozen))
+
+        with undisturbed():
+            module = self._skeleton.filled(lambda name, old: to_torch(params[name], old.dtype))
+            trained = TrainingCall(module, self.selects).run(self._interface, tensors, batch_norm)
+        outputs = jax.tree.map(
+            lambda leaf: to_numpy(leaf, "an output") if isinstance(leaf, torch.Tensor) else None,
+            trained.outputs,
         )
+        return trained._replace(outputs=outputs)
 
     def _inference_graph(self) -> Graph:
         def trace() -> Graph:
-            return translate(export(self._skeleton.with_zeros(nullcontext()), self._interface))
+            return export(
+                self._skeleton.with_zeros(nullcontext()), self._interface, self.still_random
+            )
 
         with undisturbed():
             before = host_state()
-            try:
-                graph = trace()
-            except RandomOperator as operator:
-                raise ModelError(f"{self.still_random()} The draw is {operator}.") from None
+            graph = trace()
             # A draw from Python or NumPy would stay in the graph as a constant.
             if host_state() != before and trace().digest() != graph.digest():
                 raise self.still_random()
@@ -155,7 +164,7 @@ class Torch(Adapter):
 
 
 def _with_slashes(layers: Layers) -> Layers:
-    """Prefixes may be written as PyTorch writes names, with dots."""
+    """The prefixes as paths, where they are written with dots as PyTorch's names are."""
     if layers is None or callable(layers):
         return layers
     prefixes = [layers] if isinstance(layers, str) else layers

@@ -5,7 +5,7 @@ import copy
 import itertools
 import pickle
 import random
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import jax
@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
-from mcbn_jax._base.types import AnyArray
+from mcbn_jax._base.types import AnyArray, PyTree
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._data.arrays import narrowed
 
@@ -69,7 +70,7 @@ class Skeleton:
         return _copy(self._module, value)
 
     def with_zeros(self, mode: AbstractContextManager[object]) -> torch.nn.Module:
-        """`mode` makes the weights: PyTorch's fake tensors, or a null context for real ones."""
+        """A copy whose weights are zeros: fake ones in a `FakeTensorMode`, or else real ones."""
 
         def zeros(name: str, old: torch.Tensor) -> torch.Tensor:
             with mode:
@@ -79,7 +80,7 @@ class Skeleton:
 
 
 def set_training_mode(module: torch.nn.Module) -> None:
-    """If some layers are in training mode, the others are frozen. If none is, none is frozen."""
+    """Puts a copy in training mode, unless some layers are in it: then the others are frozen."""
     layers = [each for each in module.modules() if isinstance(each, _BatchNorm)]
     if not any(each.training for each in layers or module.modules()):
         module.train()
@@ -124,23 +125,14 @@ def _of_the_same_kind(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype:
-    name = str(dtype).removeprefix("torch.")
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """The same type in JAX, which narrows 64-bit ones unless `jax_enable_x64` is set."""
     try:
-        return jnp.dtype(name)
+        return np.dtype(jax.dtypes.canonicalize_dtype(jnp.dtype(str(dtype).removeprefix("torch."))))
     except TypeError:
         raise ModelError(
             f"The module uses {dtype}, which JAX does not have. Pass its floating-point version."
         ) from None
-
-
-def jax_dtype(dtype: torch.dtype) -> np.dtype:
-    """JAX narrows 64-bit types, unless `jax_enable_x64` is set."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)))
-
-
-def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, dtype.name)
 
 
 def to_numpy(tensor: torch.Tensor, name: str) -> np.ndarray:
@@ -156,7 +148,7 @@ def to_torch(array: AnyArray, dtype: torch.dtype) -> torch.Tensor:
 
 
 def host_state() -> Hashable:
-    """Changes with every draw from Python's or NumPy's generator, which PyTorch does not see."""
+    """The state of Python's and NumPy's generators, whose draws PyTorch does not see."""
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
@@ -175,3 +167,20 @@ def undisturbed() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+class Intercepting(TorchFunctionMode):
+    """Hands every call of a PyTorch function to `handler(function, args, kwargs)`."""
+
+    def __init__(self, handler: Callable[..., PyTree]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(
+        self,
+        function: Callable[..., PyTree],
+        types: object,
+        args: Sequence[PyTree] = (),
+        kwargs: Mapping[str, PyTree] | None = None,
+    ) -> PyTree:
+        return self._handler(function, args, kwargs or {})

@@ -1,20 +1,26 @@
 """Exports a module's inference call for any number of rows, and reads it into a `Graph`."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.overrides import TorchFunctionMode
 
 from mcbn_jax._base.types import PyTree
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax.adapters._torch.copies import Skeleton, jax_dtype, layer_path, to_numpy, weights
+from mcbn_jax.adapters._torch.copies import (
+    Intercepting,
+    Skeleton,
+    jax_dtype,
+    layer_path,
+    to_numpy,
+    weights,
+)
 from mcbn_jax.adapters._torch.graph import (
     BATCH_NORM,
+    NUM_ROWS,
     Graph,
     Normalization,
     OperatorCall,
@@ -26,8 +32,6 @@ from mcbn_jax.adapters._torch.graph import (
 from mcbn_jax.adapters._torch.interface import Interface
 from mcbn_jax.adapters._torch.operators import OPERATORS
 
-NUM_ROWS = 2
-"""PyTorch takes a size of 0 or 1 to be fixed, so the example's own number of rows is not used."""
 # PyTorch's conditions on the number of rows are tried on these, and around the numbers in them.
 _TRIED = (*range(2, 34), 64, 100, 127, 128, 256, 1000, 1024, 4097)
 _MOST_ROWS = 2**24  # Conditions on more are about the sizes that PyTorch's kernels can index.
@@ -42,29 +46,23 @@ _BATCH_NORMS = {
 _STORAGE_KEYWORDS = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
-class Exported(NamedTuple):
-    """An exported call.
-
-    Attributes:
-        program: It takes the input tensors, and returns the output tensors.
-        root: The module that was exported, which holds the user's as `module`.
-        outputs: How the output tensors are nested.
-    """
-
-    program: torch.export.ExportedProgram
-    root: torch.nn.Module
-    outputs: jax.tree_util.PyTreeDef
-
-
-def operator_name(target: Callable[..., object]) -> str:
+def _operator_name(target: Callable[..., object]) -> str:
     """The key in `OPERATORS` of what a node calls."""
     if isinstance(target, torch._ops.OperatorBase):
         return str(target).removeprefix("aten.").removesuffix(".default")
     return f"python.{target.__name__}"
 
 
-def export(module: torch.nn.Module, interface: Interface) -> Exported:
-    """Takes a private copy, which it puts in inference mode."""
+def export(
+    module: torch.nn.Module, interface: Interface, still_random: Callable[[str], ModelError]
+) -> Graph:
+    """The graph of a module's inference call, for any number of rows.
+
+    Args:
+        module: A private copy, which is put in inference mode.
+        interface: How to call it.
+        still_random: Makes the refusal of a random operator, from a sentence that names it.
+    """
     structures = []
 
     class Flat(torch.nn.Module):
@@ -83,7 +81,7 @@ def export(module: torch.nn.Module, interface: Interface) -> Exported:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about PyTorch's insides, or about our copy.
             program = torch.export.export(root, (inputs,), dynamic_shapes=(any_rows,), strict=False)
-            check_any_number_of_rows(program, type(module).__name__)
+            _check_any_number_of_rows(program, type(module).__name__)
             program = program.run_decompositions(_decompositions())
     except ModelError:
         raise
@@ -95,15 +93,15 @@ def export(module: torch.nn.Module, interface: Interface) -> Exported:
             "tensor's values, as `if x.sum() > 0` and `x.numpy()` do. Use tensor operations there, "
             "such as torch.where."
         ) from error
-    check_any_number_of_rows(program, type(module).__name__)
-    return Exported(program, root, structures[-1])
+    _check_any_number_of_rows(program, type(module).__name__)
+    return _Translator(program, root, still_random).graph(structures[-1])
 
 
 def _decompositions() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
     """PyTorch's own rewrites into its core operators, for all that we do not have."""
     table = torch.export.default_decompositions().materialize()
     return {
-        target: rule for target, rule in table.items() if operator_name(target) not in OPERATORS
+        target: rule for target, rule in table.items() if _operator_name(target) not in OPERATORS
     }
 
 
@@ -116,7 +114,8 @@ def _check_tensors(outputs: list[object]) -> None:
         )
 
 
-def check_any_number_of_rows(program: torch.export.ExportedProgram, name: str) -> None:
+def _check_any_number_of_rows(program: torch.export.ExportedProgram, name: str) -> None:
+    """Refuses a program that holds for some numbers of rows only."""
     inputs = set(program.graph_signature.user_inputs)
     sizes = [node.meta["val"].shape[0] for node in program.graph.nodes if node.name in inputs]
     if not all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in sizes):
@@ -137,43 +136,33 @@ def check_any_number_of_rows(program: torch.export.ExportedProgram, name: str) -
 
 
 def check_one_row(skeleton: Skeleton, interface: Interface) -> None:
-    """An export takes the rows to be several, and so passes over `if x.shape[0] == 1` unseen."""
+    """Refuses a branch such as `if x.shape[0] == 1`, which an export passes over unseen."""
     fake = FakeTensorMode(allow_non_fake_inputs=True)
 
     def calls(num_rows: int) -> list[str]:
+        """The names of the functions that compute a tensor."""
+        names = []
+
+        def record(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
+            result = function(*args, **kwargs)
+            if isinstance(result, torch.Tensor) and function.__name__ not in _RESHAPES:
+                names.append(function.__name__)
+            return result
+
         module = skeleton.with_zeros(fake).eval()  # A new one, since a first call may fill a cache.
         with fake:
             inputs = interface.zeros(num_rows)
-            with _FunctionLog() as recorded:
+            with Intercepting(record):
                 interface.call(module, inputs)
-        return recorded.names
+        return names
 
     try:
         is_alike = calls(1) == calls(2)
-    except Exception:  # PyTorch has no result for one row, so ours cannot differ from it.
+    except Exception:
+        # The module's own code may raise anything for one row. Then no result can differ.
         return
     if not is_alike:
         raise _specializes(skeleton.name, "it takes another path for 1 row than for 2")
-
-
-class _FunctionLog(TorchFunctionMode):
-    """Lists the functions that compute a tensor."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_function__(
-        self,
-        function: Callable[..., PyTree],
-        types: object,
-        args: Sequence[PyTree] = (),
-        kwargs: Mapping[str, PyTree] | None = None,
-    ) -> PyTree:
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and function.__name__ not in _RESHAPES:
-            self.names.append(function.__name__)
-        return result
 
 
 def _specializes(name: str, cause: str) -> ModelError:
@@ -183,24 +172,27 @@ def _specializes(name: str, cause: str) -> ModelError:
     )
 
 
-class RandomOperator(Exception):
-    """The outputs depend on a random draw. The message says which operator makes it, and where."""
-
-
-def translate(exported: Exported) -> Graph:
-    """Refuses every operator that is not covered, all in one message."""
-    return _Translator(exported).graph()
-
-
 class _Translator:
-    def __init__(self, exported: Exported) -> None:
-        self.program, self.root, self.output_structure = exported
-        self.module_names = {id(each): name for name, each in self.root.module.named_modules()}
+    """Reads an exported program into a `Graph`, which holds nothing of PyTorch's.
+
+    `root` is the module that was exported, and holds the user's as `module`.
+    """
+
+    def __init__(
+        self,
+        program: torch.export.ExportedProgram,
+        root: torch.nn.Module,
+        still_random: Callable[[str], ModelError],
+    ) -> None:
+        self.program, self.root, self.still_random = program, root, still_random
+        first_names = {id(each): name for name, each in root.module.named_modules()}
+        every_module = root.module.named_modules(prefix="module", remove_duplicate=False)
+        self.module_names = {name: first_names[id(each)] for name, each in every_module}
         self.values: dict[torch.fx.Node, Ref] = {}
         self.weights: dict[Ref, str] = {}
         self.from_rows: set[torch.fx.Node] = set()
 
-    def graph(self) -> Graph:
+    def graph(self, output_structure: jax.tree_util.PyTreeDef) -> Graph:
         signature = self.program.graph_signature
         nodes = {node.name: node for node in self.program.graph.nodes}
         inputs = [nodes[name] for name in signature.user_inputs]
@@ -236,24 +228,24 @@ class _Translator:
             weights=self.weights,
             constants=constants,
             steps=tuple(map(self._step, calls)),
-            outputs=jax.tree.unflatten(self.output_structure, self._plain(outputs)),
-            num_rows=NUM_ROWS,
+            outputs=jax.tree.unflatten(output_structure, self._plain(outputs)),
         )
 
     def _check_operators(self, calls: list[torch.fx.Node]) -> None:
+        """Refuses every operator that is not covered, all in one message."""
         missing: dict[str, str] = {}
         for node in calls:
-            name = operator_name(node.target)
+            name = _operator_name(node.target)
             if name in OPERATORS or name in _BATCH_NORMS:
                 continue
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                raise RandomOperator(describe(name, self._caller(node)))
+                raise self.still_random(f" The draw is {describe(name, self._caller(node))}.")
             missing.setdefault(name, describe(name, self._caller(node)))
         if missing:
             raise not_covered(list(missing.values()))
 
     def _step(self, node: torch.fx.Node) -> OperatorCall:
-        name, target, caller = operator_name(node.target), self.values[node], self._caller(node)
+        name, target, caller = _operator_name(node.target), self.values[node], self._caller(node)
         if name in _BATCH_NORMS:
             return OperatorCall(BATCH_NORM, self._normalization(node), {}, target, (), caller)
         kwargs = {
@@ -290,10 +282,8 @@ class _Translator:
     def _caller(self, node: torch.fx.Node) -> str:
         """The first name of the innermost module around the node."""
         for name, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
-            try:
-                return self.module_names[id(self.root.get_submodule(name))]
-            except (AttributeError, KeyError):  # It was made during the call, or is our root.
-                continue
+            if name in self.module_names:  # Not our root, nor one that was made during the call.
+                return self.module_names[name]
         return ""
 
 

@@ -20,6 +20,8 @@ from mcbn_jax.network import LayerStats
 
 BATCH_NORM = "batch_norm"
 """The one operator that is left to the adapter. Its arguments are a `Normalization`."""
+NUM_ROWS = 2
+"""How many rows a module is exported with. PyTorch would take a size of 0 or 1 to be fixed."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Normalization(NamedTuple):
 
 
 class ResultType(NamedTuple):
-    """The type that PyTorch gives one result of a step, for the rows that it was exported with."""
+    """The type that PyTorch gives one result of a step, for `NUM_ROWS` rows."""
 
     shape: Shape
     dtype: np.dtype
@@ -84,7 +86,6 @@ class Graph(NamedTuple):
         constants: The other tensors that it reads, such as integer buffers.
         steps: In order.
         outputs: The module's outputs, with a `Ref` in the place of each array.
-        num_rows: The number of rows that the steps' `results` are for.
     """
 
     inputs: tuple[Ref, ...]
@@ -92,7 +93,6 @@ class Graph(NamedTuple):
     constants: dict[Ref, np.ndarray]
     steps: tuple[OperatorCall, ...]
     outputs: Outputs
-    num_rows: int
 
     @property
     def normalizations(self) -> list[Normalization]:
@@ -106,7 +106,7 @@ class Graph(NamedTuple):
         return [name for value, name in self.weights.items() if value in plain]
 
     def digest(self) -> str:
-        """Equal for graphs that compute the same from their weights."""
+        """A hash that is equal for graphs that compute the same from their weights."""
         types = {value: (each.shape, each.dtype) for value, each in self.constants.items()}
         digest = hashlib.sha256(repr(self._replace(constants={})).encode() + repr(types).encode())
         for constant in self.constants.values():
@@ -131,7 +131,7 @@ class Graph(NamedTuple):
                 values[step.target] = (normalize(read(step.args)),)
                 continue
             result = _compute(step, read(step.args), read(step.kwargs))
-            if len(inputs[0]) == self.num_rows:
+            if len(inputs[0]) == NUM_ROWS:
                 _check_shapes(step, result)
             values[step.target] = result
         return read(self.outputs)
@@ -173,7 +173,7 @@ def _compute(step: OperatorCall, args: PyTree, kwargs: dict[str, PyTree]) -> PyT
 
 
 def _promoted(tree: PyTree, dtype: np.dtype) -> PyTree:
-    """A complex array is left as it is: its `abs` is real, and needs the imaginary part."""
+    """Casts real arrays to `dtype`, or float32 if wider. `abs` needs a complex one as it is."""
     if jnp.issubdtype(dtype, jnp.floating):
         dtype = stats_dtype(dtype)
 
@@ -184,7 +184,7 @@ def _promoted(tree: PyTree, dtype: np.dtype) -> PyTree:
 
 
 def _check_shapes(step: OperatorCall, result: PyTree) -> None:
-    """A shape other than PyTorch's shows an option that the operator reads differently."""
+    """Refuses shapes other than PyTorch's, which show an option that we read differently."""
     wanted = [each.shape for each in step.results]
     found = [array.shape for array in jax.tree.leaves(result)] if wanted else []
     if found != wanted:
@@ -197,12 +197,12 @@ def layer_call(x: Array, live: bool) -> LayerCall:
 
 
 def on_own_statistics(call: Normalization) -> Array:
-    """As the module's inference call does it."""
+    """Normalizes as the module's own inference call does."""
     return _normalize(call, channel_stats(call.x) if call.live else _running(call))
 
 
 class Hook:
-    """Serves one pass through the graph.
+    """Stands in for each batch normalization, during one pass through the graph.
 
     Attributes:
         slots: As the layers have left them so far.

@@ -15,13 +15,10 @@ from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, Shape
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._adapter import arguments
-from mcbn_jax.adapters._torch.copies import Skeleton, jax_dtype, torch_dtype
-from mcbn_jax.adapters._torch.graph import Graph
+from mcbn_jax.adapters._torch.copies import jax_dtype
 
 # A reordered kernel has a name of its own, since its shape alone may not tell it from PyTorch's.
 _SUFFIX = ".reordered"
-_OUT_AND_IN_FIRST = (0, 1)
-_OUT_AND_IN_LAST = (-1, -2)
 
 
 class Interface(NamedTuple):
@@ -75,13 +72,13 @@ class Interface(NamedTuple):
 
 
 def _input_dtype(module: torch.nn.Module, array: AnyArray, given: object) -> torch.dtype:
-    """A tensor's own. An array of floats, such as NumPy's float64, takes that of the weights."""
+    """The dtype in which the module takes an input. Floats that are no tensor take its weights'."""
     if isinstance(given, torch.Tensor):
         return given.dtype
     floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     if jnp.issubdtype(array.dtype, jnp.floating):
         return next(floats, torch.float32)
-    return torch_dtype(array.dtype)
+    return getattr(torch, array.dtype.name)
 
 
 def _like_the_example(array: Array, row_shape: Shape, dtype: np.dtype) -> Array:
@@ -102,7 +99,7 @@ def _like_the_example(array: Array, row_shape: Shape, dtype: np.dtype) -> Array:
 
 
 def _plain(outputs: object) -> Outputs:
-    """With a dict in the place of every mapping and dataclass, and without its None entries."""
+    """The outputs as a pytree: each mapping and dataclass becomes a dict, without its Nones."""
     if dataclasses.is_dataclass(outputs) and not isinstance(outputs, Mapping):
         outputs = {each.name: getattr(outputs, each.name) for each in dataclasses.fields(outputs)}
     if isinstance(outputs, Mapping):
@@ -139,41 +136,34 @@ class ParamsFormat(NamedTuple):
     shapes: dict[str, Shape]
     reordered: tuple[str, ...]
 
-    @classmethod
-    def of(cls, skeleton: Skeleton, graph: Graph, reorder_kernels: bool) -> Self:
-        names = graph.kernels if reorder_kernels else []
-        return cls(skeleton.shapes, tuple(name for name in names if name not in skeleton.buffers))
-
     def params(self, weights: Mapping[str, np.ndarray]) -> dict[str, Array]:
-        """From weights as PyTorch holds them."""
-        return {
-            self._key(name): jnp.asarray(self._stored(name, weight))
-            for name, weight in weights.items()
-        }
+        """Makes `params` from the weights as PyTorch holds them."""
+        params = {}
+        for name, weight in weights.items():
+            if name in self.reordered:
+                params[name + _SUFFIX] = jnp.asarray(np.moveaxis(weight, (0, 1), (-1, -2)))
+            else:
+                params[name] = jnp.asarray(weight)
+        return params
 
     def weights(self, params: Params) -> dict[str, Array]:
         """The inverse of `params`. XLA cancels it against a convolution's own reordering."""
-        return {name: self._weight(params, name) for name in self.shapes}
+        weights = {}
+        for name, shape in self.shapes.items():
+            if name in self.reordered:
+                num_out, num_in, *window = shape
+                kernel = _entry(params, name + _SUFFIX, (*window, num_in, num_out))
+                weights[name] = jnp.moveaxis(kernel, (-1, -2), (0, 1))
+            else:
+                weights[name] = _entry(params, name, shape)
+        return weights
 
-    def _key(self, name: str) -> str:
-        return name + _SUFFIX if name in self.reordered else name
 
-    def _stored(self, name: str, weight: np.ndarray) -> np.ndarray:
-        if name not in self.reordered:
-            return weight
-        return np.moveaxis(weight, _OUT_AND_IN_FIRST, _OUT_AND_IN_LAST)
-
-    def _weight(self, params: Params, name: str) -> Array:
-        key, shape = self._key(name), self.shapes[name]
-        if name in self.reordered:
-            num_out, num_in, *window = shape
-            shape = (*window, num_in, num_out)
-        found = params.get(key) if isinstance(params, Mapping) else None
-        if found is None or getattr(found, "shape", None) != shape:
-            raise ModelError(
-                f"params has no array {key!r} of shape {shape}. Pass the dict that from_torch "
-                "returned with this network."
-            )
-        if name not in self.reordered:
-            return found
-        return jnp.moveaxis(found, _OUT_AND_IN_LAST, _OUT_AND_IN_FIRST)
+def _entry(params: Params, key: str, shape: Shape) -> Array:
+    found = params.get(key) if isinstance(params, Mapping) else None
+    if found is None or getattr(found, "shape", None) != shape:
+        raise ModelError(
+            f"params has no array {key!r} of shape {shape}. Pass the dict that from_torch "
+            "returned with this network."
+        )
+    return found

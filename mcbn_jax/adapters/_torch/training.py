@@ -1,27 +1,21 @@
 """Runs a module's own training call in PyTorch, with dropout and stochastic depth off."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import torch
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mcbn_jax._base.types import AnyArray, Outputs, PyTree
-from mcbn_jax.adapters._adapter import OwnTraining, refusal
-from mcbn_jax.adapters._plan import names_a_mean_and_a_variance
+from mcbn_jax._base.types import PyTree
+from mcbn_jax.adapters._adapter import OwnTraining, names_a_mean_and_a_variance, refusal
 from mcbn_jax.adapters._torch.copies import (
-    Skeleton,
+    Intercepting,
     host_state,
     layer_path,
     path_of,
     set_training_mode,
-    to_numpy,
-    to_torch,
-    undisturbed,
     weights,
 )
 from mcbn_jax.adapters._torch.interface import Interface
@@ -40,22 +34,11 @@ class BatchNormCall(NamedTuple):
     eps: float = 1e-5
 
 
-class Trained(NamedTuple):
-    """A training call's result.
-
-    Attributes:
-        outputs: A pytree of tensors.
-        had_dropout: Whether any dropout or noise was turned off.
-        switched_off: The classes of module that were put in inference mode to stop their draws.
-    """
-
-    outputs: Outputs
-    had_dropout: bool
-    switched_off: tuple[str, ...]
-
-
 class _StopAtDraw(Exception):
-    """A module drew random numbers that have no plain mean to stand for them."""
+    """Stops the call at a draw that has no plain mean, to start again with that module off.
+
+    Only an exception can leave the user's `forward`, and running on would change its buffers.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
@@ -91,8 +74,8 @@ class TrainingCall:
         interface: Interface,
         inputs: Callable[[], Sequence[torch.Tensor]],
         batch_norm: Callable[[str, BatchNormCall], torch.Tensor],
-    ) -> Trained:
-        """Starts again whenever it has to switch off a random module.
+    ) -> OwnTraining:
+        """Runs the call, and starts it again whenever it has to switch off a random module.
 
         Args:
             interface: How to call the module.
@@ -100,23 +83,28 @@ class TrainingCall:
             batch_norm: Stands in for every batch normalization, given the layer's path.
         """
 
-        def by_path(call: BatchNormCall) -> torch.Tensor:
+        def intercept(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
+            call = _batch_norm_call(function, args, kwargs)
+            if call is None:
+                return function(*args, **kwargs)
             caller = self._names[id(self._stack[-1])]
             path = layer_path(self._weight_names.get(id(call.running_mean)), caller)
             return batch_norm(path, call)
 
-        switched_off: list[str] = []
+        left_out: list[str] = []
         while True:
             self._stack = []
             self._host_state = host_state()
             tensors = inputs()
             try:
-                with _BatchNorms(by_path), _WithoutNoise(self._on_draw):
+                with Intercepting(intercept), _WithoutNoise(self._on_draw):
                     outputs = interface.call(self._module, tensors)
-                return Trained(outputs, self._had_dropout, tuple(switched_off))
+                if self._had_dropout:
+                    left_out.insert(0, "dropout and noise, which were turned off")
+                return OwnTraining(outputs, tuple(left_out))
             except _StopAtDraw as draws:
                 kind = type(draws.module)
-                switched_off.append(kind.__name__)
+                left_out.append(f"the training mode of {kind.__name__}, which draws random numbers")
                 for each in self._module.modules():
                     each.training = each.training and type(each) is not kind
 
@@ -134,7 +122,7 @@ class TrainingCall:
             self._on_draw(has_mean=False)
 
     def _on_draw(self, has_mean: bool) -> None:
-        """Blames the innermost module that is in training mode, unless it is a normalization."""
+        """Notes a draw. Without a mean, it stops the innermost training module that is no norm."""
         if has_mean:
             self._had_dropout = True
             return
@@ -155,29 +143,18 @@ def _freeze_instance_norm(layer: _InstanceNorm, path: str, selects: Callable[[st
     layer.training = False
 
 
-class _BatchNorms(TorchFunctionMode):
-    """Hands every batch normalization to a function."""
-
-    def __init__(self, batch_norm: Callable[[BatchNormCall], torch.Tensor]) -> None:
-        super().__init__()
-        self._batch_norm = batch_norm
-
-    def __torch_function__(
-        self,
-        function: Callable[..., PyTree],
-        types: object,
-        args: Sequence[PyTree] = (),
-        kwargs: Mapping[str, PyTree] | None = None,
-    ) -> PyTree:
-        kwargs = kwargs or {}
-        if function is torch.nn.functional.batch_norm:
-            return self._batch_norm(BatchNormCall(*args, **kwargs))
-        if function is torch.batch_norm:
-            names = ("input", "weight", "bias", "running_mean", "running_var", "training")
-            given = dict(zip((*names, "momentum", "eps"), args, strict=False)) | dict(kwargs)
-            given.pop("cudnn_enabled", None)
-            return self._batch_norm(BatchNormCall(**given))
-        return function(*args, **kwargs)
+def _batch_norm_call(
+    function: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> BatchNormCall | None:
+    """The call's arguments, if the function is a batch normalization."""
+    if function is torch.nn.functional.batch_norm:
+        return BatchNormCall(*args, **kwargs)
+    if function is not torch.batch_norm:
+        return None
+    names = ("input", "weight", "bias", "running_mean", "running_var", "training")
+    given = dict(zip((*names, "momentum", "eps"), args, strict=False)) | dict(kwargs)
+    given.pop("cudnn_enabled", None)
+    return BatchNormCall(**given)
 
 
 class _WithoutNoise(TorchDispatchMode):
@@ -195,17 +172,17 @@ class _WithoutNoise(TorchDispatchMode):
         kwargs: Mapping[str, PyTree] | None = None,
     ) -> PyTree:
         kwargs = kwargs or {}
-        if not is_draw(operator, args, kwargs):
+        if not _is_draw(operator, args, kwargs):
             return operator(*args, **kwargs)
-        mean = mean_of_draw(operator, args, kwargs)
+        mean = _mean_of_draw(operator, args, kwargs)
         self._on_draw(mean is not None)
         return operator(*args, **kwargs) if mean is None else mean
 
 
-def is_draw(
+def _is_draw(
     operator: torch._ops.OpOverload, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> bool:
-    """PyTorch tags the operators that may draw. Some do so only in training, or at some rate."""
+    """Whether a call draws. Of the operators tagged so, some do only in training or at a rate."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     schema = operator._schema.arguments
@@ -214,7 +191,7 @@ def is_draw(
     return all(given.get(switch, True) for switch in ("train", "training", "dropout_p"))
 
 
-def mean_of_draw(
+def _mean_of_draw(
     operator: torch._ops.OpOverload, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> PyTree | None:
     """What to return in place of a draw, or None if its mean would not serve.
@@ -235,36 +212,3 @@ def mean_of_draw(
     mean = args[1] if len(args) > 1 else kwargs.get("p", default)
     target = args[0] if name.endswith("_") else torch.empty_like(args[0])
     return target.copy_(mean) if isinstance(mean, torch.Tensor) else target.fill_(mean)
-
-
-def eager_training(
-    skeleton: Skeleton,
-    interface: Interface,
-    params: Mapping[str, AnyArray],
-    inputs: Sequence[AnyArray],
-    selects: Callable[[str], bool],
-    stochastic: Collection[str],
-) -> OwnTraining:
-    """Runs a copy of the module that holds `params`, with all other layers frozen."""
-
-    def tensors() -> list[torch.Tensor]:
-        return [to_torch(*pair) for pair in zip(inputs, interface.dtypes, strict=True)]
-
-    def batch_norm(path: str, call: BatchNormCall) -> torch.Tensor:
-        is_frozen = path not in stochastic and call.running_mean is not None
-        return torch.nn.functional.batch_norm(*call._replace(training=not is_frozen))
-
-    with undisturbed():
-        module = skeleton.filled(lambda name, old: to_torch(params[name], old.dtype))
-        trained = TrainingCall(module, selects).run(interface, tensors, batch_norm)
-
-    left_out = [
-        f"the training mode of {name}, which draws random numbers" for name in trained.switched_off
-    ]
-    if trained.had_dropout:
-        left_out.insert(0, "dropout and noise, which were turned off")
-    outputs = jax.tree.map(
-        lambda leaf: to_numpy(leaf, "an output") if isinstance(leaf, torch.Tensor) else None,
-        trained.outputs,
-    )
-    return OwnTraining(outputs, tuple(left_out))

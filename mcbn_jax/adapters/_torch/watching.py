@@ -50,7 +50,10 @@ def watch(
     selects: Callable[[str], bool],
     originals: Collection[int] = (),
 ) -> TrainingOutline:
-    """`originals` are the `id`s of the user's own tensors, which the copy must not reach."""
+    """Outlines the training call on `num_rows` rows, with fake tensors if the module takes them.
+
+    `originals` are the `id`s of the user's own tensors, which the copy must not reach.
+    """
 
     def attempt(tensors: contextlib.AbstractContextManager[object]) -> TrainingOutline:
         module = skeleton.with_zeros(tensors)
@@ -68,7 +71,9 @@ def watch(
         except ModelError:
             raise
         except Exception:
-            pass  # It may read a tensor's values. If it is at fault, real tensors will say so.
+            # Reading a fake tensor's values raises errors of many classes, and only trying shows
+            # whether the module does. If it is at fault itself, real tensors will say so.
+            pass
         try:
             return attempt(contextlib.nullcontext())
         except Exception as error:

@@ -76,6 +76,6 @@ def test_gradients(name):
 
 
 def test_the_cases_reach_every_operator():
-    graphs = [translated(name)[2].apply.model.source._graph for name in GROUPS]
+    graphs = [translated(name)[2].apply.planner.source._graph for name in GROUPS]
     reached = {step.operator for graph in graphs for step in graph.steps}
     assert sorted(set(OPERATORS) - reached) == []

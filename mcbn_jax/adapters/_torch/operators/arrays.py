@@ -29,7 +29,7 @@ def copy(x: Array, src: Array, non_blocking: bool = False) -> Array:
 
 
 def _held(value: Number, dtype: DTypeLike | None) -> Number:
-    """It refuses a float that PyTorch holds in 64 bits, and that would be infinite in 32."""
+    """The value, unless PyTorch holds it in 64 bits and it would be infinite in 32."""
     is_narrow = jax.dtypes.canonicalize_dtype(dtype or float) == jnp.float32
     if is_narrow and isinstance(value, float) and _LARGEST < abs(value) < math.inf:
         raise OverflowError(f"{value:.3g} would be infinite")
@@ -131,6 +131,6 @@ def pad_in_any_mode(
 
 
 def _by_axis(pad: Ints, ndim: int) -> list[tuple[int, int]]:
-    """PyTorch lists the widths in pairs, from the last axis backwards."""
+    """The widths for each axis. PyTorch lists them in pairs, from the last axis backwards."""
     pairs = list(zip(pad[::2], pad[1::2], strict=True))
     return [(0, 0)] * (ndim - len(pairs)) + pairs[::-1]

@@ -47,7 +47,7 @@ def put_slice(
 
 
 def _take(x: Array, key: tuple[int | slice | Array, ...]) -> Array:
-    """For operators that raise on a negative index too. Any that is out of range gives NaN."""
+    """`x[key]`, with NaN where PyTorch would raise: for an index that is negative or too large."""
     return x.at[key].get(mode="fill", wrap_negative_indices=False)
 
 

@@ -4,8 +4,6 @@ The products are the model's own, so they have JAX's default precision. Variance
 computed in two passes and in at least float32.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -53,38 +51,22 @@ def convolution(
             (full - cut, full - cut + extra)
             for full, cut, extra in zip(reach, padding, output_padding, strict=True)
         ]
-        y = _channels_last(
-            x,
-            _transposed_kernel(weight, groups),
-            window_strides=(1,) * num_axes,
-            padding=edges,
-            lhs_dilation=stride,
-            rhs_dilation=dilation,
-            feature_group_count=groups,
-        )
+        weight = _transposed_kernel(weight, groups)
     else:
-        y = _channels_last(
-            x,
-            weight,
-            window_strides=stride,
-            padding=[(width, width) for width in padding],
-            rhs_dilation=dilation,
-            feature_group_count=groups,
-        )
-    return y if bias is None else y + along(bias, 1, y.ndim)
-
-
-def _channels_last(x: Array, kernel: Array, **options: Any) -> Array:
-    """`conv_general_dilated` on arrays in PyTorch's layout, computed with the channels last.
-
-    Inside a loop, XLA runs any other layout on a CPU with plain code, which is far slower.
-    """
-    window = "DHW"[-(kernel.ndim - 2) :]
-    layouts = (f"N{window}C", f"{window}IO", f"N{window}C")
-    x = jnp.moveaxis(x, 1, -1)
-    kernel = jnp.moveaxis(kernel, (0, 1), (-1, -2))
-    y = jax.lax.conv_general_dilated(x, kernel, dimension_numbers=layouts, **options)
-    return jnp.moveaxis(y, -1, 1)
+        edges = [(width, width) for width in padding]
+    # The channels go last: inside a loop, XLA runs any other layout on a CPU far slower.
+    window = "DHW"[-num_axes:]
+    y = jax.lax.conv_general_dilated(
+        jnp.moveaxis(x, 1, -1),
+        jnp.moveaxis(weight, (0, 1), (-1, -2)),
+        window_strides=(1,) * num_axes if transposed else stride,
+        padding=edges,
+        lhs_dilation=stride if transposed else None,
+        rhs_dilation=dilation,
+        dimension_numbers=(f"N{window}C", f"{window}IO", f"N{window}C"),
+        feature_group_count=groups,
+    )
+    return _scale_and_shift(jnp.moveaxis(y, -1, 1), None, bias)
 
 
 def _transposed_kernel(weight: Array, groups: int) -> Array:
@@ -96,7 +78,7 @@ def _transposed_kernel(weight: Array, groups: int) -> Array:
 
 
 def channel_stats(x: Array) -> LayerStats:
-    """Over every axis but the second."""
+    """The mean and the variance over every axis but the second."""
     last = jnp.moveaxis(x, 1, -1).astype(stats_dtype(x.dtype))
     axes = tuple(range(x.ndim - 1))
     return LayerStats(last.mean(axes), last.var(axes))
@@ -105,7 +87,7 @@ def channel_stats(x: Array) -> LayerStats:
 def normalize_channels(
     x: Array, stats: LayerStats, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:
-    """It works with the channels last, as convolutions do, so that XLA cancels the moves."""
+    """Normalizes the second axis. It is moved last as in convolutions, so that the moves cancel."""
     dtype = stats_dtype(x.dtype)
     scale = jax.lax.rsqrt(stats.var.astype(dtype) + eps)
     if weight is not None:
@@ -125,7 +107,7 @@ def _scale_and_shift(x: Array, weight: Array | None, bias: Array | None) -> Arra
 
 
 def _standardize(x: Array, first_axis: int, eps: float) -> Array:
-    """Over `first_axis` and all that follow it."""
+    """Standardizes over `first_axis` and all that follow it."""
     axes = tuple(range(first_axis, x.ndim))
     return (x - x.mean(axes, keepdims=True)) * jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
 

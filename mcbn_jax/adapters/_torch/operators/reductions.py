@@ -9,7 +9,7 @@ from mcbn_jax.adapters._torch.operators.registry import Ints, implements
 
 
 def _axes(dim: int | Ints | None) -> tuple[int, ...] | None:
-    """To PyTorch, an empty list means all axes."""
+    """The axes as JAX takes them. To PyTorch, an empty list means all."""
     return (dim,) if isinstance(dim, int) else tuple(dim or ()) or None
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from mcbn_jax._base.types import PyTree
 from mcbn_jax.adapters._torch.operators.registry import (
     Ints,
     NotCovered,
@@ -37,7 +38,7 @@ class _Windows(NamedTuple):
 
     @property
     def starts(self) -> np.ndarray:
-        """Negative in the padding. `ceil_mode` adds a window, unless it starts past the input."""
+        """Where each starts, negative in the padding. `ceil_mode` may add one within the input."""
         room = self.length + 2 * self.padding - self.span
         num_steps = math.ceil(room / self.stride) if self.ceil_mode else room // self.stride
         starts = np.arange(num_steps + 1) * self.stride - self.padding
@@ -49,13 +50,13 @@ class _Windows(NamedTuple):
         return self.padding, max(0, int(self.starts[-1]) + self.span - self.length)
 
     def num_entries(self, with_padding: bool) -> np.ndarray:
-        """What `ceil_mode` adds beyond the padding never counts."""
+        """The entries in each window. What `ceil_mode` adds beyond the padding never counts."""
         margin = self.padding if with_padding else 0
         ends = np.minimum(self.starts + self.size, self.length + margin)
         return ends - np.maximum(self.starts, -margin)
 
     def positions(self) -> np.ndarray:
-        """[windows, size]. A place in the padding is moved to the window's nearest real entry."""
+        """Each window's entries, as [windows, size]. The nearest real one stands for padding."""
         places = self.starts[:, None] + self.dilation * np.arange(self.size)
         first = np.where(places >= 0, places, self.length).min(1, keepdims=True)
         last = np.where(places < self.length, places, 0).max(1, keepdims=True)
@@ -63,8 +64,14 @@ class _Windows(NamedTuple):
 
 
 def _windows(
-    lengths: Ints, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+    lengths: Ints,
+    size: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
 ) -> list[_Windows]:
+    """The windows along each pooled axis. The options are those of `max_pool`'s schema."""
     options = (size, stride or size, padding, dilation)
     sizes, strides, paddings, dilations = (for_each_axis(each, len(lengths)) for each in options)
     return [
@@ -92,32 +99,15 @@ def _slide(x: Array, windows: list[_Windows], is_max: bool) -> Array:
     return jnp.moveaxis(pooled, -1, channel_axis)
 
 
-def max_pool(
-    num_axes: int,
-    x: Array,
-    kernel_size: Ints,
-    stride: Ints = (),
-    padding: Ints = (0,),
-    dilation: Ints = (1,),
-    ceil_mode: bool = False,
-) -> Array:
-    windows = _windows(x.shape[-num_axes:], kernel_size, stride, padding, dilation, ceil_mode)
+def max_pool(num_axes: int, x: Array, *options: PyTree) -> Array:
+    windows = _windows(x.shape[-num_axes:], *options)
     if all(each.dilation == 1 for each in windows):
         return _slide(x, windows, is_max=True)
-    # JAX has no gradient for dilated windows.
-    return _max_and_index(x, [each.positions() for each in windows])[0]
+    return max_pool_with_indices(num_axes, x, *options)[0]  # JAX has no gradient for dilated ones.
 
 
-def max_pool_with_indices(
-    num_axes: int,
-    x: Array,
-    kernel_size: Ints,
-    stride: Ints = (),
-    padding: Ints = (0,),
-    dilation: Ints = (1,),
-    ceil_mode: bool = False,
-) -> tuple[Array, Array]:
-    windows = _windows(x.shape[-num_axes:], kernel_size, stride, padding, dilation, ceil_mode)
+def max_pool_with_indices(num_axes: int, x: Array, *options: PyTree) -> tuple[Array, Array]:
+    windows = _windows(x.shape[-num_axes:], *options)
     return _max_and_index(x, [each.positions() for each in windows])
 
 
@@ -147,7 +137,7 @@ def _adaptive_bounds(length: int, num_windows: int) -> tuple[np.ndarray, np.ndar
 
 
 def _adaptive_positions(length: int, num_windows: int) -> np.ndarray:
-    """[windows, size]. A shorter window repeats its last entry."""
+    """Each window's entries, as [windows, size]. A shorter window repeats its last."""
     starts, ends = _adaptive_bounds(length, num_windows)
     return np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
 
@@ -217,7 +207,7 @@ class _Tap(NamedTuple):
 def _resizes(
     x: Array, output_size: Ints | None, scale_factors: Sequence[float] | None
 ) -> Iterator[_Resize]:
-    """A scale factor sets the step itself, even where the new length is rounded down."""
+    """How each axis is resized. A factor sets the step even where the length is rounded down."""
     for axis, new_length in enumerate(output_size or (), 2):
         yield _Resize(axis, x.shape[axis], new_length, x.shape[axis] / new_length)
     for axis, factor in enumerate(scale_factors or (), 2):
