@@ -59,7 +59,8 @@ def test_the_manual(path, started):
     assert set(run(path, dict(started))) > set(started)
 
 
-def test_the_docstrings():
+def test_the_docstrings(monkeypatch):
+    monkeypatch.setattr(mcbn.from_torch, "__doc__", None)  # The next test runs its example.
     model, x = mcbn.models.MLP(), normal(100, 3)
     net, params = mcbn.from_linen(model), model.init(KEY, x)
     stats = mcbn.sample_stats(KEY, net, params, x, batch_size=32, num_samples=20)
@@ -77,6 +78,13 @@ def test_the_docstrings():
     ]
     assert sum(result.attempted for result in results) > 40
     assert not any(result.failed for result in results)
+
+
+@pytest.mark.torch
+def test_the_docstring_of_from_torch():
+    (example,) = doctest.DocTestFinder().find(mcbn.from_torch, globs={"jnp": jnp, "mcbn": mcbn})
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted and not result.failed
 
 
 def public_names():

@@ -47,6 +47,9 @@ def from_linen(
         layers: Which layers are stochastic: path prefixes, or a predicate on the path. The rest
             keep their running statistics. By default, all that used batch statistics in training.
 
+    Returns:
+        The network. Pass it the variables from training as `params`, with their `batch_stats`.
+
     Examples:
         >>> model = mcbn.models.MLP()
         >>> params = model.init(jax.random.key(0), jnp.ones((2, 3)))
@@ -68,9 +71,25 @@ def from_nnx(
 ) -> tuple[Network, Params]:
     """Makes `(net, params)` from an NNX module, also inside `nnx.jit`.
 
-    `params` is a snapshot of `nnx.state(model)`. Where no layer is in training mode, as after
-    `model.eval()`, all are taken to be stochastic. Where some are, the others stay frozen.
-    The keywords are those of `from_linen`.
+    Where no layer is in training mode, as after `model.eval()`, all are taken to be stochastic.
+    Where some are, the others stay frozen.
+
+    Args:
+        model: The module. It is left as it was.
+        train_kwargs: As in `from_linen`.
+        eval_kwargs: As in `from_linen`.
+        layers: As in `from_linen`.
+
+    Returns:
+        The network, and a snapshot of `nnx.state(model)` as its `params`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+        >>> net, params = mcbn.from_nnx(model)
+        >>> list(net.batch_stats(params, jnp.eye(3)))
+        ['layers/1']
     """
     from flax import nnx
 
@@ -88,8 +107,25 @@ def from_haiku(
 ) -> Network:
     """Makes a `Network` from `hk.transform_with_state`. Its `params` are `(params, state)`.
 
-    Paths are Haiku's module names without their `~` components. The keywords are those of
-    `from_linen`. Needs the `haiku` extra.
+    Needs the `haiku` extra.
+
+    Args:
+        transformed: The transformed function.
+        train_kwargs: As in `from_linen`.
+        eval_kwargs: As in `from_linen`.
+        layers: As in `from_linen`. Paths are Haiku's module names without their `~` components.
+
+    Returns:
+        The network.
+
+    Examples:
+        >>> import haiku as hk
+        >>> @hk.transform_with_state
+        ... def model(x, is_training):
+        ...     return hk.BatchNorm(True, True, 0.9)(hk.Linear(4)(x), is_training)
+        >>> params = model.init(jax.random.key(0), jnp.eye(3), is_training=True)
+        >>> list(mcbn.from_haiku(model).batch_stats(params, jnp.eye(3)))
+        ['batch_norm']
     """
     require("haiku", "haiku")
     from mcbn_jax.adapters._haiku import Haiku
@@ -102,9 +138,24 @@ def from_equinox(
 ) -> tuple[Network, Params]:
     """Makes `(net, params)` from an Equinox model whose layers have `mode="batch"`.
 
-    The model is called on one row, as `model(x, state)`, and returns `(outputs, state)`. `params`
-    is `(eqx.filter(model, eqx.is_array), state)`. Frozen layers follow the rule of `from_nnx`, and
-    `layers` is as in `from_linen`. Needs the `equinox` extra.
+    Frozen layers follow the rule of `from_nnx`. Needs the `equinox` extra.
+
+    Args:
+        model: It is called on one row, as `model(x, state)`, and returns `(outputs, state)`.
+        state: Its state after training.
+        layers: As in `from_linen`.
+
+    Returns:
+        The network, and `(eqx.filter(model, eqx.is_array), state)` as its `params`.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> linear = eqx.nn.Linear(3, 4, key=jax.random.key(0))
+        >>> norm = eqx.nn.BatchNorm(4, "batch", mode="batch")
+        >>> model, state = eqx.nn.make_with_state(eqx.nn.Sequential)([linear, norm])
+        >>> net, params = mcbn.from_equinox(model, state)
+        >>> list(net.batch_stats(params, jnp.eye(3)))
+        ['layers/1']
     """
     equinox = require("equinox", "equinox")
     from mcbn_jax.adapters._equinox import Equinox
@@ -116,9 +167,24 @@ def from_equinox(
 def from_keras(model: "keras.Layer", *, layers: Layers = None) -> tuple[Network, Params]:
     """Makes `(net, params)` from a Keras 3 model on the JAX backend.
 
-    `params` is a copy of the trainable and the non-trainable values, as two lists. Layers with
-    `trainable=False` stay frozen, and `layers` is as in `from_linen`. If the model ends in a
-    softmax, predict with `Categorical(from_logits=False)`. Needs the `keras` extra.
+    If the model ends in a softmax, predict with `Categorical(from_logits=False)`. Needs the `keras`
+    extra.
+
+    Args:
+        model: The model, with its weights. Layers with `trainable=False` stay frozen.
+        layers: As in `from_linen`.
+
+    Returns:
+        The network, and as its `params` two lists: copies of the trainable and of the non-trainable
+        values.
+
+    Examples:
+        >>> import keras  # With KERAS_BACKEND=jax.
+        >>> norm = keras.layers.BatchNormalization(name="norm")
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), norm])
+        >>> net, params = mcbn.from_keras(model)
+        >>> list(net.batch_stats(params, jnp.eye(3)))
+        ['norm']
     """
     if "keras" not in sys.modules:
         raise TypeError(f"model must be a Keras 3 model, but got {type(model).__name__}.")
@@ -144,8 +210,7 @@ def from_torch(
 ) -> tuple[Network, Params]:
     """Makes `(net, params)` from a PyTorch module. The network runs in JAX, on any number of rows.
 
-    `params` is a dict of copies of the floating-point parameters and buffers, under PyTorch's
-    names. Frozen layers follow the rule of `from_nnx`. Needs the `torch` extra.
+    Frozen layers follow the rule of `from_nnx`. Needs the `torch` extra.
 
     Args:
         module: The module, in either mode and on any device. It is left as it was.
@@ -157,6 +222,17 @@ def from_torch(
         reorder_kernels: Whether `params` holds the convolutions' kernels in the order that JAX
             computes in, under names that end in `.reordered`. Otherwise every call reorders them,
             which shows in the time of a large model on a few rows.
+
+    Returns:
+        The network, and as its `params` a dict of copies of the floating-point parameters and
+        buffers, under PyTorch's names.
+
+    Examples:
+        >>> import torch
+        >>> module = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+        >>> net, params = mcbn.from_torch(module, torch.zeros(1, 3))
+        >>> list(net.batch_stats(params, jnp.eye(3)))
+        ['1']
     """
     require("torch", "torch")
     from mcbn_jax.adapters._torch import Torch
