@@ -17,7 +17,7 @@ from jaxtyping import Array
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import ModelError, no_batch_norm
+from mcbn_jax._checks.errors import ArgumentsError, ModelError, no_batch_norm
 from mcbn_jax.adapters._adapter import (
     Adapter,
     LayerCall,
@@ -69,6 +69,7 @@ class Keras(Adapter):
             raise ValueError("model has no weights yet. Train it or load its weights first.")
         self.groups = (list(model.trainable_variables), list(model.non_trainable_variables))
         self.variables = [*self.groups[0], *self.groups[1]]
+        self.num_inputs = _num_inputs(model)
         settings = [_settings(layer) for _, layer in _all_layers(model)]
         super().__init__((weakref.ref(model), list(map(id, self.variables)), settings), layers)
         self.left_out = tuple(
@@ -94,6 +95,18 @@ class Keras(Adapter):
                 "Train it without renorm",
             )
 
+    def _check_inputs(self, x: Inputs) -> None:
+        """Refuses another number of inputs than the model's, which a `Sequential` would drop."""
+        given = len(keras.tree.flatten(x))
+        if self.num_inputs is None or given == self.num_inputs:
+            return
+        if isinstance(x, Mapping) and given > self.num_inputs:  # Keras picks them by name.
+            return
+        raise ArgumentsError(
+            f"its number of inputs is {self.num_inputs}, but it was given {given}",
+            "Pass one array for each of model.inputs",
+        )
+
     def params(self) -> Params:
         """The variables' values. They are copies, since `model.fit` donates its buffers."""
         return tuple([jnp.array(v.value, copy=True) for v in group] for group in self.groups)
@@ -112,6 +125,7 @@ class Keras(Adapter):
                 "params is not all of this model's variables, with its batch_stats. Pass what "
                 "`from_keras` returned: the pair (trainable values, non-trainable values)."
             )
+        self._check_inputs(x)
         # Seeds follow the trace's key, so that a call which still draws from them shows.
         seed = jax.random.key_data(tracing.key)
         mapping = [
@@ -128,6 +142,12 @@ class Keras(Adapter):
         finally:
             _in_progress.reset(token)
         return Ran(outputs, current.slots)
+
+
+def _num_inputs(model: keras.Layer) -> int | None:
+    """How many arrays a functional or sequential model takes. A `call` of the user's may vary."""
+    is_stock = type(model).call.__module__.startswith("keras.src.models.")
+    return len(model.inputs) if is_stock and hasattr(model, "inputs") else None
 
 
 def _leaves(params: Params) -> list[Array]:

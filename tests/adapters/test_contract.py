@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax._checks.errors import ArgumentsError
 from tests.adapters.half_precision import HALF_PRECISION
 from tests.adapters.subjects import FRAMEWORKS, X
 from tests.helpers import KEY, close, draw, normal, same
@@ -162,6 +163,12 @@ def test_a_query_needs_its_row_axis(subject):
     net, params = subject.wrap()
     with pytest.raises(ValueError, match=r"row axis.*x\[None\]"):
         mcbn.sample_outputs(net, params, sampled(net, params), X[0])
+
+
+def test_targets_among_the_inputs_are_refused_as_arguments(framework):
+    net, params = framework.wrap()
+    with pytest.raises(ArgumentsError, match="holds inputs only, no targets"):
+        jax.eval_shape(net.batch_stats, params, (X, X[:, 0]))
 
 
 def test_a_dropped_network_is_freed(framework):

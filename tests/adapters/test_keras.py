@@ -1,5 +1,6 @@
 import gc
 import types
+import warnings
 import weakref
 
 import flax
@@ -10,6 +11,7 @@ import pytest
 from keras import layers
 
 import mcbn_jax as mcbn
+from mcbn_jax._checks.errors import ArgumentsError
 from tests.helpers import KEY, close, normal
 
 pytestmark = pytest.mark.usefixtures("rank_promotion")
@@ -93,6 +95,19 @@ def test_several_inputs():
     net, params = mcbn.from_keras(model)
     x = (X, X + 1)
     close(net.apply(params, net.batch_stats(params, x), x), model(list(x), training=True))
+
+
+def test_another_number_of_inputs_is_refused():
+    """Keras's own `Sequential` takes the first and drops the rest."""
+    a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b")
+    two = keras.Model({"a": a, "b": b}, layers.BatchNormalization(name="bn")(a * b))
+    one = sequential(layers.BatchNormalization())
+    for model, x, numbers in [(one, (X, X), "1.* 2"), (two, X, "2.* 1"), (two, {"a": X}, "2.* 1")]:
+        net, params = mcbn.from_keras(model)
+        with pytest.raises(ArgumentsError, match=f"number of inputs is {numbers}"):
+            jax.eval_shape(net.batch_stats, params, x)
+    with warnings.catch_warnings(action="ignore"):  # Keras's, of the key that it does not use.
+        assert list(jax.eval_shape(net.batch_stats, params, {"a": X, "b": X, "id": X})) == ["bn"]
 
 
 def test_refusals(monkeypatch):

@@ -178,6 +178,22 @@ def test_drop_path_and_attention_dropout_are_off():
         exact(model(0.5), reference=model(0.0))
 
 
+def test_a_stream_of_keys_that_a_transform_names_is_supplied():
+    """Outside a transform, Flax falls back on the stream `params`."""
+
+    class Step(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return DropPath()(x), None
+
+    def forward(x, train):
+        if train:
+            x, _ = nn.scan(Step, split_rngs={"path": True}, length=2)()(x, None)
+        return nn.BatchNorm(not train)(x)
+
+    exact(module(forward), reference=module(lambda x, train: nn.BatchNorm(not train)(x)))
+
+
 def test_spectral_norm_is_not_taken_for_batch_norm():
     def forward(x, train):
         return nn.BatchNorm(not train)(nn.SpectralNorm(nn.Dense(3))(x, update_stats=train))

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Array
 
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, Shape
-from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._checks.errors import ArgumentsError, ModelError
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._adapter import arguments
 from mcbn_jax.adapters._torch.copies import jax_dtype
@@ -57,9 +57,10 @@ class Interface(NamedTuple):
         """The arrays of `x` in the module's dtypes. It refuses rows unlike the example's."""
         arrays, structure = jax.tree.flatten(x)
         if structure != self.structure:
-            raise ModelError(
-                f"The inputs are nested as {structure}, but the example of from_torch as "
-                f"{self.structure}. Pass them alike, and without targets."
+            raise ArgumentsError(
+                f"the inputs are nested as {structure}, but the example of from_torch as "
+                f"{self.structure}",
+                "Nest the inputs as the example is nested",
             )
         each = zip(arrays, self.row_shapes, self.dtypes, strict=True)
         return [_like_the_example(array, shape, jax_dtype(dtype)) for array, shape, dtype in each]

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import mcbn_jax as mcbn
+from mcbn_jax._checks.errors import ArgumentsError
 from tests.adapters.pytorch.modules import Module, X, in_mode, round_trip
 from tests.helpers import KEY, close, normal, same
 
@@ -98,7 +99,7 @@ def test_rows_unlike_the_example_are_refused(convolutional):
     _, net, params = convolutional
     with pytest.raises(ValueError, match=r"\(2, 8, 8\), but .* \(2, 6, 6\).* call from_torch"):
         mcbn.check(net, params, normal(4, 2, 8, 8))
-    with pytest.raises(ValueError, match="nested as"):
+    with pytest.raises(ArgumentsError, match="nested as"):
         mcbn.check(net, params, (IMAGES, IMAGES))
     with pytest.raises(ValueError, match=r"params has no array 'head.bias' of shape \(3,\)"):
         mcbn.check(net, params | {"head.bias": np.ones(1)}, IMAGES)
