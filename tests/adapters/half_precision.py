@@ -12,7 +12,7 @@ from tests.helpers import KEY
 
 def linen(dtype):
     model = nn.Sequential([nn.Dense(4, dtype=dtype), nn.BatchNorm(False, dtype=dtype), jnp.tanh])
-    params = model.init(KEY, X)
+    params = jax.jit(model.init)(KEY, X)
     return Subject(
         wrap=lambda: (mcbn.from_linen(model), params),
         training=lambda batch: model.apply(params, batch, mutable="batch_stats")[0],
@@ -33,7 +33,7 @@ def haiku(dtype):
         return jnp.tanh(hk.BatchNorm(True, True, 0.9)(hk.Linear(4)(x), is_training))
 
     transformed = hk.transform_with_state(forward)
-    params = transformed.init(KEY, X.astype(dtype), True)
+    params = jax.jit(transformed.init, static_argnums=2)(KEY, X.astype(dtype), True)
     return Subject(
         wrap=lambda: (mcbn.from_haiku(transformed), params),
         training=lambda batch: transformed.apply(*params, KEY, batch, True)[0],

@@ -19,12 +19,16 @@ def module(forward):
     return Model()
 
 
+def training(model, params, x=X):
+    """Flax's own training call, as one program and not one for each operation."""
+    return jax.jit(lambda params, x: model.apply(params, x, True, mutable="batch_stats"))(params, x)
+
+
 def exact(model, x=X, reference=None, **options):
     """Asserts the contract, and returns the statistics."""
     params, net = randomized(model, x), mcbn.from_linen(model, **options)
     stats = jax.jit(net.batch_stats)(params, x)
-    expected = (reference or model).apply(params, x, True, mutable="batch_stats")[0]
-    close(jax.jit(net.apply)(params, stats, x), expected)
+    close(jax.jit(net.apply)(params, stats, x), training(reference or model, params, x)[0])
     return stats
 
 

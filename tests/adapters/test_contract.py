@@ -45,6 +45,12 @@ def build(name):
     )
 
 
+@functools.cache
+def wrapped(subject):
+    """For the tests that need no new network, which would be traced to compare it with the last."""
+    return subject.wrap()
+
+
 def marked(names):
     return [pytest.param(name, marks=[pytest.mark.torch] * (name == "torch")) for name in names]
 
@@ -72,7 +78,7 @@ def test_round_trip_is_training_mode_and_changes_nothing(subject):
 
 def test_a_batch_of_all_rows_has_no_spread(subject):
     """Drawn without replacement, every batch is the same one, so every pass is training mode."""
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     stats = mcbn.sample_stats(KEY, net, params, X, batch_size=8, num_samples=5)
     prediction = mcbn.predict(net, params, stats, X, mcbn.Gaussian(1.0))
     close(prediction.mean, subject.training(X))
@@ -80,7 +86,7 @@ def test_a_batch_of_all_rows_has_no_spread(subject):
 
 
 def test_the_running_statistics_give_the_inference_call(subject):
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     standard = mcbn.running_stats(net, params, X[:1])
     assert jax.tree.map(jnp.shape, standard) == jax.tree.map(
         jnp.shape, draw(sampled(net, params), slice(1))
@@ -89,7 +95,7 @@ def test_the_running_statistics_give_the_inference_call(subject):
 
 
 def test_the_tiled_kernel_is_a_loop_over_apply(subject):
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     stats, apply = sampled(net, params), jax.jit(net.apply)
     expected = np.stack([apply(params, draw(stats, t), X) for t in range(5)])
     assert expected.std(0).min() > 1e-3
@@ -98,7 +104,7 @@ def test_the_tiled_kernel_is_a_loop_over_apply(subject):
 
 def test_a_row_ignores_its_neighbours(subject):
     """A query that entered the statistics would let one outlier or NaN spoil all other rows."""
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     stats = sampled(net, params)
     alone = mcbn.predict(net, params, stats, X[:1], mcbn.Gaussian(1.0))
     for value in (1e6, np.nan):
@@ -121,7 +127,7 @@ def test_a_rebuilt_network_with_new_values_compiles_nothing(subject, compiles):
 
 
 def test_gradients_flow_through_the_statistics(subject):
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     direction = normal(8, 3, seed=3)
     replayed = jax.jit(lambda b: jnp.sin(net.apply(params, net.batch_stats(params, b), b)).sum())
     step = 3e-3 * direction
@@ -130,7 +136,7 @@ def test_gradients_flow_through_the_statistics(subject):
 
 
 def test_statistics_of_another_architecture_are_refused(subject):
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     stats = sampled(net, params)
     narrower = jax.tree.map(lambda leaf: leaf[:, :1], stats)
     for wrong in (narrower, {"b": stats["a"]}, stats | {"c": stats["a"]}):
@@ -139,14 +145,14 @@ def test_statistics_of_another_architecture_are_refused(subject):
 
 
 def test_check_names_the_layers(framework):
-    report = mcbn.check(*framework.wrap(), X)
+    report = mcbn.check(*wrapped(framework), X)
     assert (report.stochastic, report.frozen) == (("a", "b", "b#1"), ("frozen",))
     assert report.round_trip_error < 1e-5
     assert "b#1" in repr(report)
 
 
 def test_statistics_have_the_features_shape(framework):
-    for leaf in jax.tree.leaves(sampled(*framework.wrap())):
+    for leaf in jax.tree.leaves(sampled(*wrapped(framework))):
         assert (leaf.shape, leaf.dtype) == ((5, 4), np.float32)
 
 
@@ -160,25 +166,15 @@ def test_layers_narrows_the_stochastic_layers(framework):
 
 
 def test_a_query_needs_its_row_axis(subject):
-    net, params = subject.wrap()
+    net, params = wrapped(subject)
     with pytest.raises(ValueError, match=r"row axis.*x\[None\]"):
         mcbn.sample_outputs(net, params, sampled(net, params), X[0])
 
 
 def test_targets_among_the_inputs_are_refused_as_arguments(framework):
-    net, params = framework.wrap()
+    net, params = wrapped(framework)
     with pytest.raises(ArgumentsError, match="holds inputs only, no targets"):
         jax.eval_shape(net.batch_stats, params, (X, X[:, 0]))
-
-
-def test_a_dropped_network_is_freed(framework):
-    net, params = framework.wrap(layers=lambda path: True)
-    mcbn.sample_outputs(net, params, sampled(net, params), X)
-    alive = weakref.ref(net.apply.planner)
-    del net
-    jax.clear_caches()
-    gc.collect()
-    assert alive() is None
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -195,3 +191,24 @@ def test_half_precision_is_training_mode_too(name, dtype):
     close(outputs[0], expected, 4 * float(jnp.finfo(dtype).eps))
     assert mcbn.check(net, params, x).round_trip_error < 4 * jnp.finfo(dtype).eps
     assert mcbn.predict(net, params, stats, x, mcbn.Gaussian(1.0)).mean.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param([name for name in FRAMEWORKS if name != "torch"], id="jax"),
+        pytest.param(["torch"], id="torch", marks=pytest.mark.torch),
+    ],
+)
+def test_a_dropped_network_is_freed(names):
+    """All at once and last, since whatever follows `clear_caches` is compiled again."""
+
+    def used(name):
+        net, params = build(name).wrap(layers=lambda path: True)
+        mcbn.sample_outputs(net, params, sampled(net, params), X)
+        return weakref.ref(net.apply.planner)
+
+    references = {name: used(name) for name in names}
+    jax.clear_caches()
+    gc.collect()
+    assert [name for name, alive in references.items() if alive() is not None] == []

@@ -94,3 +94,17 @@ def test_a_layer_that_averages_within_a_row_is_refused():
     model, state = eqx.nn.make_with_state(Model)(("batch", "time"))
     expected = training(model, state, IMAGES)[0]
     assert mcbn.check(*mcbn.from_equinox(model, state), IMAGES, expected=expected).frozen == ()
+
+
+@pytest.mark.parametrize(
+    ("last", "error", "words"),
+    [
+        (lambda h: h - jax.lax.pmean(h, "batch"), ValueError, "reduces over a named axis"),
+        (lambda h: h + undefined, NameError, "'undefined' is not defined"),
+    ],
+)
+def test_only_an_unbound_axis_is_blamed_on_a_hand_written_layer(last, error, words):
+    stack = [eqx.nn.BatchNorm(3, "batch", mode="batch"), eqx.nn.Lambda(last)]
+    net, params = mcbn.from_equinox(*eqx.nn.make_with_state(eqx.nn.Sequential)(stack))
+    with pytest.raises(error, match=words):
+        net.batch_stats(params, normal(4, 3))

@@ -23,6 +23,10 @@ def sequential(*stack, shape=(4,)):
     return keras.Sequential([keras.Input(shape), *stack])
 
 
+def training_mode(net, params, x=X):
+    return mcbn.sample_outputs(net, params, mcbn.collect_stats(net, params, [x]), x)[0]
+
+
 def test_a_keras_application():
     keras.utils.set_random_seed(0)
     model = keras.applications.MobileNet((32, 32, 3), 0.25, dropout=0.0, weights=None, classes=3)
@@ -77,16 +81,14 @@ def test_bfloat16_layers_keep_float32_statistics(policy):
     """Statistics kept in bfloat16 would round the mean of 257 to 256."""
     model = sequential(layers.BatchNormalization(epsilon=0, dtype=policy), shape=(1,))
     net, params = mcbn.from_keras(model)
-    assert net.apply(params, net.batch_stats(params, [[256.0], [258.0]]), [[258.0]]).item() == 1
+    assert training_mode(net, params, np.array([[256.0], [258.0]]))[1].item() == 1
 
 
 def test_a_propagated_mask_keeps_rows_out_of_the_statistics():
     model = sequential(layers.Masking(1000.0), layers.BatchNormalization(name="bn"), shape=(2,))
     net, params = mcbn.from_keras(model)
-    close(
-        net.batch_stats(params, [[1.0] * 2, [3.0] * 2, [1000.0] * 2])["bn"],
-        (np.full(2, 2), np.ones(2)),
-    )
+    batch = np.array([[1.0] * 2, [3.0] * 2, [1000.0] * 2])
+    close(jax.jit(net.batch_stats)(params, batch)["bn"], (np.full(2, 2), np.ones(2)))
 
 
 def test_several_inputs():
@@ -139,10 +141,6 @@ def test_refusals(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     with pytest.raises(ValueError, match=r"torch backend.*KERAS_BACKEND=jax"):
         mcbn.from_keras(model)
-
-
-def training_mode(net, params, x=X):
-    return mcbn.sample_outputs(net, params, mcbn.collect_stats(net, params, [x]), x)[0]
 
 
 def test_a_normalization_layer_follows_adapt_and_the_params():

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.adapters.linen_models import X, exact, module, refused
+from tests.adapters.linen_models import X, exact, module, refused, training
 from tests.helpers import KEY, close, normal, randomized, same
 
 BN = functools.partial(nn.BatchNorm, epsilon=0)
 
 
 def answer(model, batch, query):
-    net, params = mcbn.from_linen(model), model.init(KEY, jnp.array(batch))
+    net, params = mcbn.from_linen(model), jax.jit(model.init)(KEY, jnp.array(batch))
     stats = mcbn.sample_stats(KEY, net, params, batch, batch_size=len(batch), num_samples=1)
     return mcbn.sample_outputs(net, params, stats, query).item()
 
@@ -69,8 +69,7 @@ def scanned(block, **axes):
     )
 
 
-@pytest.mark.parametrize("block", [Block, nn.remat(Block), nn.jit(Block)])
-def test_scan_remat_and_jit_give_the_unrolled_samples(block):
+def test_scan_remat_and_jit_give_the_unrolled_samples():
     """A transform traces a layer apart from its caller, where its statistics are easily lost."""
 
     def samples(model, params):
@@ -83,10 +82,11 @@ def test_scan_remat_and_jit_give_the_unrolled_samples(block):
         c: {"blocks": jax.tree.map(lambda *v: jnp.stack(v), *p.values())} for c, p in params.items()
     }
     expected = samples(unrolled(Block), params)[1]
-    close(samples(unrolled(block), params)[1], expected)
-    stats, outputs = samples(scanned(block), stacked)
-    close(outputs, expected)
-    assert stats["blocks/bn"].mean.shape == (3, 3, 4)
+    for block in (Block, nn.remat(Block), nn.jit(Block)):
+        close(samples(unrolled(block), params)[1], expected)
+        stats, outputs = samples(scanned(block), stacked)
+        close(outputs, expected)
+        assert stats["blocks/bn"].mean.shape == (3, 3, 4)
 
 
 def test_one_layer_through_a_recurrent_scan():
@@ -100,7 +100,7 @@ def test_one_layer_through_a_recurrent_scan():
     net = mcbn.from_linen(model)
     stats = jax.jit(net.batch_stats)(params, X)
     assert set(stats) == {"blocks/bn", "blocks/bn#1", "blocks/bn#2"}
-    close(net.apply(params, stats, X), model.apply(params, X, True, mutable="batch_stats")[0])
+    close(jax.jit(net.apply)(params, stats, X), training(model, params)[0])
 
 
 def test_an_ensemble_under_vmap():
@@ -120,7 +120,7 @@ def test_an_unbound_axis_name_is_dropped():
 def test_a_bound_axis_name_synchronizes():
     model = module(lambda x, train: BN(not train, axis_name="batch", name="bn")(x))
     capture = functools.partial(mcbn.from_linen(model).batch_stats, model.init(KEY, X))
-    stats = jax.vmap(capture, axis_name="batch")(X.reshape(2, 3, 4))
+    stats = jax.jit(jax.vmap(capture, axis_name="batch"))(X.reshape(2, 3, 4))
     close(stats["bn"].var[1], X.var(0))
 
 
@@ -147,13 +147,16 @@ def test_bfloat16_layers_keep_float32_statistics():
     assert answer(model, [[256.0], [258.0]], [[258.0]]) == 1
 
 
-@pytest.mark.parametrize("running", [0.0, 7.0, np.inf, np.nan])
-def test_running_statistics_play_no_part(running):
+def test_running_statistics_play_no_part():
     """Statistics worked out from an update of the running averages would depend on them."""
     model = unrolled(Block)
     net, params = mcbn.from_linen(model), randomized(model, X)
-    other = params | {"batch_stats": jax.tree.map(lambda s: s * 0 + running, params["batch_stats"])}
-    same(*(net.apply(p, net.batch_stats(p, X), X) for p in (other, params)))
+    replayed = jax.jit(lambda p: net.apply(p, net.batch_stats(p, X), X))
+    for running in (0.0, 7.0, np.inf, np.nan):
+        stored = jax.tree.map(
+            functools.partial(np.full_like, fill_value=running), params["batch_stats"]
+        )
+        same(replayed(params | {"batch_stats": stored}), replayed(params))
 
 
 class DropPath(nn.Module):
@@ -218,7 +221,7 @@ def test_several_feature_axes():
 def test_the_cache_of_nn_jit_is_defeated_both_ways():
     model = unrolled(nn.jit(Block))
     params = randomized(model, X)
-    expected = unrolled(Block).apply(params, X, True, mutable="batch_stats")
+    expected = training(unrolled(Block), params)
     for _ in range(2):
         exact(model)
         close(model.apply(params, X, True, mutable="batch_stats"), expected)
@@ -236,11 +239,11 @@ def test_flags_as_attributes_and_a_list_field():
                 x = nn.BatchNorm(not self.training)(nn.Dense(width)(x))
             return x
 
-    params = Model([3, 2]).init(KEY, X)
+    params = randomized(Model([3, 2]), X)
     assert mcbn.from_linen(Model([3, 2])) == mcbn.from_linen(Model([3, 2]))
     assert mcbn.from_linen(Model([3, 2])) != mcbn.from_linen(Model([3, 3]))
-    for training in (False, True):
-        assert len(mcbn.check(mcbn.from_linen(Model([3, 2], training)), params, X).stochastic) == 2
+    for flag in (False, True):
+        assert len(mcbn.check(mcbn.from_linen(Model([3, 2], flag)), params, X).stochastic) == 2
 
 
 def test_a_sequential_built_for_training():
