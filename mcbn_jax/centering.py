@@ -1,17 +1,20 @@
 """The model's own statistics, and moving draws onto them. Both are extensions to the paper."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mcbn_jax._base.identity import Signature
+from mcbn_jax._base.pytrees import abstract_rows, copy_host_arrays
 from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.stats import as_draws, as_stats
 from mcbn_jax._data.arrays import as_float
-from mcbn_jax._data.rows import as_unread_rows
+from mcbn_jax._data.loaders import is_loader
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax.network import LayerStats, Network, Stats
 
 # Batch normalization adds about this to a variance, so a feature that varies less counts as dead.
@@ -29,6 +32,9 @@ def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
         params: Its parameters.
         x: Any rows that the model takes, or their `jax.ShapeDtypeStruct`s. No value is read.
 
+    Returns:
+        A `LayerStats` for each layer, with a leading axis of length 1.
+
     Examples:
         >>> standard = mcbn.running_stats(net, params, x_test)
         >>> standard["norm_0"].mean.shape
@@ -42,13 +48,12 @@ def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
             "pass that one's `running_stats`. A PyTorch layer with track_running_stats=False keeps "
             "none."
         )
-    rows, _ = as_unread_rows(jax.tree.map(_without_values, x), "x")
-    leaves, structure = jax.tree.flatten(rows)
-    shapes = [(_ROWS, *leaf.shape[1:]) for leaf in leaves]
-    dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
-    signature = Signature(structure, tuple(map(jax.ShapeDtypeStruct, shapes, dtypes)))
+    x = itertools.islice(x, 1) if is_loader(x) else jax.tree.map(_without_values, x)
+    rows = reader_for(net, params).unread_rows(x, "x")
+    leaves, structure = jax.tree.flatten(abstract_rows(rows, _ROWS))
     with explained("x", rows):
-        return _running_stats(net, signature, params)
+        stats = _running_stats(net, Signature(structure, tuple(leaves)), params)
+    return jax.block_until_ready(stats)  # The owner of weights on the host may change them.
 
 
 def _without_values(leaf: PyTree) -> PyTree:
@@ -81,6 +86,9 @@ def recenter(stats: Stats, center: Stats) -> Stats:
         stats: The draws.
         center: One draw or several of the same layers, usually from `running_stats`.
 
+    Returns:
+        The moved draws, with the shapes of `stats`.
+
     Examples:
         >>> moved = mcbn.recenter(stats, mcbn.running_stats(net, params, x_test))
         >>> round(moved["norm_0"].var.mean().item(), 3)  # An untrained model has stored 1.
@@ -96,7 +104,7 @@ def recenter(stats: Stats, center: Stats) -> Stats:
                 f"stats hold {wanted}. Take both from one network, as in recenter(stats, "
                 "running_stats(net, params, x))."
             )
-    return _recenter(stats, center)
+    return _recenter(*copy_host_arrays((stats, center)))
 
 
 def _features(stats: Stats, path: str) -> Shape | str:

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_concrete, take_rows, unsharded
+from mcbn_jax._base.pytrees import is_concrete, length, take_rows, unsharded
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import check_working_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Passes, Query, as_query
 from mcbn_jax._math.densities import binary_unit
@@ -76,7 +76,8 @@ def thin(
     check_network(net)
     options = as_options(mesh, memory_budget)
     stats, pool = as_draws(stats)
-    x, num_rows = as_unread_rows(x, "x")
+    x = reader_for(net, params).unread_rows(x, "x")
+    num_rows = length(x)
     num_samples = as_count(num_samples, "num_samples")
     if num_samples > pool:
         raise ValueError(

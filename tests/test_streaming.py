@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax import streaming
-from mcbn_jax.likelihoods._evidence import Evidence
-from tests.helpers import close, draw, normal, problem
+from tests.helpers import close, draw, problem
 
 NOISE = mcbn.Gaussian(2.0)
 
@@ -17,13 +15,13 @@ def stream(batches, **options):
 
 
 @pytest.mark.parametrize("form", [np.asarray, jnp.asarray])
-def test_ragged_batches_compile_once(form, compiles):
+def test_ragged_batches_share_the_programs_of_predict(form, compiles):
     data, edges = problem().data, [0, 13, 26, 55, 60]
     whole = mcbn.predict(*problem().args[:3], data, NOISE, full_cov=True)
     batches = [form(data[a:b]) for a, b in itertools.pairwise(edges)]
     compiles.clear()
     predictions = list(stream(batches, full_cov=True))
-    assert len(compiles) <= 1
+    assert len(compiles) <= 2  # For 5 rows, and for up to 32.
     for prediction, (a, b) in zip(predictions, itertools.pairwise(edges), strict=True):
         close(prediction, draw(whole, slice(a, b)))
 
@@ -62,31 +60,6 @@ def test_empty_batches_and_the_progress_bar(capsys):
         mcbn.predict_batches(*problem().args[:3], [], None)
 
 
-@pytest.fixture
-def events(monkeypatch):
-    """The rows of each compiled call, and "read" for each time that the host waits for evidence."""
-    log, launch, read = [], streaming.launch, Evidence.read
-    monkeypatch.setattr(streaming, "launch", lambda *a: log.append(len(a[3].x)) or launch(*a))
-    monkeypatch.setattr(Evidence, "read", lambda packed: log.append("read") or read(packed))
-    return log
-
-
-@pytest.mark.parametrize(
-    ("sizes", "computed"),
-    [([1, 512, 512], [1, 512, 512]), ([512] + [1] * 50, [512] * 2 + [1] * 49)],
-)
-def test_work_follows_the_rows(sizes, computed, events):
-    x = normal(sum(sizes), 4)
-    means = [p.mean for p in stream(np.split(x, np.cumsum(sizes)[:-1]))]
-    assert events == computed
-    close(np.concatenate(means), mcbn.predict(*problem().args[:3], x, NOISE).mean)
-
-
-def test_a_batch_is_checked_only_after_the_next_is_started(events):
-    list(mcbn.predict_batches(*problem().args[:3], [problem().x] * 3, mcbn.Categorical()))
-    assert events == [7, 7, "read", 7, "read", "read"]
-
-
 def outputs_of(batches):
     """A stream of a model whose outputs are its inputs, taken as logits."""
     net = mcbn.from_functions(lambda _, b: {"a": (b.mean(0), b.var(0))}, lambda _, stats, x: x)
@@ -116,5 +89,5 @@ def test_the_limit_on_covariances_is_for_each_batch_s_own_rows():
     data = problem().data
     predictions = stream([data[:7], data[:14]], full_cov=True, max_result_bytes=7 * 36)
     assert next(predictions).cov.shape == (7, 3, 3)
-    with pytest.raises(ValueError, match=r"for 14 rows.*pass smaller batches"):
+    with pytest.raises(ValueError, match=r"for 14 rows.*smaller batches"):
         next(predictions)

@@ -3,11 +3,10 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -40,13 +39,8 @@ def take_rows(tree: _Tree, rows: AnyArray | slice | int) -> _Tree:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 
 
-def filled_window(tree: _Tree, start: int, size: int) -> _Tree:
-    """A copy of `size` rows from `start` on. Past the end, the last row is repeated."""
-    return take_rows(tree, np.minimum(np.arange(start, start + size), length(tree) - 1))
-
-
 def copy_host_arrays(tree: _Tree) -> _Tree:
-    """Copies the host arrays of a loader's batch, as the loader may fill its buffer again."""
+    """Copies the host arrays, since their owner may fill them again."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
@@ -55,19 +49,20 @@ def shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.shape, tree)
 
 
+def abstract_rows(rows: PyTree, num_rows: int) -> Shapes:
+    """The shapes of `num_rows` rows like these, in the types that JAX would give them."""
+
+    def abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct((num_rows, *leaf.shape[1:]), dtype)
+
+    return jax.tree.map(abstract, rows)
+
+
 def num_bytes(tree: PyTree | Shapes) -> int:
     """The total size of the leaves. One without a dtype, such as an effect's token, counts as 0."""
     arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
-
-
-def joined(parts: Sequence[_Tree], total: int) -> _Tree:
-    """The first `total` entries of trees laid end to end. On the host this compiles nothing."""
-    if len(parts) == 1 and length(parts[0]) == total:
-        return parts[0]
-    if not is_concrete(parts):
-        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:total], *parts)
-    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[:total], *parts))
 
 
 def register(cls: _Class) -> _Class:

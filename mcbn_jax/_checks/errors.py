@@ -8,6 +8,7 @@ import jax
 
 from mcbn_jax._base.pytrees import shapes
 from mcbn_jax._base.types import Inputs
+from mcbn_jax._data.loaders import CUT_INTO_BATCHES
 from mcbn_jax.network import Network
 
 # No library has a class for shape errors, so they are told by their words.
@@ -80,6 +81,17 @@ def explained(name: str, rows: Inputs) -> Iterator[None]:
             f"mcbn_jax was tracing the model on rows of {name}, of shape {shapes(rows)}, whose "
             "first axis it takes for the rows."
         )
+        raise
+
+
+@contextmanager
+def suspecting_rows(batches: object, batch: Inputs) -> Iterator[None]:
+    """Adds the remedy to a refusal of a `batch` that may be a single row of `batches`."""
+    try:
+        yield
+    except ModelError as error:
+        if hasattr(batches, "shape") or all(leaf.ndim == 1 for leaf in jax.tree.leaves(batch)):
+            error.add_note(f"Does batches yield single rows? {CUT_INTO_BATCHES}")
         raise
 
 

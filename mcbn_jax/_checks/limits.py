@@ -1,4 +1,4 @@
-"""The limits on sizes, refused before any work is done. docs/speed.md lists them."""
+"""The limits on sizes, refused before any work is done. docs/reference/limits.md lists them."""
 
 import math
 
@@ -11,7 +11,6 @@ MAX_RESULT_BYTES = 2**31
 MAX_INDEX = 2**31 - 1  # Rows, draws and training steps are numbered in int32.
 MAX_GRID_POINTS = 100_000  # Bins, or values of τ. Each takes a pass over the data.
 MAX_CANDIDATES = 1000  # Batch sizes. Each takes a compilation and a fit.
-MAX_UNCOUNTED_BATCHES = 100_000  # From a loader that may be endless.
 
 
 def check_result_size(size: int, limit: int, request: str, remedy: str) -> None:
@@ -22,12 +21,16 @@ def check_result_size(size: int, limit: int, request: str, remedy: str) -> None:
         )
 
 
-def check_cov_sizes(num_rows: int, rows: list[Shape], limit: int, remedy: str) -> None:
-    """`rows` has the shape of a row of each head. The limit is on their covariances together."""
+def cov_bytes(num_rows: int, rows: list[Shape]) -> int:
+    """Of the covariances of all heads. `rows` has the shape of a row of each."""
     num_elements = num_rows * sum(math.prod(row + row[-1:]) for row in rows)
+    return num_elements * jax.dtypes.canonicalize_dtype(float).itemsize
+
+
+def check_cov_sizes(num_rows: int, rows: list[Shape], limit: int, remedy: str) -> None:
     of_what = f"shape {rows[0]}" if len(rows) == 1 else f"heads with shapes {rows}"
     check_result_size(
-        num_elements * jax.dtypes.canonicalize_dtype(float).itemsize,
+        cov_bytes(num_rows, rows),
         limit,
         f"full_cov for {num_rows:,} rows of {of_what}",
         f"Leave out full_cov, or {remedy}",

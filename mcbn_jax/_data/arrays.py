@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs
 from mcbn_jax._base.warn import warn
+from mcbn_jax._data import frames
 
 USE_64_BITS = 'turn on 64-bit mode with jax.config.update("jax_enable_x64", True)'
 # Values that span fewer steps of their float type than this have lost most of their differences.
@@ -24,6 +25,55 @@ _FLOAT64_NOISE = 1e-13
 
 class RangeError(ValueError):
     """A value that is sound, but that JAX's present precision cannot hold."""
+
+
+def as_array(value: Any, name: str) -> AnyArray:
+    """A numeric array, left on the host or the device where it lives and not copied if possible."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and not is_concrete(value):
+        return jnp.asarray(value)
+    try:
+        array = _on_the_host(value)
+        if array.dtype == object and value is not None:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array of numbers, but the {type(value).__name__} given "
+            f"is not ({error}). Encode or drop what is not numeric, and pad rows to one length."
+        ) from error
+    if array.dtype.kind in "OUSMm":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode it as numbers first.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _on_the_host(value: Any) -> np.ndarray:
+    """What is missing becomes NaN."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return np.ma.filled(value.astype(float), np.nan)
+    if isinstance(value, np.ndarray | list):
+        return np.asarray(value)
+    if hasattr(value, "detach"):  # A torch tensor. NumPy cannot read its bfloat16.
+        value = value.detach().cpu()
+        return np.asarray(value.float() if "bfloat16" in str(value.dtype) else value)
+    return frames.to_numpy(value)
+
+
+def as_float(value: ArrayLike, name: str) -> Array:
+    """A JAX array of at least float32."""
+    array = as_array(value, name)
+    has_64_bits = array.dtype.kind in "iuf" and array.dtype.itemsize >= 8
+    if has_64_bits:
+        array = host_floats(array, name) if isinstance(array, np.ndarray) else array.astype(float)
+    array = jnp.asarray(copy_host_arrays(array))
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def owned(array: AnyArray, name: str) -> AnyArray:
+    """`narrowed`, and on the host never the user's own buffer."""
+    if not isinstance(array, np.ndarray):
+        return array
+    return narrowed(array, name) if is_wide(array) else array.copy()
 
 
 def is_wide(array: object) -> bool:
@@ -94,39 +144,3 @@ def _is_blurred(wide: np.ndarray, narrow: np.ndarray) -> bool:
     step = max(float(precision.eps) * size, float(precision.tiny))
     is_crowded = _FLOAT64_NOISE * size < high - low < _FEWEST_STEPS * step
     return bool(is_crowded and (narrow != wide).any(where=is_finite))
-
-
-def as_array(value: Any, name: str) -> AnyArray:
-    """A numeric array, left on the host or the device where it lives and not copied if possible."""
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, list | tuple) and not is_concrete(value):
-        return jnp.asarray(value)
-    if hasattr(value, "detach"):  # A torch tensor. NumPy cannot read its bfloat16.
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-    try:
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            value = np.ma.filled(value.astype(float), np.nan)
-        array = np.asarray(value)
-        if array.dtype == object and value is not None:  # pandas, with mixed or nullable columns
-            is_pandas = hasattr(value, "iloc")
-            array = value.astype(float).to_numpy() if is_pandas else array.astype(float)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a rectangular array of numbers, but the {type(value).__name__} given "
-            f"is not ({error}). Encode or drop what is not numeric, and pad rows to one length."
-        ) from error
-    if array.dtype.kind in "OUSMm":
-        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode it as numbers first.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-
-
-def as_float(value: ArrayLike, name: str) -> Array:
-    """A JAX array of at least float32."""
-    array = as_array(value, name)
-    has_64_bits = array.dtype.kind in "iuf" and array.dtype.itemsize >= 8
-    if has_64_bits:
-        array = host_floats(array, name) if isinstance(array, np.ndarray) else array.astype(float)
-    array = jnp.asarray(array)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))

@@ -1,10 +1,11 @@
-"""Adding rows to arrays and cutting them off, outside any compiled program.
+"""Cutting rows into chunks of one size, padding them, and joining the results.
 
-In JAX either is a small program, compiled for each size. For arrays on a CPU, NumPy does the work
-in its place. On an accelerator the small programs run, so that the arrays stay where they are.
+In JAX each of those is a small program, compiled for each size. For arrays on a CPU, NumPy does the
+work in its place. On an accelerator padding and trimming stay there, and the small programs run.
 """
 
 import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from mcbn_jax._base.jax_internals import put_like
-from mcbn_jax._base.pytrees import is_in_host_memory
+from mcbn_jax._base.pytrees import is_concrete, is_in_host_memory, length, take_rows
 from mcbn_jax._base.types import AnyArray
 
 _Tree = TypeVar("_Tree")
@@ -47,8 +48,32 @@ class Padded(NamedTuple, Generic[_Tree]):
         if not all(map(is_in_host_memory, leaves)):
             return _trimmed_on_device(self.arrays, self.num_real, self.axis)
         real = (slice(None),) * self.axis + (slice(self.num_real),)
-        cut = [put_like(np.asarray(leaf)[real], leaf) for leaf in leaves]
-        return jax.tree.unflatten(structure, cut)
+        return jax.tree.unflatten(
+            structure, [_like(leaf, np.asarray(leaf)[real]) for leaf in leaves]
+        )
+
+
+def chunks(rows: _Tree, size: int) -> Iterator[Padded[_Tree]]:
+    """`size` rows at a time, so that calls on them share a program. Repeats fill the last chunk."""
+    for start in range(0, length(rows), size):
+        part = take_rows(rows, slice(start, start + size))
+        yield Padded(resized(part, size), length(part))
+
+
+def map_chunks(function: Callable[[_Tree], _Other], rows: _Tree, size: int) -> _Other:
+    """`function(rows)` as from `joined`, for a function that maps each row by itself."""
+    parts: list[_Other] = []
+    for chunk in chunks(rows, size):
+        started = function(chunk.arrays)
+        jax.block_until_ready(parts[-1:])  # Or queued chunks would pile up in memory.
+        parts.append(started)
+    return joined(parts, length(rows))
+
+
+def joined(parts: Sequence[_Tree], total: int) -> _Tree:
+    """The first `total` entries of trees laid end to end: on the host, unless they are traced."""
+    concatenate = np.concatenate if is_concrete(parts) else jnp.concatenate
+    return jax.tree.map(lambda *leaves: concatenate(leaves)[:total], *parts)
 
 
 def resized(rows: _Tree, num_rows: int) -> _Tree:
@@ -57,13 +82,15 @@ def resized(rows: _Tree, num_rows: int) -> _Tree:
     def resize(leaf: AnyArray) -> AnyArray:
         if leaf.shape[0] == num_rows:
             return leaf
-        if isinstance(leaf, np.ndarray):
-            return _resized_on_host(leaf, num_rows)
         if is_in_host_memory(leaf):
-            return put_like(_resized_on_host(np.asarray(leaf), num_rows), leaf)
+            return _like(leaf, _resized_on_host(np.asarray(leaf), num_rows))
         return _resized_on_device(leaf, num_rows)
 
     return jax.tree.map(resize, rows)
+
+
+def _like(array: AnyArray, values: np.ndarray) -> AnyArray:
+    return values if isinstance(array, np.ndarray) else put_like(values, array)
 
 
 def _resized_on_host(rows: np.ndarray, num_rows: int) -> np.ndarray:

@@ -1,56 +1,43 @@
-"""Reading pytrees of arrays as rows."""
+"""Reading a pytree of arrays as rows."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from mcbn_jax._base.pytrees import shapes
-from mcbn_jax._base.types import AnyArray, Inputs
-from mcbn_jax._checks.errors import ModelError
-from mcbn_jax._data.arrays import as_array, narrowed
-
-CUT_INTO_BATCHES = (
-    "Cut the rows into batches, as in (x[i : i + 32] for i in range(0, len(x), 32)), or pass them "
-    "whole to `sample_stats` or `predict`."
-)
+from mcbn_jax._base.types import Inputs, PyTree
+from mcbn_jax._data import frames
+from mcbn_jax._data.arrays import as_array, owned
+from mcbn_jax._data.frames import Columns, Names
 
 
-def _is_list_of_numbers(value: object) -> bool:
-    if not isinstance(value, list):
-        return False
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return isinstance(value, numbers.Number | np.generic | list)
+def is_plain(x: PyTree) -> bool:
+    """Whether it is one array of rows already, as the usual request is."""
+    is_float32 = type(x) is np.ndarray and x.dtype == np.float32
+    return (is_float32 or isinstance(x, jax.Array)) and x.shape != ()
 
 
 def as_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
     """A pytree of arrays that share a leading row axis, and the number of rows.
 
-    Host arrays of 64 bits come back in the types that JAX would give them.
+    Host arrays come back as copies, in the types that JAX would give them.
     """
-    is_plain = type(tree) is np.ndarray and tree.dtype == np.float32
-    if (is_plain or isinstance(tree, jax.Array)) and tree.shape:  # The usual request is ready.
-        return tree, tree.shape[0]
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
-    return _rows(structure, [narrowed(as_array(leaf, name), name) for leaf in leaves], name)
+    if is_plain(tree):
+        return owned(tree, name), tree.shape[0]
+    rows, num_rows = as_unread_rows(tree, name)
+    return jax.tree.map(lambda leaf: owned(leaf, name), rows), num_rows
 
 
 def as_unread_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
-    """Like `as_rows`, but it reads no value, so a memory map stays on disk.
+    """Like `as_rows`, but it reads no value of an array, so a memory map stays on disk.
 
-    The rows that are then taken from it must go through `narrowed_rows`.
+    The rows that are then taken from it must go through `as_rows` or `narrowed_rows`.
     """
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
-    return _rows(structure, [as_array(leaf, name) for leaf in leaves], name)
-
-
-def _rows(structure: PyTreeDef, leaves: list[AnyArray], name: str) -> tuple[Inputs, int]:
-    rows = jax.tree.unflatten(structure, leaves)
-    lengths = {leaf.shape[:1] for leaf in leaves}
+    rows = as_arrays(tree, name)
+    lengths = {array.shape[:1] for array in jax.tree.leaves(rows)}
     if not lengths or () in lengths:
         raise ValueError(
             f"{name} needs a leading row axis on every array, but has shape {shapes(rows)}. "
@@ -60,34 +47,86 @@ def _rows(structure: PyTreeDef, leaves: list[AnyArray], name: str) -> tuple[Inpu
         raise ValueError(
             f"The arrays in {name} have unequal lengths: {shapes(rows)}. Each needs the same "
             "number of rows on its leading axis; broadcast what all rows share. For a packed "
-            'graph (nodes, senders, receivers), see "Graphs" in docs/adapters.md.'
+            'graph (nodes, senders, receivers), see "Graphs" in docs/guide/adapters.md.'
         )
     return rows, lengths.pop()[0]
 
 
-def is_iterable_of_batches(x: object) -> bool:
-    """Whether it can be iterated, and is neither an array nor a pytree of them."""
-    is_array = hasattr(x, "shape") or hasattr(x, "__array__")
-    is_container = jax.tree_util.is_tree_node(type(x)) or isinstance(x, tuple | Mapping | str)
-    return isinstance(x, Iterable) and not is_array and not is_container
+def as_arrays(tree: Inputs, name: str) -> PyTree:
+    """An array in the place of all that stands for one."""
+    leaves, structure = _flatten(tree, ())
+    return jax.tree.unflatten(structure, [as_array(leaf, name) for leaf in leaves])
 
 
-def check_batches(batches: object) -> None:
-    """Refuses a container that would yield something other than batches, such as its keys."""
-    has_keys = isinstance(batches, Mapping) or hasattr(batches, "columns")
-    if has_keys or getattr(batches, "ndim", 2) < 2:
-        raise TypeError(
-            f"batches must yield batches of rows, and this {type(batches).__name__} does not. "
-            f"{CUT_INTO_BATCHES}"
+def num_arrays(x: Inputs, columns: Columns) -> int:
+    return len(_flatten(x, columns)[0])
+
+
+def is_list_of_numbers(value: object) -> bool:
+    """Whether it is a list that stands for one array, and not one that holds several."""
+    if not isinstance(value, list):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, numbers.Number | np.generic | list)
+
+
+def columns_of(x: Inputs) -> Columns:
+    """The names of each frame's columns. It is empty if there is no frame."""
+    columns = tuple(map(frames.names_of, _flatten(x, ())[0]))
+    return columns if any(columns) else ()
+
+
+def lined_up(x: Inputs, columns: Columns, name: str) -> Inputs:
+    """The inputs, with each frame's columns in the remembered order.
+
+    In a frame's place may stand a mapping from names to columns, one record, or a list of records.
+    """
+    if not any(columns):
+        return x
+    leaves, structure = _flatten(x, columns)
+    if len(leaves) != len(columns):
+        if not columns_of(x):
+            return x
+        raise ValueError(
+            f"{name} holds {len(leaves)} frames or arrays, but the training inputs held "
+            f"{len(columns)}. Pass them in the same form as in training."
         )
+    pairs = zip(leaves, columns, strict=True)
+    return jax.tree.unflatten(structure, [_in_order(leaf, names, name) for leaf, names in pairs])
 
 
-@contextmanager
-def suspecting_rows(batches: object, batch: Inputs) -> Iterator[None]:
-    """Adds the remedy to a refusal of a `batch` that may be a single row of `batches`."""
-    try:
-        yield
-    except ModelError as error:
-        if hasattr(batches, "shape") or all(leaf.ndim == 1 for leaf in jax.tree.leaves(batch)):
-            error.add_note(f"Does batches yield single rows? {CUT_INTO_BATCHES}")
-        raise
+def _in_order(leaf: PyTree, wanted: Names | None, name: str) -> PyTree:
+    if wanted is None:
+        return leaf
+    if isinstance(leaf, list) and holds_records(leaf, (wanted,)):
+        return as_array([frames.record_in_order(each, wanted, name) for each in leaf], name)
+    # A Series beside one remembered column is that column, unless its index names it.
+    if frames.is_record(leaf) and (len(wanted) > 1 or holds_records(leaf, (wanted,))):
+        by_column = as_array(frames.record_in_order(leaf, wanted, name), name)
+        return by_column[None] if by_column.ndim == 1 else by_column.swapaxes(0, 1)
+    return frames.in_order(leaf, wanted, name)
+
+
+def holds_records(node: PyTree, columns: Columns) -> bool:
+    """Whether it, or a list's first entry, has a value or a column under a remembered name."""
+    record = node[0] if isinstance(node, list) and node else node
+    if not any(columns) or not frames.is_record(record):
+        return False
+    known = {each for names in columns for each in names or ()}
+    entries = (entry for key, entry in record.items() if str(key) in known)
+    return any(frames.as_frame(entry) is None and np.ndim(entry) <= 1 for entry in entries)
+
+
+def _flatten(tree: Inputs, columns: Columns) -> tuple[list[PyTree], PyTreeDef]:
+    """What stands for each array. A mapping that JAX does not know becomes a dict."""
+
+    def is_array(node: PyTree) -> bool:
+        return is_list_of_numbers(node) or holds_records(node, columns)
+
+    def plain(node: PyTree) -> PyTree:
+        if isinstance(node, Mapping) and not is_array(node):
+            return jax.tree.map(plain, dict(node), is_leaf=is_array)
+        return node
+
+    return jax.tree.flatten(jax.tree.map(plain, tree, is_leaf=is_array), is_leaf=is_array)

@@ -1,5 +1,6 @@
 """Lining targets and masks up with a prediction. What a mask leaves out is never checked."""
 
+import reprlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
+from mcbn_jax._data import frames
 from mcbn_jax._data.arrays import as_array, as_float, host_floats, is_wide
 
 
@@ -164,6 +166,7 @@ def read_values(
 
     `maskable` says whether the user's call takes `where`, so that a refusal may suggest it.
     """
+    where = frames.mask_in_order(where, frames.names_of(y))
     targets = _read_targets(_of_shape(y, shape, name), where, shape)
     array, where = targets
     if not is_concrete(targets):  # Nothing can be refused.
@@ -199,6 +202,8 @@ def read_labels(
     maskable: bool = True,
 ) -> Targets:
     """Like `read_values`, for whole numbers below `num_classes`."""
+    where = frames.mask_in_order(where, frames.names_of(y))
+    y = label_codes(y, num_classes, name)
     array = _of_shape(y, shape, name, " For one-hot labels pass y.argmax(-1).")
     targets = _read_targets(array, where, shape)
     if is_concrete(targets):
@@ -214,6 +219,19 @@ def read_labels(
     if is_wide(array):  # A large label must not wrap around into the range.
         array = np.where(_is_label(array, num_classes), array, num_classes).astype(np.int32)
     return Targets(array, targets.where)
+
+
+def label_codes(y: ArrayLike, num_classes: int, name: str) -> ArrayLike:
+    """A categorical column's codes, unless its categories are labels. Any other `y` as it is."""
+    categories = frames.as_categories(y)
+    if categories is None or set(categories.values) <= set(range(num_classes)):
+        return y
+    if len(categories.values) != num_classes:
+        raise ValueError(
+            f"{name} has the categories {reprlib.repr(categories.values)}, but the model has "
+            f"{num_classes} classes. Give it a category for each, in the order of the outputs."
+        )
+    return categories.codes
 
 
 def _is_label(labels: AnyArray, num_classes: int) -> Bool[AnyArray, "..."]:

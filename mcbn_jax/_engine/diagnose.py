@@ -3,12 +3,23 @@
 import functools
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.pytrees import length, shapes
+from mcbn_jax._base.identity import Function
+from mcbn_jax._base.pytrees import abstract_rows, length, shapes
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import ModelError, explained, missing_row_axis
+from mcbn_jax._checks.errors import (
+    ArgumentsError,
+    ModelError,
+    RowAxisError,
+    explained,
+    missing_row_axis,
+)
 from mcbn_jax._checks.stats import as_stats, check_layers
+from mcbn_jax._data.frames import Columns
+from mcbn_jax._data.reader import Reader, Reply
 from mcbn_jax._engine.loops import zeros
 from mcbn_jax._engine.staging import Program, Recorder, Value, Varies, flatten
 from mcbn_jax.network import Network, Stats
@@ -37,14 +48,70 @@ def probe(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
 
 
 def _check_stats(net: Network, params: Params, stats: Stats, batch: Inputs) -> None:
-    try:
-        wanted = as_stats(jax.eval_shape(net.batch_stats, params, batch))
-    except Exception:
+    if _failure(_batch_stats, net, params, batch):
         return  # It may need a whole batch. If the query is at fault, tracing `apply` will say so.
+    wanted = _batch_stats.eval_shape(net, params, batch)
     check_layers(
         {key: layer.mean.shape[1:] for key, layer in stats.items()},
         {key: layer.mean.shape for key, layer in wanted.items()},
     )
+
+
+def reader_for(net: Network, params: Params, columns: Columns = ()) -> Reader:
+    """A reader of inputs that asks this model about forms with several meanings."""
+    return Reader(functools.partial(_reply, net, params), columns)
+
+
+def _reply(net: Network, params: Params, rows: Inputs) -> Reply:
+    error = _failure(_on_other_rows, net, params, abstract_rows(rows, max(length(rows), 2)))
+    if error is None:
+        return Reply.TAKES
+    takes_one_argument = isinstance(net.batch_stats, Function)
+    is_other_form = takes_one_argument or isinstance(error, ArgumentsError)
+    return Reply.OTHER_FORM if is_other_form else Reply.FAILS
+
+
+def takes_as_one_row(net: Network, params: Params, batch: Inputs) -> bool:
+    """Whether the model takes this batch, but not its first axis as rows.
+
+    It may take one row's features for rows of a scalar, or an image's lines for rows. That shows
+    when the number of rows changes.
+    """
+    error = _failure(_on_other_rows, net, params, batch)
+    return isinstance(error, RowAxisError) and not _failure(_on_these_rows, net, params, batch)
+
+
+def _failure(
+    trial: jax.stages.Wrapped, net: Network, params: Params, batch: Inputs
+) -> Exception | None:
+    """What tracing a trial raises. A model has no other way to say what it takes."""
+    try:
+        trial.trace(net, params, batch)
+    except Exception as error:
+        return error
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _batch_stats(net: Network, params: Params, batch: Inputs) -> Stats:
+    return as_stats(net.batch_stats(params, batch))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_these_rows(net: Network, params: Params, batch: Inputs) -> None:
+    net.apply(params, _batch_stats(net, params, batch), batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_other_rows(net: Network, params: Params, batch: Inputs) -> None:
+    stats = _batch_stats(net, params, batch)
+
+    def main_output(params: Params, stats: Stats, x: Inputs) -> Array:
+        """The largest, since an auxiliary output need not have rows."""
+        return max(jax.tree.leaves(net.apply(params, stats, x)), key=jnp.size)
+
+    one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
+    probe(Network(lambda *_: stats, main_output), params, one_draw, batch)
 
 
 def check_rows(program: Program, num_rows: int, name: str, x: Inputs) -> None:

@@ -5,11 +5,9 @@ real, and its loop over the rows stops after them. Which program runs depends on
 and not on earlier ones, so equal requests give equal bits.
 """
 
-import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -30,12 +28,9 @@ MOST_PADDED_BYTES = 64 * MIB
 # From this many bytes on, a power of two rows gets a program of its own, whose tiles are larger.
 _WORTH_ITS_OWN_PROGRAM = 32 * 1024
 
-# For each network, the padded calls that were refused although their requests were sound.
-_REFUSED = weakref.WeakKeyDictionary[Network, set[Hashable]]()
-
 
 def run_padded(
-    function: Callable[..., _Result],
+    function: Callable[..., _Result | None],
     net: Network,
     settings: tuple[Hashable, ...],
     query: Query,
@@ -43,18 +38,29 @@ def run_padded(
 ) -> Padded[_Result]:
     """`function(net, *settings, query, *arrays)`, with the query padded where that pays.
 
-    A refusal of the padded call would count the padding against a limit, or name a shape that the
-    user never passed. So the request then runs as it came, and is judged by its own rows.
+    The jitted `function` returns None for a padded query that `is_too_large_to_pad`.
     """
-    if not _should_pad(jax.tree.leaves(query.x)):
-        return Padded(function(net, *settings, query, *arrays), None)
-    refused = _REFUSED.get(net)
-    if not refused or (function, settings, _padded_shapes(query, arrays)) not in refused:
-        with contextlib.suppress(Exception):
-            return Padded(function(net, *settings, padded(query), *arrays), length(query.x))
-    result = function(net, *settings, query, *arrays)
-    _REFUSED.setdefault(net, set()).add((function, settings, _padded_shapes(query, arrays)))
-    return Padded(result, None)
+
+    def run(query: Query) -> _Result | None:
+        return function(net, *settings, query, *arrays)
+
+    result, num_real = None, None
+    if _should_pad(jax.tree.leaves(query.x)):
+        result, num_real = _run_at_capacity(run, query), length(query.x)
+    if result is None:
+        result, num_real = run(query), None
+    if np.ndarray in map(type, jax.tree.leaves((query.params, query.stats))):
+        jax.block_until_ready(result)  # Their owner may change them, and a copy would be dear.
+    return Padded(cast(_Result, result), num_real)
+
+
+def _run_at_capacity(run: Callable[[Query], _Result], query: Query) -> _Result:
+    try:
+        return run(padded(query))
+    except Exception as error:
+        failure = error
+    jax.eval_shape(run, query)  # It raises the same fault, with the shapes that the user passed.
+    raise failure
 
 
 def padded(query: Query) -> Query:
@@ -65,10 +71,9 @@ def padded(query: Query) -> Query:
     return Query(query.params, query.stats, x, _count(num_rows, first))
 
 
-def check_padded_size(query: Query, result_bytes: int) -> None:
-    """While tracing: makes `run_padded` do without padding, if the results are large."""
-    if query.num_real is not None and result_bytes > MOST_PADDED_BYTES:
-        raise ValueError("The results are too large to be padded.")
+def is_too_large_to_pad(query: Query, result_bytes: int, limit: int = MOST_PADDED_BYTES) -> bool:
+    """Whether a padded request must run as it came, so that a `limit` counts its own rows alone."""
+    return query.num_real is not None and result_bytes > min(limit, MOST_PADDED_BYTES)
 
 
 def _should_pad(inputs: list[AnyArray]) -> bool:
@@ -86,14 +91,6 @@ def _should_pad(inputs: list[AnyArray]) -> bool:
     if num_rows == next_power_of_two(num_rows):
         return size < _WORTH_ITS_OWN_PROGRAM
     return size // num_rows * capacity_for(num_rows) <= MOST_PADDED_BYTES
-
-
-def _padded_shapes(query: Query, arrays: PyTree) -> Hashable:
-    """Equal for calls that one padded program would serve."""
-    rows = jax.tree.map(lambda leaf: leaf.shape[1:], query.x)
-    others = jax.tree.map(np.shape, (query.params, query.stats, arrays))
-    sizes, structure = jax.tree.flatten((capacity_for(length(query.x)), rows, others))
-    return tuple(sizes), structure
 
 
 def _count(num_rows: int, like: AnyArray) -> Count:

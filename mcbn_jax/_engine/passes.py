@@ -17,7 +17,7 @@ from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, unsharded
 from mcbn_jax._base.types import Count, Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._data.rows import as_rows, as_unread_rows
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine import devices
 from mcbn_jax._engine.capacities import rows_below
 from mcbn_jax._engine.diagnose import final_activation, probe, trace_pass
@@ -68,16 +68,15 @@ class Query(NamedTuple):
 
 
 def as_query(params: Params, stats: Stats, x: Inputs, mesh: Mesh | None) -> Query:
-    """A user's arguments, read and put where `jit` will accept them."""
+    """The arguments where `jit` will accept them. `x` has been through a `Reader`."""
     rows, _ = as_rows(x, "x")
     return devices.placed(Query(params, stats, rows), mesh)
 
 
 def rehearse(run: Callable[[Query], PyTree], params: Params, stats: Stats, x: Inputs) -> None:
     """Traces `run` on a large `x`, so that a refusal of its size comes before `x` is read."""
-    rows, num_rows = as_unread_rows(x, "x")
-    if not is_symbolic(num_rows) and num_bytes(rows) > _QUICKLY_READ:
-        jax.eval_shape(run, Query(params, stats, rows))
+    if not is_symbolic(length(x)) and num_bytes(x) > _QUICKLY_READ:
+        jax.eval_shape(run, Query(params, stats, x))
 
 
 class Extras(NamedTuple):
@@ -348,6 +347,8 @@ class Passes:
         if chosen:
             rows = chosen.rows if is_symbolic(num_rows) else min(chosen.rows, num_rows)
             tile = Tile(min(chosen.draws, num_draws), rows)
+            if work.num_real is not None and tile.bytes(cost) > budget:  # Padding must not add.
+                tile = tile._replace(rows=min(rows, self._fewest_real_rows()))
             check_tile(tile, cost, platform, budget)
             return tile
         if is_symbolic(num_rows):

@@ -36,6 +36,9 @@ class Tile(NamedTuple):
     draws: int
     rows: int
 
+    def bytes(self, cost: "Cost") -> int:
+        return self.rows * (self.draws * cost.per_pair + cost.per_row)
+
 
 class Cost(NamedTuple):
     """Bytes of working memory.
@@ -111,7 +114,7 @@ def check_tile(tile: Tile, cost: Cost, platform: str, budget: int) -> None:
     if tile == (1, 1):
         return  # There is no smaller one.
     check_working_size(
-        tile.rows * (tile.draws * cost.per_pair + cost.per_row),
+        tile.bytes(cost),
         _BUDGETS_FOR_A_CHOSEN_TILE * budget_for(None, platform),
         budget,
         f"A tile of {tile.draws:,} draws and {tile.rows:,} rows",

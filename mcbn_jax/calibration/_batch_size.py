@@ -9,11 +9,14 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from mcbn_jax import tau
+from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._base.warn import Caution, collecting, warn
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_CANDIDATES, MAX_RESULT_BYTES, limit_for_draws
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._data.rows import as_unread_rows
+from mcbn_jax._data.reader import Spelling
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature_streaming
@@ -67,7 +70,7 @@ def choose_batch_size(
     params: Params,
     data: Inputs,
     x: Inputs,
-    y: ArrayLike,
+    y: ArrayLike | None,
     likelihood: Likelihood,
     *,
     batch_sizes: Sequence[int],
@@ -89,7 +92,7 @@ def choose_batch_size(
         params: Its parameters.
         data: The training inputs.
         x: Validation inputs.
-        y: Their targets.
+        y: Their targets, or None if `x` is a loader of `(inputs, targets)`.
         likelihood: The kind to fit. Its own values are ignored.
         batch_sizes: The candidates. Include the size used in training.
         num_samples: T, the number of draws.
@@ -99,9 +102,16 @@ def choose_batch_size(
         memory_budget: As in `predict`.
         max_result_bytes: The most that a regression's stored samples may take. By default 2 GiB.
             Above that, it also admits more draws.
+
+    Returns:
+        The best size, its draws and their likelihood, and each candidate's score.
     """
     check_likelihood(likelihood)
-    sizes = _as_sizes(batch_sizes, as_unread_rows(data, "data")[1])
+    check_network(net)
+    reader = reader_for(net, params)
+    training = reader.data(data, "data")
+    val = reader.after(training).labelled(x, y, where, Spelling())
+    sizes = _as_sizes(batch_sizes, length(training.x))
     is_classifier = isinstance(likelihood, Classification)
     if is_classifier and objective != "nll":
         raise ValueError(f"objective must be 'nll' for classification, but got {objective!r}.")
@@ -117,10 +127,10 @@ def choose_batch_size(
                 net,
                 params,
                 stats,
-                x,
-                y,
+                val.x,
+                val.y,
                 likelihood,
-                where=where,
+                where=val.where,
                 full_output=True,
                 mesh=mesh,
                 memory_budget=memory_budget,
@@ -129,20 +139,22 @@ def choose_batch_size(
             net,
             params,
             stats,
-            x,
+            val.x,
             mesh=mesh,
             memory_budget=memory_budget,
             max_result_bytes=max_result_bytes,
         )
         fit_regression = _REGRESSION_FITS[type(likelihood)]
-        return fit_regression(samples, y, objective=objective, where=where, full_output=True)
+        return fit_regression(
+            samples, val.y, objective=objective, where=val.where, full_output=True
+        )
 
     def try_size(size: int) -> _Candidate:
         stats = sample_stats(
             key,
             net,
             params,
-            data,
+            training.x,
             batch_size=size,
             num_samples=num_samples,
             mesh=mesh,

@@ -11,15 +11,23 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 from tqdm.auto import tqdm
 
-from mcbn_jax._base.pytrees import filled_window, is_concrete, length, num_bytes, take_rows
+from mcbn_jax._base.pytrees import (
+    abstract_rows,
+    is_concrete,
+    length,
+    num_bytes,
+    take_rows,
+)
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, Samples, Shape, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count, num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._checks.units import check_unit
-from mcbn_jax._data.rows import as_unread_rows, is_iterable_of_batches
+from mcbn_jax._data.chunks import chunks
+from mcbn_jax._data.reader import TRAINING, VALIDATION, Data, Spelling
 from mcbn_jax._data.targets import aligned, as_mask
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.tiling import ceil_div, tile_size
 from mcbn_jax._fitting.conditioning import Elements, Search, Sums
@@ -35,26 +43,19 @@ _MAX_FOR_VALIDATION = 16384
 _COPIES_OF_A_CHUNK = 8  # As float32: the outputs, and three arrays in float64.
 
 
-class Names(NamedTuple):
-    """The user's names for the arguments."""
-
-    x: str
-    y: str
-    where: str
-
-
-class Labelled(NamedTuple):
+class _Labelled(NamedTuple):
     """Rows whose values have not been read, so a memory map stays on disk."""
 
     x: Inputs
     y: AnyArray
     mask: Bool[AnyArray, "N ..."]
-    names: Names
+    names: Spelling
 
     @classmethod
-    def of(cls, x: Inputs, y: ArrayLike, where: ArrayLike | None, row: Shape, names: Names) -> Self:
-        shape = (length(x), *row)
-        labelled = cls(x, aligned(y, shape, names.y), as_mask(where, shape, names.where), names)
+    def of(cls, data: Data, row: Shape, names: Spelling) -> Self:
+        shape = (length(data.x), *row)
+        y, mask = aligned(data.y, shape, names.y), as_mask(data.where, shape, names.where)
+        labelled = cls(data.x, y, mask, names)
         if not labelled.counts.all():
             raise ValueError(
                 f"{names.y} has no target for output {labelled.counts.argmin()}, so there is "
@@ -74,9 +75,9 @@ def condition(
     params: Params,
     stats: Stats,
     x_train: Inputs,
-    y_train: ArrayLike,
+    y_train: ArrayLike | None,
     x_val: Inputs,
-    y_val: ArrayLike,
+    y_val: ArrayLike | None,
     *,
     objective: str = "nll",
     where: ArrayLike | None = None,
@@ -105,9 +106,10 @@ def condition(
         params: Its parameters, which do not change.
         stats: The draws. The result belongs to them, so thin or recenter them first.
         x_train: The training inputs, in any form that `predict` takes, or a memory map.
-        y_train: Their targets, in the units of the model's outputs.
-        x_val: Inputs that were not trained on.
-        y_val: Their targets.
+        y_train: Their targets, in the units of the model's outputs. None if `x_train` is a loader
+            of `(inputs, targets)`, which is read into memory.
+        x_val: Inputs that were not trained on. A frame's columns are taken by name.
+        y_val: Their targets, or None likewise.
         objective: `"nll"` or `"crps"`: the score by which the validation rows choose.
         where: Which of `y_val` to use, with its shape or that of its leading axes.
         where_train: The same for `y_train`.
@@ -115,6 +117,9 @@ def condition(
         mesh: As in `predict`.
         memory_budget: As in `predict`. It also bounds the chunks of rows.
         max_result_bytes: A fit that would hold more is refused before any work. By default 2 GiB.
+
+    Returns:
+        The likelihood to predict with, under these same draws.
 
     Examples:
         >>> x, y = x_train[:70], x_train[:70, 0]
@@ -131,38 +136,33 @@ def condition(
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
     stats, num_draws = as_draws(stats)
     as_count(num_draws, "The number of draws in stats", 2, "Draw more, such as 64.")
-    if is_iterable_of_batches(x_train) or is_iterable_of_batches(x_val):
-        raise TypeError(
-            "x_train and x_val must line up with their targets, so they cannot be loaders. Pass "
-            "arrays or memory maps."
-        )
-    if not is_concrete(params, stats, x_train, y_train, x_val, y_val, where, where_train):
+    reader = reader_for(net, params)
+    training = reader.labelled(x_train, y_train, where_train, TRAINING)
+    held_out = reader.after(training).labelled(x_val, y_val, where, VALIDATION)
+    if not is_concrete(params, stats, training, held_out):
         raise TypeError("condition streams rows through the host. Call it outside jit.")
-    x_train, num_train = as_unread_rows(x_train, "x_train")
-    x_val, num_val = as_unread_rows(x_val, "x_val")
+    num_train, num_val = length(training.x), length(held_out.x)
 
     evaluate = functools.partial(
         sample_outputs, net, params, stats, mesh=mesh, memory_budget=memory_budget
     )
-    one_row = jax.eval_shape(evaluate, take_rows(x_train if num_train else x_val, slice(1)))
+    one_row = jax.eval_shape(evaluate, abstract_rows(training.x, 1))
     row = _row_shape(one_row)
-    train = Labelled.of(
-        x_train, y_train, where_train, row, Names("x_train", "y_train", "where_train")
-    )
-    val = Labelled.of(x_val, y_val, where, row, Names("x_val", "y_val", "where"))
+    train = _Labelled.of(training, row, TRAINING)
+    val = _Labelled.of(held_out, row, VALIDATION)
     _check_size(train, val, num_draws, as_count(max_result_bytes, "max_result_bytes"))
-    row_bytes = _COPIES_OF_A_CHUNK * num_bytes(one_row) + num_bytes(take_rows(x_val, slice(1)))
+    row_bytes = _COPIES_OF_A_CHUNK * num_bytes(one_row) + num_bytes(take_rows(val.x, slice(1)))
     size = tile_size(max(num_train, num_val), options.budget // row_bytes)
 
-    validation = _validation(chunks(evaluate, val, size), val)
-    training = tqdm(
-        chunks(evaluate, train, size),
+    validation = _validation(_stream(evaluate, val, size), val)
+    stream = tqdm(
+        _stream(evaluate, train, size),
         desc="conditioning",
         total=ceil_div(num_train, size),
         unit="chunk",
         disable=not progress,
     )
-    fits = [search.best() for search in _searches(training, train, validation, objective)]
+    fits = [search.best() for search in _searches(stream, train, validation, objective)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
     unit = stacked.unit.astype(jax.dtypes.canonicalize_dtype(float))
     check_unit(unit, "The draws' deviations", "Rescale the outputs")
@@ -170,6 +170,7 @@ def condition(
         **vars(stacked),
         draw_checksums=checksums(stats),
         heteroscedastic=validation[0].head is not None,
+        columns=held_out.columns,
     )
 
 
@@ -186,7 +187,7 @@ def _row_shape(one_row: Shapes) -> Shape:
     return tuple(parts[0].shape[2:])
 
 
-def _check_size(train: Labelled, val: Labelled, num_draws: int, limit: int) -> None:
+def _check_size(train: _Labelled, val: _Labelled, num_draws: int, limit: int) -> None:
     kept = np.minimum(train.counts, _MAX_FOR_NOISE) + np.minimum(val.counts, _MAX_FOR_VALIDATION)
     check_result_size(
         int((kept + 2 * num_draws).sum()) * num_draws * np.dtype(np.float64).itemsize,
@@ -196,8 +197,8 @@ def _check_size(train: Labelled, val: Labelled, num_draws: int, limit: int) -> N
     )
 
 
-def _validation(stream: Iterable[list[Elements]], val: Labelled) -> list[Elements]:
-    subsets = [Subset(_MAX_FOR_VALIDATION, count) for count in val.counts]
+def _validation(stream: Iterable[list[Elements]], val: _Labelled) -> list[Elements]:
+    subsets = [_Subset(_MAX_FOR_VALIDATION, count) for count in val.counts]
     for chunk in stream:
         for subset, elements in zip(subsets, chunk, strict=True):
             subset.add(elements)
@@ -205,9 +206,9 @@ def _validation(stream: Iterable[list[Elements]], val: Labelled) -> list[Element
 
 
 def _searches(
-    stream: Iterable[list[Elements]], train: Labelled, validation: list[Elements], objective: str
+    stream: Iterable[list[Elements]], train: _Labelled, validation: list[Elements], objective: str
 ) -> Iterator[Search]:
-    subsets = [Subset(_MAX_FOR_NOISE, count) for count in train.counts]
+    subsets = [_Subset(_MAX_FOR_NOISE, count) for count in train.counts]
     sums = [Sums.of(take_rows(val, slice(0)), val) for val in validation]
     for chunk in stream:
         for output, elements in enumerate(chunk):
@@ -217,18 +218,16 @@ def _searches(
         yield Search(sums[output], subsets[output].joined(), val, objective)
 
 
-def chunks(
-    evaluate: Callable[[Inputs], Samples], data: Labelled, size: int
+def _stream(
+    evaluate: Callable[[Inputs], Samples], data: _Labelled, size: int
 ) -> Iterator[list[Elements]]:
     """The elements of each output, for `size` rows at a time. A short chunk is padded to `size`."""
-    num_rows = length(data.x)
-    for start in range(0, num_rows, size):
-        rows = np.arange(start, min(start + size, num_rows))
-        samples = jax.device_get(evaluate(filled_window(data.x, start, size)))
-        yield _by_output(samples, data, rows)
+    for number, chunk in enumerate(chunks(data.x, size)):
+        rows = number * size + np.arange(chunk.num_real or size)
+        yield _by_output(jax.device_get(evaluate(chunk.arrays)), data, rows)
 
 
-def _by_output(samples: Samples, data: Labelled, rows: np.ndarray) -> list[Elements]:
+def _by_output(samples: Samples, data: _Labelled, rows: np.ndarray) -> list[Elements]:
     means, *variances = (leaf[:, : len(rows)] for leaf in jax.tree.leaves(samples))
     y, mask = np.asarray(data.y[rows], np.float64), np.asarray(data.mask[rows])
     head = variances[0].mean(0, dtype=np.float64) if variances else None
@@ -254,7 +253,7 @@ def _check_values(
     means: Float[np.ndarray, "T N ..."],
     head: Float[np.ndarray, "N ..."] | None,
     mask: Bool[np.ndarray, "N ..."],
-    names: Names,
+    names: Spelling,
     rows: np.ndarray,
 ) -> None:
     def refuse(is_valid: np.ndarray, finding: str, remedy: str) -> None:
@@ -273,7 +272,7 @@ def _check_values(
         )
 
 
-class Subset:
+class _Subset:
     """A random subset of about `most` of one output's `total` elements, or all if they are few."""
 
     def __init__(self, most: int, total: int) -> None:

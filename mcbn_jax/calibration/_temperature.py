@@ -14,8 +14,10 @@ from mcbn_jax._base.programs import jit, quick_jit
 from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
+from mcbn_jax._data.reader import Spelling
 from mcbn_jax._data.targets import Masked, as_labels
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
 from mcbn_jax._fitting import FitInfo, report, temperature
@@ -85,6 +87,9 @@ def fit_temperature(
         where: Which labels to use, with the shape of `y` or of its leading axes.
         full_output: Whether to return `(likelihood, FitInfo)`.
 
+    Returns:
+        A likelihood of that kind with the fitted temperature, and on request how the fit ended.
+
     Examples:
         >>> mcbn.calibration.fit_temperature([[[4.0, 0.0]] * 4], [0, 0, 0, 1])
         Categorical(temperature=3.641)
@@ -103,7 +108,7 @@ def fit_temperature_streaming(
     params: Params,
     stats: Stats,
     x: Inputs,
-    y: ArrayLike,
+    y: ArrayLike | None,
     likelihood: _Kind = ...,
     *,
     where: ArrayLike | None = ...,
@@ -117,7 +122,7 @@ def fit_temperature_streaming(
     params: Params,
     stats: Stats,
     x: Inputs,
-    y: ArrayLike,
+    y: ArrayLike | None,
     likelihood: _Kind = ...,
     *,
     where: ArrayLike | None = ...,
@@ -131,7 +136,7 @@ def fit_temperature_streaming(
     params: Params,
     stats: Stats,
     x: Inputs,
-    y: ArrayLike,
+    y: ArrayLike | None,
     likelihood: _Kind = ...,
     *,
     where: ArrayLike | None = ...,
@@ -144,7 +149,7 @@ def fit_temperature_streaming(
     params: Params,
     stats: Stats,
     x: Inputs,
-    y: ArrayLike,
+    y: ArrayLike | None,
     likelihood: Classification = _CATEGORICAL,
     *,
     where: ArrayLike | None = None,
@@ -154,15 +159,31 @@ def fit_temperature_streaming(
 ) -> Classification | tuple[Classification, FitInfo]:
     """`fit_temperature` without storing the outputs, for dense prediction.
 
-    It runs the T passes twice, in the memory of `predict`, whose arguments it shares. Looking past
-    a bound takes up to three more runs.
+    It runs the T passes twice, in the memory of `predict`. Looking past a bound takes up to three
+    more runs.
+
+    Args:
+        net: The network.
+        params: Its parameters.
+        stats: The draws.
+        x: Rows that were not trained on.
+        y: Their labels, or None if `x` is a loader of `(inputs, labels)`.
+        likelihood: As in `fit_temperature`.
+        where: As in `fit_temperature`.
+        full_output: As in `fit_temperature`.
+        mesh: As in `predict`.
+        memory_budget: As in `predict`.
+
+    Returns:
+        What `fit_temperature` returns.
     """
     _check_classifier(likelihood)
     check_network(net)
     options = as_options(mesh, memory_budget)
-    query = as_query(params, stats, x, mesh)
+    data = reader_for(net, params).labelled(x, y, where, Spelling())
+    query = as_query(params, stats, data.x, mesh)
     samples = jax.eval_shape(lambda query: Passes(net, query, options).stack(), query)
-    labels = placed(_labels(samples, y, likelihood, where), mesh)
+    labels = placed(_labels(samples, data.y, likelihood, data.where), mesh)
     sweep = functools.partial(_streamed_losses, net, options, query, likelihood, labels)
     best = _search(sweep, likelihood)
     fitted = with_values(likelihood, temperature=best.temperature)

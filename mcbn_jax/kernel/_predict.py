@@ -10,13 +10,13 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, num_bytes
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes
+from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes, cov_bytes
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import Padded
 from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.diagnose import final_activation
+from mcbn_jax._engine.diagnose import final_activation, reader_for
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.padding import check_padded_size, run_padded
+from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Likelihood
@@ -83,8 +83,8 @@ def predict(
         net: The network.
         params: Its parameters.
         stats: T draws, from `sample_stats`, `collect_stats`, `thin` or `load`.
-        x: An array or a pytree of arrays, with a leading row axis. A tuple is passed to the
-            model as several arguments.
+        x: Rows: an array, a frame, a pytree of those, or a loader, which is read whole. A tuple
+            is passed to the model as several arguments.
         likelihood: What the outputs mean. For a model with several heads, a pytree with a
             likelihood in the place of each output. None, or a key left out of a dict, skips one.
         full_cov: For regression, also compute the covariance between outputs, within each head.
@@ -109,8 +109,11 @@ def predict(
         >>> size.std.shape, skipped
         ((5, 1), None)
     """
+    check_network(net)
     options = as_options(mesh, memory_budget, tile)
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
+    likelihood = as_likelihood(likelihood)
+    x = reader_for(net, params, likelihood._columns).unread_rows(x, "x")
     launched = predict_padded(net, params, stats, x, likelihood, options, cov_limit)
     return launched.holding(launched.arrays.prediction).trimmed()
 
@@ -139,21 +142,22 @@ def predict_padded(
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood | LikelihoodTree,
+    likelihood: Likelihood,
     options: Options,
     cov_limit: int | None = None,
     *,
     derive: Partial | None = None,
     checks_values: bool = True,
 ) -> Padded[Launched]:
-    """`predict`, before any padding is cut off. The padding is NaN, which checks pass over."""
-    check_network(net)
-    likelihood = as_likelihood(likelihood)._for_draws(stats)
+    """`predict` of rows from a `Reader`, with any padding. That is NaN, which checks pass over."""
+    likelihood = likelihood._for_draws(stats)
     if cov_limit is not None:
-        rehearse(lambda query: launch(net, options, cov_limit, query, likelihood), params, stats, x)
+        rehearse(
+            lambda query: _launch(net, options, cov_limit, query, likelihood), params, stats, x
+        )
     query = as_query(params, stats, x, options.mesh)
     on_devices = placed((likelihood, derive), options.mesh)
-    launched = run_padded(launch, net, (options, cov_limit), query, *on_devices)
+    launched = run_padded(_launch, net, (options, cov_limit), query, *on_devices)
     if checks_values:
         likelihood._check_outputs(launched.arrays.evidence)
         likelihood._check_prediction(launched.arrays.prediction)
@@ -161,20 +165,22 @@ def predict_padded(
 
 
 @jit(0, 1, 2)
-def launch(
+def _launch(
     net: Network,
     options: Options,
     cov_limit: int | None,
     query: Query,
     likelihood: Likelihood[PredictionT],
     derive: Partial | None = None,
-) -> Launched[PredictionT]:
+) -> Launched[PredictionT] | None:
     """Starts `predict`'s work, and `derive(prediction)` in the same program. It does not wait."""
     passes = Passes(net, query, options)
     _check_model(passes, likelihood)
     if cov_limit is not None and not is_symbolic(passes.num_rows):
         rows = cov_rows(likelihood, passes.row, leading_axes=0)
-        remedy = "pass fewer rows of x at a time, as `predict_batches` does"
+        if is_too_large_to_pad(query, cov_bytes(passes.num_rows, rows), cov_limit):
+            return None
+        remedy = "pass fewer rows at a time: smaller batches, through `predict_batches`"
         check_cov_sizes(passes.num_rows, rows, cov_limit, remedy)
 
     def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:
@@ -187,7 +193,8 @@ def launch(
     extras = Extras(shared=likelihood)
     all_draws = likelihood._needs_all_draws
     prediction, evidence = passes.fold(reduce, finish, extras, all_draws=all_draws)
-    check_padded_size(query, num_bytes(prediction))
+    if is_too_large_to_pad(query, num_bytes(prediction)):
+        return None
     if evidence is not None:
         evidence = passes.without_padding(evidence, NO_EVIDENCE)
     prediction = passes.without_padding(prediction, math.nan)

@@ -10,8 +10,9 @@ from mcbn_jax._base.types import Inputs, Params, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.padding import check_padded_size, run_padded
+from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
 from mcbn_jax.network import Network, Stats
 
@@ -41,6 +42,7 @@ def sample_outputs(
     check_network(net)
     options = as_options(mesh, memory_budget, tile)
     limit = as_count(max_result_bytes, "max_result_bytes")
+    x = reader_for(net, params).unread_rows(x, "x")
     rehearse(functools.partial(_sample_outputs, net, options, limit), params, stats, x)
     query = as_query(params, stats, x, mesh)
     samples = run_padded(_sample_outputs, net, (options, limit), query)
@@ -53,7 +55,8 @@ def _sample_outputs(net: Network, options: Options, limit: int, query: Query) ->
     if is_symbolic(passes.num_rows):
         return passes.stack()
     size = passes.num_draws * passes.num_rows * num_bytes(passes.row)
-    check_padded_size(query, size)
+    if is_too_large_to_pad(query, size, limit):
+        return None
     check_result_size(
         size,
         limit,

@@ -9,8 +9,10 @@ from jaxtyping import Array
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
@@ -92,6 +94,8 @@ def standard_error(
     """
     likelihood = as_likelihood(likelihood)
     options = as_options(mesh, memory_budget)
+    check_network(net)
+    x = reader_for(net, params, likelihood._columns).unread_rows(x, "x")
     launched = predict_padded(net, params, stats, x, likelihood, options)
     query = as_query(params, stats, x, mesh)
     if launched.num_real is not None:

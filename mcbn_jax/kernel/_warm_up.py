@@ -9,17 +9,20 @@ from jax.sharding import Mesh
 from mcbn_jax._base.jax_internals import is_eager
 from mcbn_jax._base.pytrees import is_in_host_memory, is_split
 from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import Padded, resized
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine.capacities import capacity_for, size_classes
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.padding import MOST_PADDED_BYTES
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax.kernel._predict import as_cov_limit, predict_padded
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
 
@@ -70,9 +73,12 @@ def warm_up(
     """
     options = as_options(mesh, memory_budget, tile)
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
+    check_network(net)
+    heads = as_likelihood(likelihood)
+    x = reader_for(net, params, heads._columns).unread_rows(x, "x")
 
     def serve(rows: Inputs) -> list[Padded]:
-        arguments = net, params, stats, rows, likelihood, options, cov_limit
+        arguments = net, params, stats, rows, heads, options, cov_limit
         launched = predict_padded(*arguments, checks_values=False)
         return [launched.holding(launched.arrays.prediction)]
 

@@ -18,6 +18,7 @@ from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities, posterior
 from mcbn_jax._math.moments import Valid, as_vectors, outer
@@ -78,10 +79,13 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         is_conditioned: For each output, False if validation showed no gain over the plain fit,
             which it then keeps.
         heteroscedastic: Whether the model returns `(mean, variance)`.
+        columns: If it was fitted on frames, the names of their columns. `predict` then takes a
+            frame's columns by name.
     """
 
     draw_checksums: Float[AnyArray, "T 2"]
     heteroscedastic: bool = field(default=False, metadata={"static": True})
+    columns: Columns = field(default=(), metadata={"static": True})
 
     def __post_init__(self) -> None:
         """Checks the arrays, which may come from a file, and puts them on the device."""
@@ -121,6 +125,10 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
     @property
     def _needs_all_draws(self) -> bool:
         return True
+
+    @property
+    def _columns(self) -> Columns:
+        return self.columns
 
     def _check_count(self, count: int, name: str) -> None:
         if count != len(self.draw_checksums):

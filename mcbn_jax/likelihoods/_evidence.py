@@ -95,15 +95,15 @@ class Evidence(NamedTuple):
         """Waits for the device, and brings the evidence to the host."""
         return cls(*np.asarray(packed))
 
-    def with_rows(self, other: Self, share: float) -> Self:
-        """Takes in other rows, on the host. `share` of them are real, and the rest are padding."""
+    def with_rows(self, other: Self) -> Self:
+        """Takes in other rows, on the host."""
         return type(self)(
             low=np.minimum(self.low, other.low),
             high=np.maximum(self.high, other.high),
             sum_error=np.maximum(self.sum_error, other.sum_error),
             has_fraction=np.maximum(self.has_fraction, other.has_fraction),
-            num_labels=self.num_labels + share * other.num_labels,
-            num_saturated=self.num_saturated + share * other.num_saturated,
+            num_labels=self.num_labels + other.num_labels,
+            num_saturated=self.num_saturated + other.num_saturated,
         )
 
 

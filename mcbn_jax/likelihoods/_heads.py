@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.types import ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
+from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._classification import Classification
@@ -93,6 +94,16 @@ class Heads(Likelihood[Any]):
     @property
     def _needs_all_draws(self) -> bool:
         return any(head._needs_all_draws for head in self._heads)
+
+    @property
+    def _columns(self) -> Columns:
+        known = {head._columns for head in self._heads} - {()}
+        if len(known) > 1:
+            raise ValueError(
+                "The heads of likelihood were fitted on frames with different columns, but share "
+                "one input. Fit them on the same columns, in the same order."
+            )
+        return next(iter(known), ())
 
     def _for_draws(self, stats: Stats) -> Self:
         return type(self)(self._as_tree(self._each(lambda head: head._for_draws(stats))))

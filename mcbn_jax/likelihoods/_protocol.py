@@ -13,6 +13,7 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shapes
 from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.targets import Masked
 from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._evidence import Evidence, Packed
@@ -58,6 +59,11 @@ class Likelihood(abc.ABC, Generic[PredictionT]):
     def _needs_all_draws(self) -> bool:
         """Whether `_reduce` must get all T draws of its rows at once, and in their order."""
         return False
+
+    @property
+    def _columns(self) -> Columns:
+        """The names of the columns that it was fitted on, by which queries are lined up."""
+        return ()
 
     def _for_draws(self, stats: Stats) -> Self:
         """Itself. It refuses draws that it was not fitted for, or under `jit` then predicts NaN."""

@@ -1,7 +1,8 @@
-"""One call from a trained network to a calibrated predictor. It composes the public functions.
+"""One call from a trained network to a calibrated predictor.
 
-`_fit.py` has the steps in order: read the arguments (`_job`), draw (`_training`), calibrate and
-choose (`_choice`), set the threshold and score (`_held_out`), and report (`_reporting`).
+`_fit.py` has the steps in order: read the arguments and draw (`_job`), calibrate each way to
+predict (`_candidates`), choose one and set its threshold (`_choice`), and report (`_report`).
+The result is a `Predictor` (`_predictor`), which `_saving` stores.
 """
 
 from mcbn_jax.predictor._fit import fit

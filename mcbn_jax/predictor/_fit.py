@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
@@ -16,16 +18,16 @@ from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
+from mcbn_jax.metrics import Comparison
 from mcbn_jax.network import Network
-from mcbn_jax.predictor import _job, _training
-from mcbn_jax.predictor._choice import choose
-from mcbn_jax.predictor._findings import Note, in_words
-from mcbn_jax.predictor._held_out import conclude
-from mcbn_jax.predictor._model import Keywords, Model
+from mcbn_jax.predictor import _job
+from mcbn_jax.predictor._candidates import Kind, tuner_for
+from mcbn_jax.predictor._choice import Choice, Outcome, choose, conclude
+from mcbn_jax.predictor._job import FEWEST_HELD_OUT, Job, Keywords, Model, rows_needed
 from mcbn_jax.predictor._predictor import Predictor
 from mcbn_jax.predictor._probe import made_up_rows
-from mcbn_jax.predictor._report import FitReport
-from mcbn_jax.predictor._reporting import report_on
+from mcbn_jax.predictor._report import Contest, Findings, FitReport, Note, in_words
+from mcbn_jax.predictor._scores import loses_accuracy
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
 
 _TOO_SMALL = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD
@@ -37,7 +39,7 @@ def fit(
     params: Params,
     x_train: Inputs | Iterable[Inputs],
     x_val: Inputs,
-    y_val: ArrayLike,
+    y_val: ArrayLike | None,
     likelihood: Likelihood[PredictionT] | type[Likelihood[PredictionT]],
     *,
     batch_size: int,
@@ -64,8 +66,11 @@ def fit(
         net: The network.
         params: Its parameters, which stay as they are.
         x_train: The training inputs, as for `sample_stats`, or a loader of shuffled batches.
-        x_val: Inputs that the model was not trained on. Several hundred rows do well.
-        y_val: Their targets or labels.
+        x_val: Inputs that the model was not trained on. Several hundred rows do well. A frame's
+            columns are taken by the names in `x_train`.
+        y_val: Their targets or labels. With None, `x_val` is a loader of `(inputs, targets)`, which
+            is read whole. If `x_train` is a loader, it then yields such pairs too, and a regression
+            takes up to 2²⁰ rows or 1 GiB of them for its training inputs and `y_train`.
         likelihood: `Gaussian`, `Heteroscedastic`, `Categorical` or `Bernoulli`, as a class or an
             instance. Of an instance only `from_logits` is kept.
         batch_size: The size used in training.
@@ -82,6 +87,9 @@ def fit(
         mesh: As in `predict`.
         memory_budget: As in `predict`.
 
+    Returns:
+        The calibrated `Predictor`. Its `report` says what was chosen, and whether that helps.
+
     Examples:
         >>> key = jax.random.key(0)
         >>> x_val = jax.random.normal(key, (100, 3))
@@ -97,37 +105,38 @@ def fit(
     check_network(net)
     as_options(mesh, memory_budget)
     template = _job.as_template(likelihood)
-    data = _job.Data(
+    given = _job.Given(
         x_train, y_train, where_train, x_val, y_val, where, target_scale, target_offset
     )
-    _job.check_eager(key, params, data, level)
+    _job.check_eager(key, params, given, level)
     level = _job.as_level(level)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 2, "One draw has no spread.")
     model = Model(net, params, Keywords(mesh=mesh, memory_budget=memory_budget))
-    job = _job.read(key, model, data, template, batch_size)
+    job = _job.read(key, model, given, template, batch_size)
+    tuner = tuner_for(job)
     units = None if job.units is None else job.units.for_jax()
 
     with _shown_steps(progress) as announce:
         announce("drawing")
         with collecting() as of_drawing:
-            stats = _training.draw(key, model, job.training, batch_size, num_samples)
-        choice = choose(job.tuner, stats, job.labelled, announce)
+            stats = _job.draw(key, model, job.training, batch_size, num_samples)
+        choice = choose(tuner, stats, job.labelled, announce)
         announce("scoring")
-        outcome = conclude(job.tuner, choice, job.parts, units, level)
+        outcome = conclude(tuner, choice, job.parts, units, level)
 
     notes = Note(0)
     if any(caution.topic is Topic.DRAWS_DISAGREE for caution in of_drawing):
         notes |= Note.DRAWS_DISAGREE
-    if num_samples is None and length(stats) < _training.DEFAULT_DRAWS:
+    if num_samples is None and length(stats) < _job.DEFAULT_DRAWS:
         notes |= Note.SHORT_LOADER
     if y_train is not None and units is None:
         notes |= Note.Y_TRAIN_UNUSED
-    report = report_on(job, choice, outcome, level, notes)
+    report = _report_on(job, choice, outcome, level, notes)
     _pass_on([*of_drawing, *outcome.chosen.cautions], report)
 
-    real_rows = [job.training.rows, *(part.x for part in job.parts)]
+    real_rows = [job.training.data.x, *(part.x for part in job.parts)]
     return Predictor(
         net=net,
         params=params,
@@ -138,7 +147,7 @@ def fit(
         units=units,
         report=report,
         _probe=made_up_rows(job.parts.tuning.x, real_rows),
-        columns=job.training.columns,
+        columns=job.columns,
     )
 
 
@@ -162,3 +171,59 @@ def _pass_on(cautions: list[Caution], report: FitReport) -> None:
     others = [each.message for each in cautions if each.topic is not Topic.DRAWS_DISAGREE]
     for message in dict.fromkeys([*others, *too_small]):
         warn(message)
+
+
+def _report_on(job: Job, choice: Choice, outcome: Outcome, level: float, notes: Note) -> FitReport:
+    """`notes` are those that only the caller knows of."""
+    losses = {candidate.kind: candidate.scores.mean_nll for candidate in choice.tried}
+    findings = Findings(
+        chosen=_integers(outcome.chosen.kind),
+        challenger=_integers(choice.challenger.kind),
+        num_passes=_integers(length(outcome.chosen.stats)),
+        num_drawn=_integers(length(choice.tried[Kind.PLAIN].stats)),
+        tuning_nll=_floats([losses.get(kind, np.inf) for kind in Kind]),
+        challenger_nll=_floats(choice.challenger.scores.mean_nll),
+        num_rows=_integers([length(part) for part in job.parts]),
+        rows_needed=_integers(rows_needed(job.parts, level, by_output=job.units is not None)),
+        level=_floats(level),
+        coverage=_floats(outcome.coverage),
+        notes=_integers(notes | _notes(job, choice, outcome)),
+    )
+    rejected = None if outcome.rejected is None else _contest(outcome.rejected)
+    return FitReport(_contest(outcome.comparison), rejected, findings, job.outputs)
+
+
+def _contest(comparison: Comparison) -> Contest:
+    return Contest(comparison.scores, comparison.overall)
+
+
+def _integers(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values, np.int32)
+
+
+def _floats(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values, jax.dtypes.canonicalize_dtype(float))
+
+
+def _notes(job: Job, choice: Choice, outcome: Outcome) -> Note:
+    standard = choice.standard.scores
+    is_conditioned = any(candidate.kind is Kind.CONDITIONED for candidate in choice.tried)
+    is_too_small = length(job.parts.held_out) < FEWEST_HELD_OUT
+    applies = {
+        Note.TOO_FEW_ROWS: is_too_small,
+        Note.RARE_OUTPUT: not is_too_small and _has_rare_output(job, outcome),
+        Note.INFINITE_THRESHOLD: np.isinf(np.asarray(outcome.threshold)).any(),
+        Note.NO_RUNNING_STATS: job.model.net.running_stats is None,
+        Note.NOT_CONDITIONED: job.labelled is not None and not is_conditioned,
+        Note.FEW_MISSES: outcome.chosen.is_restrained,
+        Note.LOST_ACCURACY: any(loses_accuracy(each.scores, standard) for each in choice.tried),
+        Note.OVERRULED: choice.is_better and outcome.rejected is not None,
+    }
+    return Note(sum(note for note, is_so in applies.items() if is_so))
+
+
+def _has_rare_output(job: Job, outcome: Outcome) -> bool:
+    mask = job.parts.held_out.mask
+    count = np.size(outcome.comparison["nll"].value)
+    rows_per_output = mask.reshape(len(mask), -1, count).any(1).sum(0)
+    return bool(rows_per_output.min() < FEWEST_HELD_OUT // 2)

@@ -2,31 +2,49 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self, cast
+from typing import Any, Generic, NamedTuple, Self, cast
 
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax import shift
+from mcbn_jax import conformal, shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete, length
-from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._data.chunks import Padded
+from mcbn_jax._data.frames import Columns
+from mcbn_jax._data.reader import Reader
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax.kernel._predict import as_cov_limit, predict_padded
+from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction, RegressionPrediction
+from mcbn_jax.predictions import (
+    ClassificationPrediction,
+    Prediction,
+    RegressionPrediction,
+    _Rescaled,
+)
 from mcbn_jax.predictor import _saving
-from mcbn_jax.predictor._answer import Answer, answer_of, derivation
-from mcbn_jax.predictor._columns import Columns, lined_up
 from mcbn_jax.predictor._report import FitReport
 from mcbn_jax.predictor._units import Units
 from mcbn_jax.shift._origin import check_monitor_suits
+
+
+class _Answer(NamedTuple):
+    """One program gives both, so that `predict` and `interval` compile the network only once.
+
+    Attributes:
+        prediction: In the targets' units.
+        covering: The conformal intervals of a regression, or the label sets of a classifier.
+    """
+
+    prediction: Prediction
+    covering: PyTree
 
 
 @pytrees.register
@@ -73,7 +91,17 @@ class Predictor(Generic[PredictionT]):
     ) -> PredictionT:
         """The predictive distribution at `x`, in the targets' units.
 
-        A DataFrame's columns are taken by name. The keywords are those of `mcbn.predict`.
+        Args:
+            x: Rows in any form that `mcbn.predict` takes. After a fit on frames, columns are taken
+                by name: from a frame, a dict of columns, one record, or a list of records.
+            full_cov: As in `mcbn.predict`.
+            mesh: As in `mcbn.predict`.
+            memory_budget: As in `mcbn.predict`.
+            tile: As in `mcbn.predict`.
+            max_result_bytes: As in `mcbn.predict`.
+
+        Returns:
+            A `RegressionPrediction` or a `ClassificationPrediction`.
         """
         options = as_options(mesh, memory_budget, tile)
         answer = self._answer(x, options, as_cov_limit(full_cov, max_result_bytes))
@@ -86,7 +114,16 @@ class Predictor(Generic[PredictionT]):
         mesh: Mesh | None = None,
         memory_budget: int | None = None,
     ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
-        """Conformal intervals `(low, high)`, which hold a target with probability `level`."""
+        """Conformal intervals, which hold a target with probability `level`.
+
+        Args:
+            x: Rows, as for `predict`.
+            mesh: As in `mcbn.predict`.
+            memory_budget: As in `mcbn.predict`.
+
+        Returns:
+            `(low, high)`, each with the shape of the outputs.
+        """
         if self.units is None:
             raise TypeError("interval is for regression. For a classifier call label_sets(x).")
         answer = self._answer(x, as_options(mesh, memory_budget))
@@ -99,7 +136,16 @@ class Predictor(Generic[PredictionT]):
         mesh: Mesh | None = None,
         memory_budget: int | None = None,
     ) -> Bool[Array, "N ... C"]:
-        """Conformal sets of labels, as a mask. They hold the true one with probability `level`."""
+        """Conformal sets of labels, which hold the true one with probability `level`.
+
+        Args:
+            x: Rows, as for `predict`.
+            mesh: As in `mcbn.predict`.
+            memory_budget: As in `mcbn.predict`.
+
+        Returns:
+            A mask over the classes, as from `conformal.label_sets`.
+        """
         if self.units is not None:
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
         answer = self._answer(x, as_options(mesh, memory_budget))
@@ -115,7 +161,11 @@ class Predictor(Generic[PredictionT]):
     ) -> None:
         """Compiles `predict`, and `interval` or `label_sets`, for up to `max_rows` rows.
 
-        `x` is an example of a request, as in `mcbn.warm_up`. Pass the keywords that they will get.
+        Args:
+            x: An example of a request, as in `mcbn.warm_up`.
+            max_rows: The rows of the largest request.
+            mesh: What the requests will pass.
+            memory_budget: What the requests will pass.
         """
         options = as_options(mesh, memory_budget)
 
@@ -123,39 +173,64 @@ class Predictor(Generic[PredictionT]):
             answer = self._answer(rows, options, checks_values=False)
             return [answer.holding(part) for part in answer.arrays]
 
-        serve_each_size(serve, lined_up(x, self.columns, "x"), max_rows, mesh)
+        serve_each_size(serve, self._rows(x, "x"), max_rows, mesh)
+
+    def _rows(self, x: Inputs, name: str) -> Inputs:
+        return Reader.like(self._probe, self.columns).unread_rows(x, name)
 
     def _answer(
         self, x: Inputs, options: Options, cov_limit: int | None = None, checks_values: bool = True
-    ) -> Padded[Answer]:
-        arguments = self.net, self.params, self.stats, lined_up(x, self.columns, "x")
+    ) -> Padded[_Answer]:
+        arguments = self.net, self.params, self.stats, self._rows(x, "x")
         launched = predict_padded(
             *arguments,
             self.likelihood,
             options,
             cov_limit,
-            derive=derivation(self.units, self.threshold),
+            derive=_derivation(self.units, self.threshold),
             checks_values=checks_values,
         )
-        return launched.holding(answer_of(launched.arrays, self.units, checks_values=checks_values))
+        return launched.holding(
+            _answer_of(launched.arrays, self.units, checks_values=checks_values)
+        )
 
     def with_monitor(self, monitor: shift.Monitor | None) -> Self:
-        """A copy that holds `monitor`, from `shift.fit`, and saves it in its own file.
+        """A copy that holds a monitor, and saves it in the same file.
 
-        A monitor of another network, other weights or other inputs is refused. None removes it.
+        Args:
+            monitor: From `shift.fit`, for this network, these weights and these inputs. None
+                removes it.
+
+        Returns:
+            The new predictor.
         """
         if monitor is not None:
             check_monitor_suits(self.net, self.params, monitor, self._probe)
         return replace(self, monitor=monitor)
 
     def detect(self, batch: Inputs) -> shift.Detection:
-        """`shift.detect`: whether a batch is like the usual inputs. Columns are taken by name."""
-        batch = lined_up(batch, self.columns, "batch")
+        """Tests whether a batch is like the usual inputs.
+
+        Args:
+            batch: `monitor.batch_size` rows, as for `predict`.
+
+        Returns:
+            What `shift.detect` returns.
+        """
+        batch = self._rows(batch, "batch")
         return shift.detect(self.net, self.params, self._required_monitor(), batch)
 
     def novelty(self, x: Inputs, *, memory_budget: int | None = None) -> Float[Array, " N"]:
-        """`shift.novelty`: a p-value for each row. Columns are taken by name."""
-        x = lined_up(x, self.columns, "x")
+        """Tests whether each row is like the usual inputs.
+
+        Args:
+            x: Rows, as for `predict`.
+            memory_budget: As in `mcbn.predict`.
+
+        Returns:
+            A p-value for each row, as from `shift.novelty`.
+        """
+        x = self._rows(x, "x")
         monitor = self._required_monitor()
         return shift.novelty(self.net, self.params, monitor, x, memory_budget=memory_budget)
 
@@ -171,6 +246,9 @@ class Predictor(Generic[PredictionT]):
         """Writes all but the network and its weights as one `.npz` file, at exactly `path`.
 
         The write is atomic, and the file holds no row of the training or validation data.
+
+        Args:
+            path: A regular file, or where one is to be.
         """
         if not is_concrete(self):
             raise TypeError("save writes concrete arrays. Call it outside jit.")
@@ -198,6 +276,9 @@ class Predictor(Generic[PredictionT]):
                 1e-4, or 0.03 for a network that computes in half precision.
             max_bytes: As in `mcbn.load`.
 
+        Returns:
+            The predictor, which answers as the saved one did.
+
         Raises:
             ValueError: If the file is damaged or no predictor's, or is of other weights or of a
                 network that computes something else.
@@ -221,3 +302,35 @@ class Predictor(Generic[PredictionT]):
         if self.monitor is not None:
             rows["monitor"] = f"for batches of {self.monitor.batch_size} rows"
         return "\n".join(["Predictor", *(f"  {name:10}  {value}" for name, value in rows.items())])
+
+
+class _Derived(NamedTuple):
+    """`rescaled` is None if the prediction is in the targets' units already."""
+
+    rescaled: _Rescaled | None
+    covering: PyTree
+
+
+def _derivation(units: Units | None, threshold: AnyArray) -> Partial:
+    """The `derive` of `predict_padded`."""
+    is_in_units = units is None or (is_concrete(units) and units.is_identity)
+    return Partial(_derive, None if is_in_units else units, threshold)
+
+
+def _derive(units: Units | None, threshold: AnyArray, prediction: Prediction) -> _Derived:
+    if isinstance(prediction, ClassificationPrediction):
+        return _Derived(None, conformal.label_sets(prediction, threshold))
+    if units is None:
+        return _Derived(None, conformal.interval(prediction, threshold))
+    rescaled = prediction._rescaled(units.scale, units.offset)
+    return _Derived(rescaled, conformal.interval(rescaled.prediction, threshold))
+
+
+def _answer_of(launched: Launched, units: Units | None, *, checks_values: bool) -> _Answer:
+    derived: _Derived = launched.derived
+    if units is None or derived.rescaled is None:
+        return _Answer(launched.prediction, derived.covering)
+    if checks_values:
+        assert isinstance(launched.prediction, RegressionPrediction)
+        launched.prediction._check_rescaled(derived.rescaled, units.scale, units.offset)
+    return _Answer(derived.rescaled.prediction, derived.covering)

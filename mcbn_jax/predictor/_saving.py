@@ -11,6 +11,7 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_positive, check_level
+from mcbn_jax._data.frames import Columns, Names
 from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._classification import Classification
@@ -18,10 +19,8 @@ from mcbn_jax.metrics import ScoreComparison
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictor import _probe
 from mcbn_jax.predictor._candidates import Kind
-from mcbn_jax.predictor._columns import Columns, Names
-from mcbn_jax.predictor._findings import Contest, Findings
 from mcbn_jax.predictor._probe import Response
-from mcbn_jax.predictor._report import FitReport
+from mcbn_jax.predictor._report import Contest, Findings, FitReport
 from mcbn_jax.predictor._units import Units, as_units
 from mcbn_jax.shift import Monitor
 from mcbn_jax.storage import _files

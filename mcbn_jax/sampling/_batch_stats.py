@@ -8,8 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, take_rows, unsharded
-from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._base.pytrees import (
+    abstract_rows,
+    is_concrete,
+    length,
+    num_bytes,
+    take_rows,
+    unsharded,
+)
+from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.stats import as_stats
@@ -61,12 +68,8 @@ def check_model(net: Network, params: Params, data: Inputs, name: str, batch_siz
     if not 2 <= rows <= MAX_INDEX:
         rows = 2
 
-    def abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-        return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype)
-
     with explained(name, data):
-        return num_bytes(_cached_batch.eval_shape(net, params, jax.tree.map(abstract, data)))
+        return num_bytes(_cached_batch.eval_shape(net, params, abstract_rows(data, rows)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,6 +1,5 @@
 """Draws from the batches of a data loader."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import NamedTuple, Self
@@ -12,28 +11,19 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import (
-    copy_host_arrays,
-    is_concrete,
-    joined,
-    length,
-    num_bytes,
-    shapes,
-    unsharded,
-)
+from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, shapes, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
-from mcbn_jax._checks.errors import ModelError, RowAxisError, check_network
+from mcbn_jax._checks.errors import check_network, suspecting_rows
 from mcbn_jax._checks.limits import (
     MAX_INDEX,
     MAX_RESULT_BYTES,
-    MAX_UNCOUNTED_BATCHES,
     check_result_size,
 )
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._checks.stats import as_stats
-from mcbn_jax._data.rows import CUT_INTO_BATCHES, as_rows, check_batches, suspecting_rows
+from mcbn_jax._data.chunks import joined
+from mcbn_jax._data.loaders import CUT_INTO_BATCHES, MAX_UNCOUNTED_BATCHES, check_batches
 from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.diagnose import probe
+from mcbn_jax._engine.diagnose import reader_for, takes_as_one_row
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import (
@@ -81,15 +71,18 @@ def collect_stats(
     Args:
         net: The network.
         params: Its parameters.
-        batches: Shuffled batches of training inputs, without targets. A shorter last batch is
-            skipped, and any other change of size is refused. An array counts as a stack of batches,
-            [T, M, ...]; for an array of rows use `sample_stats`.
+        batches: Shuffled batches of training inputs, or of `(inputs, targets)`. A shorter last
+            batch is skipped, and any other change of size is refused. An array counts as a stack of
+            batches, [T, M, ...]; for an array of rows use `sample_stats`.
         num_samples: How many batches to take. By default all, but a loader without a length is
             taken for endless, and refused, after 100,000.
         mesh: Devices to spread the draws over. One batch is never split.
         memory_budget: It never binds here, as each device works on one batch at a time.
         max_result_bytes: Larger draws are refused, after the first batch if their number is
             known. By default 2 GiB.
+
+    Returns:
+        The draws, as from `sample_stats`.
 
     Examples:
         >>> loader = (x_train[i : i + 30] for i in range(0, 100, 30))
@@ -111,7 +104,7 @@ def collect_stats(
     blocks: list[Stats] = []
     parts: list[Stats] = []
     count = 0
-    stacker = Stacker.beside(params, options)
+    stacker = _Stacker.beside(params, options)
     started: _Started | None = None
     while group := list(itertools.islice(full, options.num_devices)):
         drawn = stats_of_batches(net, options, params, stacker.stacked(group))
@@ -136,7 +129,7 @@ def collect_stats(
             f"num_samples is {num_samples}, but batches held only {count} full batches. Lower "
             "num_samples, or chain several shuffled epochs."
         )
-    stats = joined(blocks + parts, count)
+    stats = jax.device_put(joined(blocks + parts, count))
     check_finite(stats)
     warn_of_disagreement(net, params, last_batch, stats, Batches(length(last_batch), num_rows=None))
     return stats
@@ -165,15 +158,19 @@ def _endless(symptom: str) -> ValueError:
 
 def _full_batches(net: Network, params: Params, batches: Iterable[Inputs]) -> Iterator[Inputs]:
     """The batches, checked to have the size of the first. A shorter last one is left out."""
-    iterator = iter(batches)
+    iterator = (data.x for data in reader_for(net, params).batches(batches, "batches"))
     size = None
-    for i, given in enumerate(iterator):
-        batch, num_rows = as_rows(given, "batches")
+    for i, batch in enumerate(iterator):
+        num_rows = length(batch)
         if size is None:
             with suspecting_rows(batches, batch):
                 check_model(net, params, batch, "batches", num_rows)
             size = as_count(num_rows, "The batch size of batches", 2, NO_VARIANCE)
-            check_row_axis(net, params, batch)
+            if takes_as_one_row(net, params, batch):
+                raise ValueError(
+                    f"batches yields shape {shapes(batch)}, which the model takes as one row and "
+                    f"not as a batch of rows. {CUT_INTO_BATCHES}"
+                )
         if num_rows < size and next(iterator, None) is None:
             return
         if num_rows != size:
@@ -182,10 +179,10 @@ def _full_batches(net: Network, params: Params, batches: Iterable[Inputs]) -> It
                 "The batch size sets the spread, so only a last batch may be shorter. Have the "
                 "loader drop each epoch's remainder."
             )
-        yield copy_host_arrays(batch)
+        yield batch
 
 
-class Stacker(NamedTuple):
+class _Stacker(NamedTuple):
     """Stacks batches for `stats_of_batches`.
 
     Attributes:
@@ -225,37 +222,3 @@ class Stacker(NamedTuple):
 @jit()
 def _stack_on_device(arrays: tuple[AnyArray, ...]) -> jax.Array:
     return jnp.stack(unsharded(arrays))
-
-
-def check_row_axis(net: Network, params: Params, batch: Inputs) -> None:
-    """Refuses a loader of single rows.
-
-    A model may well accept one row: it takes the features for rows of a scalar, or an image's lines
-    for rows. Its statistics then mean nothing. It shows when the number of rows changes.
-    """
-    try:
-        _probe.eval_shape(net, params, batch)
-    except RowAxisError as error:
-        raise ValueError(
-            f"batches yields shape {shapes(batch)}, which the model takes as one row and not as a "
-            f"batch of rows. {CUT_INTO_BATCHES}"
-        ) from error
-    except ModelError:
-        pass  # It is not about the rows, and predicting will raise it.
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _probe(net: Network, params: Params, batch: Inputs) -> None:
-    """Raises if `apply` takes this batch, but not its first axis as rows. `jit` keeps the trace."""
-    stats = as_stats(net.batch_stats(params, batch))
-
-    def main_output(params: Params, stats: Stats, x: Inputs) -> Array:
-        """The largest, since an auxiliary output need not have rows."""
-        return max(jax.tree.leaves(net.apply(params, stats, x)), key=jnp.size)
-
-    try:
-        main_output(params, stats, batch)
-    except Exception:
-        return  # `apply` may take other inputs than `batch_stats` does. Then it tells nothing.
-    one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
-    probe(Network(lambda *_: stats, main_output), params, one_draw, batch)

@@ -7,14 +7,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int, PRNGKeyArray
 
-from mcbn_jax._base.pytrees import is_concrete, joined, length, num_bytes, take_rows
+from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES, check_result_size, limit_for_draws
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data.arrays import narrowed_rows
-from mcbn_jax._data.rows import as_unread_rows
+from mcbn_jax._data.chunks import map_chunks
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.kernel import predict
@@ -72,6 +74,9 @@ def sample_stats(
         max_result_bytes: Larger draws, or a larger single batch, are refused before any work. By
             default 2 GiB.
 
+    Returns:
+        The draws: for each layer a `LayerStats` with a leading axis of length T.
+
     Examples:
         >>> key = jax.random.key(0)
         >>> stats = mcbn.sample_stats(key, net, params, x_train, batch_size=32, num_samples=100)
@@ -81,7 +86,8 @@ def sample_stats(
     key = as_key(key)
     check_network(net)
     options = as_options(mesh, memory_budget)
-    data, num_rows = as_unread_rows(data, "data")
+    data = reader_for(net, params).unread_rows(data, "data")
+    num_rows = length(data)
     draw_bytes = check_model(net, params, data, "data", batch_size)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     num_samples = as_count(num_samples, "num_samples", 1, NO_DRAWS)
@@ -114,7 +120,7 @@ def sample_stats(
         drawn = gathered_on_host(net, options, params, data, np.asarray(rows))
     else:
         _refuse_large_maps(data)
-        data = narrowed_rows(data, "data")
+        data, _ = as_rows(data, "data")
         drawn = stats_of_batches(net, options, params, placed(rows, mesh), placed(data, mesh))
 
     if is_concrete(drawn.finite_rows, rows):
@@ -134,13 +140,12 @@ def gathered_on_host(
     batch_bytes = num_bytes(data) // length(data) * batch_size
     most = options.budget // _CHUNKS_HELD // (batch_bytes + 1)
     size = tile_size(num_draws, max(most, options.num_devices))
-    parts: list[Drawn] = []
-    for start in range(0, num_draws, size):
-        chunk = rows.take(range(start, start + size), axis=0, mode="clip")
+
+    def draw(chunk: Int[np.ndarray, "size M"]) -> Drawn:
         batches = narrowed_rows(take_rows(data, chunk), "data")
-        jax.block_until_ready(parts[-1:])  # Or queued chunks would pile up in memory.
-        parts.append(stats_of_batches(net, options, params, placed(batches, options.mesh)))
-    return joined(parts, num_draws)
+        return stats_of_batches(net, options, params, placed(batches, options.mesh))
+
+    return draw(rows) if size == num_draws else jax.device_put(map_chunks(draw, rows, size))
 
 
 def _refuse_large_maps(data: Inputs) -> None:
@@ -173,13 +178,33 @@ def sample_and_predict(
     """Algorithm 1 of Teye et al. (2018): `sample_stats`, then `predict`.
 
     For more than one query, call the two yourself and keep the statistics.
-    `max_result_bytes` limits the covariance. Above its default, it also admits more draws.
+
+    Args:
+        key: A random key.
+        net: The network.
+        params: Its parameters.
+        data: The training inputs.
+        x: The query. A frame's columns are taken by the names in `data`.
+        likelihood: What the outputs mean.
+        batch_size: As in `sample_stats`.
+        num_samples: As in `sample_stats`.
+        full_cov: As in `predict`.
+        mesh: As in `predict`.
+        memory_budget: As in `predict`.
+        max_result_bytes: It limits the covariance. Above its default, it also admits more draws.
+
+    Returns:
+        The prediction, as from `predict`.
     """
+    check_network(net)
+    reader = reader_for(net, params)
+    training = reader.data(data, "data")
+    x = reader.after(training).unread_rows(x, "x")
     stats = sample_stats(
         key,
         net,
         params,
-        data,
+        training.x,
         batch_size=batch_size,
         num_samples=num_samples,
         mesh=mesh,

@@ -14,8 +14,8 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._data.rows import as_unread_rows, is_iterable_of_batches
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import ceil_div
 from mcbn_jax.centering import recenter
@@ -179,8 +179,7 @@ def adapt(
 def _read(
     net: Network, params: Params, stats: Stats, x: Inputs, batch_size: int
 ) -> tuple[Stats, Inputs]:
-    if is_iterable_of_batches(x):
-        raise TypeError("x must hold rows, not batches. Join the batches with np.concatenate.")
+    x = reader_for(net, params).unread_rows(x, "x")
     if not is_concrete(params, stats, x):
         raise TypeError(
             "adapt makes choices by the values that it finds, so call it outside jit. The draws "
@@ -189,7 +188,6 @@ def _read(
     stats, num_draws = as_draws(stats)
     why = "They show how much usual batches vary. Draw some with `sample_stats`."
     as_count(num_draws, "The number of draws in stats", _FEWEST_DRAWS, why)
-    x, _ = as_unread_rows(x, "x")
     check_model(net, params, x, "x", batch_size)
     as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     return stats, x

@@ -1,20 +1,22 @@
 """Learning a `Monitor` from usual inputs."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mcbn_jax._base.pytrees import is_concrete, take_rows
+from mcbn_jax._base.pytrees import is_concrete, length, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
 from mcbn_jax._checks.settings import as_count, as_key
-from mcbn_jax._data.rows import as_unread_rows, is_iterable_of_batches
+from mcbn_jax._data import loaders
+from mcbn_jax._data.reader import Data, Reader, gathered
 from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.centering import running_stats
 from mcbn_jax.likelihoods import Likelihood
@@ -94,12 +96,11 @@ def fit(
     why = "It is the number of reference batches, and no p-value is below 1 / (1 + num_samples)."
     num_samples = as_count(num_samples, "num_samples", _FEWEST_SAMPLES, why)
     likelihood = only_classifiers(likelihood)
-    arrays = None if is_iterable_of_batches(x) else x
-    if not is_concrete(key, params, arrays, likelihood):
+    x = _read(reader_for(net, params), x, batch_size, num_samples).x
+    if not is_concrete(key, params, x, likelihood):
         raise TypeError("shift.fit cannot be traced. Call it outside jit, and pass the monitor in.")
-    with _suspecting_a_list(x):
-        x, num_rows = _read(x, batch_size, num_samples)
-        stats_bytes = check_model(net, params, x, "x", batch_size)
+    num_rows = length(x)
+    stats_bytes = check_model(net, params, x, "x", batch_size)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     parts = _usual.split(rng, num_rows, batch_size)
     held = num_samples * _COPIES_HELD * (stats_bytes + batch_size * parts.learning.itemsize)
@@ -132,21 +133,12 @@ def fit(
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
 
 
-def _read(x: Inputs | Iterable[Inputs], batch_size: int, num_samples: int) -> tuple[Inputs, int]:
-    if is_iterable_of_batches(x):
-        wanted = max(2 * num_samples * batch_size, 2 * max(MAX_ROWS))
-        x = _usual.read_loader(x, _usual.rows_needed(batch_size), wanted)
-    return as_unread_rows(x, "x")
-
-
-@contextmanager
-def _suspecting_a_list(x: object) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(x, list):
-            error.add_note("A list is one input of the model. If it holds batches, pass iter(x).")
-        raise
+def _read(reader: Reader, x: Inputs | Iterable[Inputs], batch_size: int, num_samples: int) -> Data:
+    if not loaders.is_loader(x):
+        return reader.data(x, "x")
+    wanted = max(2 * num_samples * batch_size, 2 * max(MAX_ROWS))
+    sample = functools.partial(loaders.sample, wanted=wanted, needed=_usual.rows_needed(batch_size))
+    return gathered(reader.batches(x, "x"), "x", sample)
 
 
 def _zero_draw(net: Network, params: Params, x: Inputs, batch_size: int) -> Stats:

@@ -96,7 +96,7 @@ def _kind(likelihood: Likelihood) -> str:
 
 def _fields(cls: PyTree) -> tuple[dataclasses.Field[object], ...]:
     """What is stored of a class of likelihoods: each field, under its own name."""
-    return dataclasses.fields(cls)
+    return tuple(field for field in dataclasses.fields(cls) if field.name != "columns")
 
 
 def _construct(cls: type[Likelihood], arrays: dict[str, np.ndarray], prefix: str) -> Likelihood:

@@ -16,7 +16,6 @@ from mcbn_jax._base import jax_internals
 from mcbn_jax._data import chunks
 from mcbn_jax._engine import padding
 from mcbn_jax._engine.capacities import capacity_for, rows_below, size_classes
-from mcbn_jax._engine.tiling import Cost, rows_per_step
 from tests.helpers import close, draw, normal, same
 from tests.predictor.tiny import OFFSET, PARAMS, SCALE, X, apply, fitted, network, outputs
 
@@ -70,16 +69,6 @@ def test_every_size_has_one_class_and_fits_its_capacity():
     for sizes in classes[9:]:
         (capacity,) = set(map(capacity_for, sizes))
         assert rows_below(capacity) < sizes[0] <= sizes[-1] <= capacity
-
-
-def test_a_step_wastes_little_unless_the_work_is_too_small_to_cut():
-    heavy, light = Cost(per_pair=100_000, per_row=0), Cost(per_pair=10, per_row=0)
-    assert rows_per_step(32, 128, heavy, "cpu") == 1
-    assert rows_per_step(32, 1024, heavy, "cpu") == 64
-    assert rows_per_step(1, 64, heavy, "cpu") == 16  # Fewer would run on one core.
-    assert rows_per_step(1, 128, light, "cpu") == 128
-    assert rows_per_step(1, 128, heavy._replace(weights=10**9), "cpu") == 128
-    assert rows_per_step(32, 128, heavy, "gpu") == 32
 
 
 def test_the_other_results_share_programs_too(compiles):
@@ -167,7 +156,6 @@ def test_padding_is_no_nan_to_debug():
     net = new_network()
     with jax.debug_nans():
         check(predict(X[:11], net=net), 11)
-    assert net not in padding._REFUSED
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
@@ -191,7 +179,6 @@ def test_inputs_that_are_split_over_devices_stay_so(monkeypatch):
     mesh, net = jax.sharding.Mesh(np.array(jax.devices("cpu")[:3]), "rows"), new_network()
     split = jax.device_put(X[:12], NamedSharding(mesh, PartitionSpec("rows")))
     check(predict(split, net=net, mesh=mesh), 12)
-    assert net not in padding._REFUSED
 
 
 @pytest.mark.parametrize("has_internal", [True, False])
@@ -221,7 +208,6 @@ def test_a_request_on_the_device_makes_no_implicit_transfer(on_accelerator, monk
     with jax.transfer_guard("disallow"):
         prediction = mcbn.predict(net, params, stats, x, noise)
     check(prediction, 11)
-    assert net not in padding._REFUSED
 
 
 def test_a_caller_s_mesh_outlasts_no_call():

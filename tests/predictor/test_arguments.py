@@ -39,7 +39,7 @@ def test_a_loader_gives_one_draw_for_each_full_batch(loader):
 
 
 def test_an_endless_loader_is_read_up_to_the_default(monkeypatch):
-    monkeypatch.setattr("mcbn_jax.predictor._training.DEFAULT_DRAWS", 16)
+    monkeypatch.setattr("mcbn_jax.predictor._job.DEFAULT_DRAWS", 16)
     assert fit(itertools.cycle(BATCHES[:-1]), num_samples=None).report.num_passes == 16
 
 
@@ -81,10 +81,11 @@ REFUSALS = {
     "x_train has only 500 rows": {"batch_size": 501},
     "but batch_size is 8": {"x_train": BATCHES, "batch_size": 8},
     "yields no batches": {"x_train": iter([])},
-    "x for x, _ in loader": {"x_train": [[X_TRAIN[:16], Y_VAL[:16]]]},
+    "x_train must yield \\(inputs, targets\\)": {"x_train": BATCHES, "y_val": None},
+    "y_val is None, but x_val is no loader": {"y_val": None},
     "cannot be lined up with y_train": {"x_train": BATCHES, "y_train": Y_VAL},
     "Pass inputs only": {"x_train": (X_VAL, Y_VAL)},
-    "Only x_train may be a loader": {"x_val": iter(BATCHES)},
+    "cannot be lined up with y_val": {"x_val": iter(BATCHES)},
     "x_val lacks the columns": {"x_train": frame(X_TRAIN), "x_val": frame(X_VAL, "ab")},
     "cannot take x_val": {"x_val": X_VAL[:, 0]},
     "Row 9 of x_val": {"x_val": NAN_ROW},
@@ -107,7 +108,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_refusal_comes_before_any_draw(message, monkeypatch):
-    monkeypatch.setattr("mcbn_jax.predictor._training.draw", None)
+    monkeypatch.setattr("mcbn_jax.predictor._job.draw", None)
     with pytest.raises((ValueError, TypeError), match=message):
         fit(**REFUSALS[message])
 

@@ -40,7 +40,7 @@ def test_small_logits_are_stored_and_large_ones_streamed(monkeypatch):
         patch.setattr("mcbn_jax.calibration.fit_temperature_streaming", None)
         patch.setattr("mcbn_jax.predictor._candidates.predict", None)
         fit(y_val=LABELS, likelihood=mcbn.Categorical)
-    monkeypatch.setattr("mcbn_jax.predictor._classification._MAX_STORED_BYTES", 2000)
+    monkeypatch.setattr("mcbn_jax.predictor._candidates._MAX_STORED_BYTES", 2000)
     streamed = fit(y_val=LABELS, likelihood=mcbn.Categorical)
     close(streamed.report.tuning_nll, expected.report.tuning_nll)
     close(streamed.report.rejected, expected.report.rejected, 1e-3)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mcbn_jax as mcbn
-from mcbn_jax.predictor._validation import split_rows
+from mcbn_jax.predictor._job import split_rows
 from tests.helpers import KEY, normal
 
 PARAMS = {"w": np.array([[1.0, 0.5], [-0.5, 1.0], [0.25, -0.75]], np.float32)}
