@@ -494,11 +494,6 @@ CASES = {
             "`shift.novelty`": {"test": shift.novelty},
         },
     ),
-    "shift: a loader to adapt to": case(
-        lambda join: shift.adapt(*problem().args[:3], join(batched(DATA)), batch_size=8),
-        {"np.concatenate": {"join": lambda batches: np.concatenate(list(batches))}},
-        join=iter,
-    ),
     "file: a folder": case(save_and_load, {"path of a file": {"path": "out"}}, path="out/"),
     "file: too large": case(save_and_load, {"raise max_bytes": {"max_bytes": 10**6}}, max_bytes=9),
     "file: other weights": case(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
@@ -276,12 +276,6 @@ def as_labels(
     """
     targets = read_labels(y, shape, num_classes, where, name, maskable=maskable)
     return _as_labels(targets, shape, num_classes)
-
-
-def pick(values: Float[Array, "... C"], labels: Int[Array, "..."]) -> Float[Array, "..."]:
-    """Each label's entry on the last axis, or NaN for a label past its end."""
-    picked = jnp.take_along_axis(values, labels[..., None], -1, mode="fill", fill_value=jnp.nan)
-    return picked[..., 0]
 
 
 def masked_mean(values: Array, mask: AnyArray) -> Float[Array, ""]:

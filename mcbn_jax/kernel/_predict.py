@@ -180,7 +180,7 @@ def _launch(
         rows = cov_rows(likelihood, passes.row, leading_axes=0)
         if is_too_large_to_pad(query, cov_bytes(passes.num_rows, rows), cov_limit):
             return None
-        remedy = "pass fewer rows at a time: smaller batches, through `predict_batches`"
+        remedy = "pass fewer rows of x at a time, or smaller batches to `predict_batches`"
         check_cov_sizes(passes.num_rows, rows, cov_limit, remedy)
 
     def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:

@@ -16,7 +16,7 @@ from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shapes
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._data.arrays import as_array, as_float, is_wide
-from mcbn_jax._data.targets import Masked, Targets, pick, read_labels
+from mcbn_jax._data.targets import Masked, Targets, read_labels
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import LogTotal, Total, Valid
 from mcbn_jax.likelihoods._evidence import (
@@ -231,7 +231,9 @@ def _mean_log_probs(
     samples = unsharded(samples)
     log_probs = LogTotal.of(likelihood._log_probs(samples), None).log_mean(len(samples))
     labels, mask = targets.as_labels(log_probs.shape[:-1], log_probs.shape[-1])
-    return Masked(pick(log_probs, labels), mask), likelihood._evidence(samples, mask).packed()
+    return Masked(densities.pick(log_probs, labels), mask), likelihood._evidence(
+        samples, mask
+    ).packed()
 
 
 @pytrees.register

@@ -20,6 +20,7 @@ from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax._fitting import shares
+from mcbn_jax._math.densities import normal_log_density
 from mcbn_jax.kernel import predict, sample_outputs, summarize
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
@@ -257,7 +258,7 @@ class RegressionTuner(Tuner):
 
     def _scores(self, errors: np.ndarray, var: np.ndarray) -> Scores:
         mask = self.rows.mask
-        nll = shares.losses(np.where(mask, errors, 0), np.where(mask, var, 1))
+        nll = -normal_log_density(np.where(mask, errors, 0), np.where(mask, var, 1))
         return by_row(nll + np.log(self.units.scale), np.zeros(()), mask)
 
 

@@ -12,6 +12,7 @@ from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._base.warn import collecting
 from mcbn_jax._checks.settings import num_outputs
+from mcbn_jax._math.densities import pick
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
@@ -198,7 +199,7 @@ def _is_covered(prediction: Prediction, threshold: Array, y: AnyArray) -> Bool[A
         low, high = conformal.interval(prediction, threshold)
         return (low <= y) & (y <= high)
     sets = conformal.label_sets(prediction, threshold)
-    return (sets & jax.nn.one_hot(y.astype(int), sets.shape[-1], dtype=bool)).any(-1)
+    return pick(sets, y.astype(int)) == 1
 
 
 def _share(is_covered: np.ndarray, mask: np.ndarray, *, by_output: bool) -> np.ndarray:

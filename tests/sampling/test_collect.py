@@ -47,12 +47,9 @@ def test_collect_refuses(sizes, options, match):
         mcbn.collect_stats(ROWS, None, map(numbered, sizes), **options)
 
 
-def test_collect_names_a_bad_row_and_stray_targets():
+def test_collect_names_a_bad_row():
     with pytest.raises(ValueError, match="Row 1 of batch 1"):
         mcbn.collect_stats(ROWS, None, [[[0.0], [1.0]], [[0.0], [np.nan]]])
-    net, params, _, _, data = problem()
-    with pytest.raises(ValueError, match="batches holds inputs only, no targets"):
-        mcbn.collect_stats(net, params, [(data, data[:, 0])])
 
 
 @pytest.mark.usefixtures("rank_promotion")

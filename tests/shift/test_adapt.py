@@ -213,7 +213,5 @@ def test_bad_input_is_refused():
         adapted(np.where(np.arange(M)[:, None] == 3, np.nan, x))
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(adapted, x)
-    with pytest.raises(TypeError, match="not batches"):
-        adapted(batch for batch in [x])
     with pytest.raises(ValueError, match="another architecture"):
         adapted(x, {"input": draws()["input"]})

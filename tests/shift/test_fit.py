@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax._data import loaders
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.shift import _learning, _usual, detect, novelty
 from mcbn_jax.shift._rows import stats_of_rows
@@ -55,7 +56,7 @@ def test_a_memory_map_or_an_endless_loader_gives_the_monitor_of_the_array(tmp_pa
 def test_a_loader_is_read_only_so_far_and_discrete_rows_may_repeat():
     rng = np.random.default_rng(0)
     endless = (rng.integers(0, 10, (100, 2)) for _ in itertools.count())
-    assert _usual.read_loader(endless, 100, 1000).shape == (1000, 2)
+    assert loaders.sample(endless, "x", 1000, 100).shape == (1000, 2)
 
 
 def test_a_regressions_likelihood_changes_nothing():
@@ -113,7 +114,7 @@ def test_refusals():
         ({"x": ROWS[:159]}, "159 rows.*at least 160.*lower batch_size to 7"),
         ({"x": ROWS[:99], "batch_size": 2}, "at least 100"),
         ({"x": spoiled}, "Row 7 of x is not finite"),
-        ({"x": iter([])}, "yields no rows"),
+        ({"x": iter([])}, "yields no batches"),
         ({"x": iter([ROWS, SEQUENCES])}, "Only their number of rows may differ"),
         ({"x": [ROWS[:100], ROWS[100:]]}, r"pass iter\(x\)"),
         ({"batch_size": 1}, "batch_size must be at least 2"),
