@@ -144,8 +144,9 @@ def test_statistics_of_another_architecture_are_refused(subject):
             mcbn.sample_outputs(net, params, wrong, X)
 
 
-def test_check_names_the_layers(framework):
-    report = mcbn.check(*wrapped(framework), X)
+def test_check_reads_a_loader_of_pairs_and_names_the_layers(framework):
+    loader = ((rows, rows[:, 0]) for rows in np.split(X, 2))
+    report = mcbn.check(*wrapped(framework), loader)
     assert (report.stochastic, report.frozen) == (("a", "b", "b#1"), ("frozen",))
     assert report.round_trip_error < 1e-5
     assert "b#1" in repr(report)

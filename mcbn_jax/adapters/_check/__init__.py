@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mcbn_jax._base.pytrees import is_concrete, shapes, take_rows
+from mcbn_jax._base.pytrees import is_concrete, length, shapes, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._data.arrays import as_array
-from mcbn_jax._data.rows import as_rows
-from mcbn_jax._engine.diagnose import check_rows
+from mcbn_jax._engine.diagnose import check_rows, reader_for
 from mcbn_jax._engine.staging import flatten
 from mcbn_jax.adapters._check.gaps import (
     check_independence,
@@ -81,7 +80,7 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
     Args:
         net: The network.
         params: Its parameters.
-        batch: Training inputs, as many as in a training batch.
+        batch: Training inputs, as many as in a training batch. A loader is read whole.
         expected: The training-mode outputs on `batch` with dropout off, to compare with in place
             of the training call. A network from `from_functions` has no other reference.
 
@@ -97,7 +96,8 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         (('norm_0', 'norm_1'), (), True)
     """
     check_network(net)
-    batch, num_rows = as_rows(batch, "batch")
+    batch = reader_for(net, params).rows(batch, "batch")
+    num_rows = length(batch)
     if not is_concrete(params, batch, expected):
         raise TypeError("check reads values on the host. Call it outside jit, vmap and grad.")
     as_count(num_rows, "The number of rows in batch", 2, "Pass a batch of the training size.")
