@@ -17,6 +17,7 @@ from mcbn_jax.likelihoods import (
     Heteroscedastic,
     Likelihood,
 )
+from mcbn_jax.likelihoods._reducers import AllDraws, LogMeanExp, Mean, MeanAndVariance
 from mcbn_jax.network import LayerStats, Network, Stats, from_functions
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor import FitReport, Predictor, fit
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AllDraws",
     "Bernoulli",
     "Categorical",
     "ClassificationPrediction",
@@ -41,6 +43,9 @@ __all__ = [
     "Heteroscedastic",
     "LayerStats",
     "Likelihood",
+    "LogMeanExp",
+    "Mean",
+    "MeanAndVariance",
     "Network",
     "Prediction",
     "Predictor",

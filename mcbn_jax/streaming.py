@@ -1,7 +1,7 @@
 """Predictions for more rows than fit in memory."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence
 from mcbn_jax.likelihoods._heads import as_likelihood
-from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
+from mcbn_jax.likelihoods._protocol import LikelihoodTree, ResultT
 from mcbn_jax.network import Network, Stats
 
 _Item = TypeVar("_Item")
@@ -37,14 +37,14 @@ def predict_batches(
     params: Params,
     stats: Stats,
     batches: Iterable[Inputs],
-    likelihood: Likelihood[PredictionT],
+    likelihood: Likelihood[ResultT],
     *,
     full_cov: bool = False,
     progress: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
     max_result_bytes: int = MAX_RESULT_BYTES,
-) -> Iterator[PredictionT]: ...
+) -> Iterator[ResultT]: ...
 
 
 @overload
@@ -68,7 +68,7 @@ def predict_batches(
     params: Params,
     stats: Stats,
     batches: Iterable[Inputs],
-    likelihood: Likelihood | LikelihoodTree,
+    likelihood: Likelihood[Any] | LikelihoodTree,
     *,
     full_cov: bool = False,
     progress: bool = False,
@@ -135,8 +135,8 @@ def _one_behind(started: Iterator[_Item]) -> Iterator[_Item]:
 
 
 def _checked(
-    batches: Iterator[Padded[Launched]], likelihood: Likelihood[PredictionT]
-) -> Iterator[PredictionT]:
+    batches: Iterator[Padded[Launched]], likelihood: Likelihood[ResultT]
+) -> Iterator[ResultT]:
     """Each batch's prediction. The outputs are judged by all rows so far, not batch by batch."""
     seen = NO_EVIDENCE
     for batch in batches:

@@ -26,6 +26,7 @@ from mcbn_jax._math.moments import Moments
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Bernoulli, Categorical
 from mcbn_jax.likelihoods._classification import Classification
+from mcbn_jax.likelihoods._protocol import is_custom, unsupported
 from mcbn_jax.network import Network, Stats
 
 __all__ = ["thin"]
@@ -107,6 +108,8 @@ def _check_likelihood(
             f"likelihood must be Categorical() or Bernoulli(), but got {likelihood!r}. For any "
             "other model, leave it out."
         )
+    if is_custom(type(likelihood)):
+        raise unsupported(likelihood, "thin", "Pass Categorical() or Bernoulli(), or leave it out.")
     first = _first_draw(query)
     x = take_rows(unsharded(query.x), slice(_ROWS_TO_CHECK))
     budget = options.budget

@@ -3,12 +3,16 @@
 Each is built from a tile of draws and `valid`, which is False for draws that only fill the tile.
 """
 
-from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Bool, Float
 
+from mcbn_jax._base import pytrees
 from mcbn_jax._base.types import PyTree
 
 Valid: TypeAlias = Bool[Array, " T"] | None
@@ -22,6 +26,23 @@ class Summary(Protocol):
 
 
 SummaryT = TypeVar("SummaryT", bound=Summary)
+
+
+@pytrees.register
+@dataclass(frozen=True)
+class Summaries:
+    """Several summaries of the same draws, which are the leaves of a tree with this `structure`."""
+
+    parts: list[Summary]
+    structure: PyTreeDef = field(metadata={"static": True})
+
+    def merge(self, other: Self) -> Self:
+        merged = [a.merge(b) for a, b in zip(self.parts, other.parts, strict=True)]
+        return type(self)(merged, self.structure)
+
+    def map(self, function: Callable[[Any], PyTree]) -> PyTree:
+        """The tree, with `function` of each summary in its place."""
+        return jax.tree.unflatten(self.structure, [function(part) for part in self.parts])
 
 
 def _masked(values: Float[Array, "T ..."], valid: Valid) -> Float[Array, "T ..."]:
@@ -44,16 +65,16 @@ def outer(values: Float[Array, "N ..."]) -> Float[Array, "N ... D D"]:
 
 
 class Total(NamedTuple):
-    """A plain sum over the draws, of any pytree."""
+    """A plain sum over the draws."""
 
-    value: PyTree
+    value: Array
 
     @classmethod
-    def of(cls, values: PyTree, valid: Valid) -> Self:
-        return cls(jax.tree.map(lambda leaf: _sum(leaf, valid), values))
+    def of(cls, values: Float[Array, "T ..."], valid: Valid) -> Self:
+        return cls(_sum(values, valid))
 
     def merge(self, other: Self) -> Self:
-        return type(self)(jax.tree.map(jnp.add, self.value, other.value))
+        return type(self)(self.value + other.value)
 
 
 class Norm(NamedTuple):

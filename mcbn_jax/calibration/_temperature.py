@@ -24,8 +24,8 @@ from mcbn_jax._fitting import FitInfo, report, temperature
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Categorical
 from mcbn_jax.likelihoods._classification import Classification
-from mcbn_jax.likelihoods._evidence import Evidence, Packed, Witnessed
-from mcbn_jax.likelihoods._protocol import as_samples
+from mcbn_jax.likelihoods._evidence import Evidence, Packed, SummaryWithEvidence
+from mcbn_jax.likelihoods._protocol import as_samples, is_custom, unsupported
 from mcbn_jax.network import Network, Stats
 
 _Kind = TypeVar("_Kind", bound=Classification, default=Categorical)
@@ -196,6 +196,9 @@ def _check_classifier(likelihood: object) -> None:
             f"likelihood must be Categorical() or Bernoulli(), but got {likelihood!r}. For "
             "regression use `tau.fit` or `fit_scales`."
         )
+    if is_custom(type(likelihood)):
+        remedy = "Fit Categorical() or Bernoulli(), and pass its temperature to your class."
+        raise unsupported(likelihood, "The fit of a temperature", remedy)
 
 
 def _labels(
@@ -252,12 +255,12 @@ def _streamed_losses(
     passes = Passes(net, query, options)
     passes.check(likelihood)
 
-    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> SummaryWithEvidence:
         labels, grid = extras.per_row, extras.shared
         totals = temperature.label_totals(samples, valid, likelihood, labels.values, grid)
-        return Witnessed(totals, likelihood._evidence(samples, labels.mask))
+        return SummaryWithEvidence(totals, likelihood._evidence(samples, labels.mask))
 
-    def finish(seen: Witnessed, extras: Extras) -> tuple[Float[Array, "N K"], PyTree]:
+    def finish(seen: SummaryWithEvidence, extras: Extras) -> tuple[Float[Array, "N K"], PyTree]:
         losses = temperature.row_losses(seen.summary, passes.num_draws, extras.per_row.mask)
         return losses, seen.evidence
 

@@ -1,9 +1,8 @@
 """Evaluating a query under every draw, in one compiled call."""
 
 from mcbn_jax.kernel._predict import predict
-from mcbn_jax.kernel._sample_outputs import sample_outputs
+from mcbn_jax.kernel._samples import sample_outputs, summarize
 from mcbn_jax.kernel._standard_error import standard_error
-from mcbn_jax.kernel._summarize import summarize
 from mcbn_jax.kernel._warm_up import warm_up
 
 __all__ = ["predict", "sample_outputs", "standard_error", "summarize", "warm_up"]

@@ -1,10 +1,14 @@
 """The predictive distribution, straight from the network."""
 
+import functools
 import math
-from typing import Generic, NamedTuple, overload
+from typing import Any, Generic, NamedTuple, overload
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.tree_util import Partial
+from jaxtyping import Array
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, num_bytes
@@ -20,9 +24,10 @@ from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed, Witnessed, pack
+from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed, SummaryWithEvidence, pack
 from mcbn_jax.likelihoods._heads import Heads, as_likelihood, cov_rows
-from mcbn_jax.likelihoods._protocol import LikelihoodTree, PredictionT
+from mcbn_jax.likelihoods._protocol import LikelihoodTree, ResultT, check_outputs
+from mcbn_jax.likelihoods._reduction import needs_all_draws, prediction_of, summary_of
 from mcbn_jax.network import Network, Stats
 
 
@@ -32,14 +37,14 @@ def predict(
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood[PredictionT],
+    likelihood: Likelihood[ResultT],
     *,
     full_cov: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
     tile: tuple[int, int] | None = None,
     max_result_bytes: int = MAX_RESULT_BYTES,
-) -> PredictionT: ...
+) -> ResultT: ...
 
 
 @overload
@@ -63,7 +68,7 @@ def predict(
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood | LikelihoodTree,
+    likelihood: Likelihood[Any] | LikelihoodTree,
     *,
     full_cov: bool = False,
     mesh: Mesh | None = None,
@@ -96,8 +101,9 @@ def predict(
         max_result_bytes: A larger covariance is refused before any work. By default 2 GiB.
 
     Returns:
-        A `RegressionPrediction` or a `ClassificationPrediction`. For several heads, a pytree of
-        them with the structure of `likelihood`, from one set of passes.
+        A `RegressionPrediction`, a `ClassificationPrediction`, or what your own likelihood's
+        `finish` returns. For several heads, a pytree of them with the structure of `likelihood`,
+        from one set of passes.
 
     Examples:
         >>> prediction = mcbn.predict(net, params, stats, x_test, mcbn.Gaussian(tau=4.0))
@@ -123,7 +129,7 @@ def as_cov_limit(full_cov: bool, max_result_bytes: int) -> int | None:
     return as_count(max_result_bytes, "max_result_bytes") if full_cov else None
 
 
-class Launched(NamedTuple, Generic[PredictionT]):
+class Launched(NamedTuple, Generic[ResultT]):
     """The results of one compiled call, which may still be running.
 
     Attributes:
@@ -132,7 +138,7 @@ class Launched(NamedTuple, Generic[PredictionT]):
         derived: What the call's `derive` made of the prediction.
     """
 
-    prediction: PredictionT
+    prediction: ResultT
     evidence: Packed | None
     derived: PyTree
 
@@ -142,7 +148,7 @@ def predict_padded(
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood,
+    likelihood: Likelihood[Any],
     options: Options,
     cov_limit: int | None = None,
     *,
@@ -159,7 +165,7 @@ def predict_padded(
     on_devices = placed((likelihood, derive), options.mesh)
     launched = run_padded(_launch, net, (options, cov_limit), query, *on_devices)
     if checks_values:
-        likelihood._check_outputs(launched.arrays.evidence)
+        check_outputs(likelihood, launched.arrays.evidence)
         likelihood._check_prediction(launched.arrays.prediction)
     return launched
 
@@ -170,38 +176,44 @@ def _launch(
     options: Options,
     cov_limit: int | None,
     query: Query,
-    likelihood: Likelihood[PredictionT],
+    likelihood: Likelihood[ResultT],
     derive: Partial | None = None,
-) -> Launched[PredictionT] | None:
+) -> Launched[ResultT] | None:
     """Starts `predict`'s work, and `derive(prediction)` in the same program. It does not wait."""
     passes = Passes(net, query, options)
     _check_model(passes, likelihood)
+    rows = [] if cov_limit is None else cov_rows(likelihood, passes.row, leading_axes=0)
     if cov_limit is not None and not is_symbolic(passes.num_rows):
-        rows = cov_rows(likelihood, passes.row, leading_axes=0)
         if is_too_large_to_pad(query, cov_bytes(passes.num_rows, rows), cov_limit):
             return None
         remedy = "pass fewer rows of x at a time, or smaller batches to `predict_batches`"
         check_cov_sizes(passes.num_rows, rows, cov_limit, remedy)
 
-    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Witnessed:
-        summary = extras.shared._reduce(samples, valid, full_cov=cov_limit is not None)
-        return Witnessed(summary, extras.shared._evidence(samples))
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> SummaryWithEvidence:
+        summary = summary_of(extras.shared, samples, valid, full_cov=cov_limit is not None)
+        return SummaryWithEvidence(summary, extras.shared._evidence(samples))
 
-    def finish(seen: Witnessed, extras: Extras) -> tuple[PredictionT, Evidence | None]:
-        return extras.shared._finish(seen.summary, passes.num_draws), seen.evidence
+    def finish(seen: SummaryWithEvidence, extras: Extras) -> tuple[ResultT, Evidence | None]:
+        return prediction_of(extras.shared, seen.summary, passes.num_draws), seen.evidence
 
     extras = Extras(shared=likelihood)
-    all_draws = likelihood._needs_all_draws
+    all_draws = needs_all_draws(likelihood, passes.program.shapes)
     prediction, evidence = passes.fold(reduce, finish, extras, all_draws=all_draws)
     if is_too_large_to_pad(query, num_bytes(prediction)):
         return None
     if evidence is not None:
         evidence = passes.without_padding(evidence, NO_EVIDENCE)
-    prediction = passes.without_padding(prediction, math.nan)
+    prediction = jax.tree.map(functools.partial(_blank_padding, passes), prediction)
     return Launched(prediction, pack(evidence), None if derive is None else derive(prediction))
 
 
-def _check_model(passes: Passes, likelihood: Likelihood) -> None:
+def _blank_padding(passes: Passes, leaf: Array) -> Array:
+    """NaN in the rows that are not real. Integers and booleans have none, and keep their type."""
+    is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+    return passes.without_padding(leaf, math.nan) if is_float else leaf
+
+
+def _check_model(passes: Passes, likelihood: Likelihood[Any]) -> None:
     """Each head is judged by the activation that its own output ends in."""
     if isinstance(likelihood, Heads):
         activations = [final_activation(output) for output in passes.program.outputs]

@@ -1,7 +1,7 @@
 """How much a prediction would change under another set of random draws."""
 
 import math
-from typing import NamedTuple, Self, overload
+from typing import Any, overload
 
 import jax
 from jax.sharding import Mesh
@@ -16,7 +16,7 @@ from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
-from mcbn_jax._math.moments import Norm, Valid
+from mcbn_jax._math.moments import Norm, Summaries, Valid
 from mcbn_jax.kernel._predict import predict_padded
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._heads import as_likelihood
@@ -27,26 +27,13 @@ from mcbn_jax.network import Network, Stats
 _COPIES = 6
 
 
-class _Influences(NamedTuple):
-    """The size of the draws' effects: a `Norm` for each attribute of each head's prediction."""
-
-    norms: PyTree
-
-    def merge(self, other: Self) -> Self:
-        return type(self)(jax.tree.map(Norm.merge, self.norms, other.norms, is_leaf=_is_norm))
-
-
-def _is_norm(node: object) -> bool:
-    return isinstance(node, Norm)
-
-
 @overload
 def standard_error(
     net: Network,
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood,
+    likelihood: Likelihood[Any],
     *,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
@@ -71,7 +58,7 @@ def standard_error(
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood | LikelihoodTree,
+    likelihood: Likelihood[Any] | LikelihoodTree,
     *,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
@@ -79,8 +66,17 @@ def standard_error(
     """The Monte Carlo standard error of `predict`'s result, by the delta method.
 
     It falls as `1 / sqrt(T)`: to halve it, draw four times as many. It holds for random draws, and
-    overstates the error of thinned ones. It costs two predictions. Its arguments mean what they do
-    in `predict`.
+    overstates the error of thinned ones. It costs two predictions.
+
+    Args:
+        net: The network.
+        params: Its parameters.
+        stats: Two draws or more.
+        x: As in `predict`.
+        likelihood: As in `predict`, but no `Conditioned`, and none with its own `reduce` or
+            `finish`.
+        mesh: As in `predict`.
+        memory_budget: As in `predict`.
 
     Returns:
         An error for each element of the prediction's attribute of that name: `mean`, `std` and
@@ -106,18 +102,18 @@ def standard_error(
 
 @jit(0, 1)
 def _errors(
-    net: Network, options: Options, query: Query, likelihood: Likelihood, prediction: PyTree
+    net: Network, options: Options, query: Query, likelihood: Likelihood[Any], prediction: PyTree
 ) -> PyTree:
     passes = Passes(net, query, options)
     count = as_count(passes.num_draws, "The number of draws in stats", 2, "Draw more.")
 
-    def reduce(samples: Samples, valid: Valid, extras: Extras) -> _Influences:
-        influence = extras.shared._influence(samples, prediction=extras.per_row)
-        return _Influences(jax.tree.map(lambda values: Norm.of(values, valid), influence))
+    def reduce(samples: Samples, valid: Valid, extras: Extras) -> Summaries:
+        """The size of the draws' effects on each attribute of each head's prediction."""
+        influences, structure = jax.tree.flatten(extras.shared._influence(samples, extras.per_row))
+        return Summaries([Norm.of(values, valid) for values in influences], structure)
 
-    def finish(summary: _Influences, _: Extras) -> PyTree:
-        divisor = math.sqrt(count * (count - 1))
-        return jax.tree.map(lambda norm: norm.value / divisor, summary.norms, is_leaf=_is_norm)
+    def finish(norms: Summaries, _: Extras) -> PyTree:
+        return norms.map(lambda norm: norm.value / math.sqrt(count * (count - 1)))
 
     extras = Extras(shared=likelihood, per_row=prediction)
-    return passes.fold(reduce, finish, extras, _COPIES, all_draws=likelihood._needs_all_draws)
+    return passes.fold(reduce, finish, extras, _COPIES)

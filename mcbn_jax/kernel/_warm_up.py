@@ -1,7 +1,7 @@
 """Compiling ahead of time, so that no request has to wait for it."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import Mesh
@@ -35,7 +35,7 @@ def warm_up(
     params: Params,
     stats: Stats,
     x: Inputs,
-    likelihood: Likelihood | LikelihoodTree,
+    likelihood: Likelihood[Any] | LikelihoodTree,
     *,
     max_rows: int,
     full_cov: bool = False,

@@ -1,24 +1,23 @@
 """Likelihoods for labels: the draws' probabilities, averaged."""
 
 import abc
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Self
+from dataclasses import field
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import unsharded
-from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shapes
+from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, Samples, Shapes
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax._data.arrays import as_array, as_float, is_wide
 from mcbn_jax._data.targets import Masked, Targets, read_labels
 from mcbn_jax._math import densities
-from mcbn_jax._math.moments import LogTotal, Total, Valid
+from mcbn_jax._math.moments import LogTotal
 from mcbn_jax.likelihoods._evidence import (
     MAX_PROBABILITY,
     SUM_TOLERANCE,
@@ -28,7 +27,8 @@ from mcbn_jax.likelihoods._evidence import (
     by_range,
     by_sums,
 )
-from mcbn_jax.likelihoods._protocol import ONE, Likelihood
+from mcbn_jax.likelihoods._protocol import ONE, Likelihood, check_outputs, not_one_array, settle
+from mcbn_jax.likelihoods._reducers import LogMeanExp, Mean
 from mcbn_jax.predictions import ClassificationPrediction
 
 # Up to this temperature, a logit that saturation has lost moves no probability by more than 3e-4.
@@ -38,16 +38,6 @@ _IF_THEY_ARE_LOGITS = (
 )
 
 
-class _Summary(NamedTuple):
-    """The sums over the draws of their probabilities and of their entropies."""
-
-    probs: LogTotal
-    entropy: Total
-
-    def merge(self, other: Self) -> Self:
-        return type(self)(self.probs.merge(other.probs), self.entropy.merge(other.entropy))
-
-
 def tempered(logits: Float[Array, "... C"], temperature: AnyArray) -> Float[Array, "... C"]:
     """The log-softmax of logits whose largest is 0, with a finite gradient where one is -inf."""
     impossible = jnp.isneginf(logits)
@@ -55,7 +45,6 @@ def tempered(logits: Float[Array, "... C"], temperature: AnyArray) -> Float[Arra
     return scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True))
 
 
-@dataclass(frozen=True, repr=False)
 class Classification(Likelihood[ClassificationPrediction]):
     """`probs = E_t[softmax(logits_t / temperature)]`. Subclasses say where the classes are."""
 
@@ -67,7 +56,7 @@ class Classification(Likelihood[ClassificationPrediction]):
         def __init__(self, temperature: ArrayLike = 1.0, *, from_logits: bool = True) -> None: ...
 
     def __post_init__(self) -> None:
-        self._settle("temperature", per_output=False)
+        settle(self, "temperature", per_output=False)
 
     @abc.abstractmethod
     def _by_class(self, samples: Array) -> Float[Array, "T N ... C"]:
@@ -88,7 +77,7 @@ class Classification(Likelihood[ClassificationPrediction]):
 
     def _read(self, samples: Samples) -> Array:
         if isinstance(samples, tuple | dict):
-            raise self._not_one_array(samples)
+            raise not_one_array(self, samples)
         array = as_array(samples, "samples")
         if self.from_logits and is_wide(array) and array.dtype.kind == "f":
             # A logit below float32's range marks a class as impossible, which -inf does too.
@@ -110,16 +99,29 @@ class Classification(Likelihood[ClassificationPrediction]):
     def _log_probs(self, samples: Samples) -> Float[Array, "T N ... C"]:
         return tempered(self._logits(samples), self.temperature)
 
-    def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> _Summary:
-        if full_cov:
-            raise ValueError("full_cov is for regression. Leave it out for a classifier.")
-        log_probs = self._log_probs(samples)
-        entropy = densities.entropy(log_probs)
-        return _Summary(LogTotal.of(log_probs, valid), Total.of(entropy, valid))
+    def reduce(self, outputs: Outputs) -> tuple[LogMeanExp, Mean]:
+        """Asks for the means of the draws' probabilities and of their entropies.
 
-    def _finish(self, summary: _Summary, num_draws: int) -> ClassificationPrediction:
-        log_probs = summary.probs.log_mean(num_draws)
-        return self._prediction(log_probs, summary.entropy.value / num_draws)
+        Args:
+            outputs: What the model returns under one draw.
+
+        Returns:
+            A reducer of the log probabilities, with the classes last, and one of the entropies.
+        """
+        log_probs = self._log_probs(self._read(outputs)[None])[0]
+        return LogMeanExp(log_probs), Mean(densities.entropy(log_probs))
+
+    def finish(self, reduced: tuple[Array, Array]) -> ClassificationPrediction:
+        """Makes the prediction.
+
+        Args:
+            reduced: The results of the pair that `reduce` returned.
+
+        Returns:
+            The averaged probabilities.
+        """
+        log_probs, expected_entropy = reduced
+        return self._prediction(log_probs, expected_entropy)
 
     def _influence(
         self, samples: Samples, prediction: ClassificationPrediction
@@ -139,11 +141,12 @@ class Classification(Likelihood[ClassificationPrediction]):
         _, *shape, num_classes = jax.eval_shape(self._logits, samples).shape
         targets = read_labels(y, tuple(shape), num_classes, where)
         log_probs, evidence = _mean_log_probs(self, samples, targets)
-        self._check_outputs(evidence)
+        check_outputs(self, evidence)
         return log_probs
 
     def _check_model(self, shapes: Shapes, activation: str | None) -> None:
-        super()._check_model(shapes, activation)
+        if not hasattr(shapes, "dtype"):
+            raise not_one_array(self, shapes)
         if self.from_logits and activation:
             finding = f"The model ends in a {activation}, so its outputs are probabilities"
             raise ModelError(self._not_logits(finding, activation))
@@ -231,12 +234,10 @@ def _mean_log_probs(
     samples = unsharded(samples)
     log_probs = LogTotal.of(likelihood._log_probs(samples), None).log_mean(len(samples))
     labels, mask = targets.as_labels(log_probs.shape[:-1], log_probs.shape[-1])
-    return Masked(densities.pick(log_probs, labels), mask), likelihood._evidence(
-        samples, mask
-    ).packed()
+    evidence = likelihood._evidence(samples, mask)
+    return Masked(densities.pick(log_probs, labels), mask), evidence.packed()
 
 
-@pytrees.register
 class Categorical(Classification):
     """One of C classes: `probs = E_t[softmax(logits_t / temperature)]`.
 
@@ -275,7 +276,6 @@ class Categorical(Classification):
         _act_on(verdict, self._not_logits(finding, "softmax"))
 
 
-@pytrees.register
 class Bernoulli(Classification):
     """Independent binary labels: `probs = E_t[sigmoid(logits_t / temperature)]`.
 

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import weakref
-from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from dataclasses import field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,18 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, length, unsharded
-from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
+from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._data.arrays import as_float
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities, posterior
-from mcbn_jax._math.moments import Valid, as_vectors, outer
+from mcbn_jax._math.moments import as_vectors, outer
 from mcbn_jax._math.posterior import Features, Posterior, Predicted
 from mcbn_jax.likelihoods._protocol import Likelihood
+from mcbn_jax.likelihoods._reducers import AllDraws
+from mcbn_jax.likelihoods._reduction import prediction_of, summary_of
 from mcbn_jax.likelihoods._regression import Gaussian, Heteroscedastic, Regression
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import RegressionPrediction
@@ -55,18 +57,6 @@ def _match(stats: Stats, wanted: Float[Array, "T 2"]) -> Bool[Array, ""]:
     return (jnp.abs(checksums(stats) - wanted) <= _TOLERANCE).all()
 
 
-class _AllDraws(NamedTuple):
-    """Each draw's mean, and what the draws predict before any fit."""
-
-    means: Float[Array, "T N ..."]
-    unfitted: RegressionPrediction
-
-    def merge(self, other: Self) -> Self:
-        raise AssertionError("Conditioned gets all draws at once.")
-
-
-@pytrees.register
-@dataclass(frozen=True, repr=False, eq=False)
 class Conditioned(Posterior, Likelihood[RegressionPrediction]):
     """Regression by draws that are conditioned on the training data. An extension to the paper.
 
@@ -123,10 +113,6 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         return Heteroscedastic() if self.heteroscedastic else Gaussian(1.0)
 
     @property
-    def _needs_all_draws(self) -> bool:
-        return True
-
-    @property
     def _columns(self) -> Columns:
         return self.columns
 
@@ -159,29 +145,51 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         if isinstance(samples, tuple | list) and self.heteroscedastic:
             return self._unfitted._read(samples)
         if self.heteroscedastic or isinstance(samples, tuple | dict):
-            wanted = "(mean, variance)" if self.heteroscedastic else "one array"
-            raise TypeError(
-                f"This Conditioned was fitted for a model that returns {wanted}, but the outputs "
-                f"are a {type(samples).__name__}. Use it with the network that it was fitted for."
-            )
+            raise self._other_outputs(samples)
         return self._unfitted._read(samples)
 
+    def _other_outputs(self, outputs: Outputs) -> TypeError:
+        wanted = "(mean, variance)" if self.heteroscedastic else "one array"
+        return TypeError(
+            f"This Conditioned was fitted for a model that returns {wanted}, but the outputs "
+            f"are a {type(outputs).__name__}. Use it with the network that it was fitted for."
+        )
+
     def _check_model(self, shapes: Shapes, activation: str | None) -> None:
-        """`_read` refuses other outputs than those of the fit."""
+        """Refuses other outputs than those of the fit. `_read` would stack a list of them."""
+        if not (self.heteroscedastic or hasattr(shapes, "dtype")):
+            raise self._other_outputs(shapes)
 
     def _check_prediction(self, prediction: RegressionPrediction) -> None:
         if self.heteroscedastic:
             self._unfitted._check_prediction(prediction)
 
-    def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> _AllDraws:
-        samples, unfitted = self._read(samples), self._unfitted
-        self._check_count(length(samples), "samples")
-        summary = unfitted._reduce(samples, valid, full_cov)
-        means = unfitted._components(samples).means
-        return _AllDraws(means, unfitted._finish(summary, len(means)))
+    def reduce(self, outputs: Outputs) -> tuple[AllDraws, PyTree]:
+        """Asks for each draw's mean, and for what the draws predict before any fit.
 
-    def _finish(self, summary: _AllDraws, num_draws: int) -> RegressionPrediction:
-        unfitted, shape = summary.unfitted, summary.unfitted.mean.shape
+        Args:
+            outputs: What the model returns under one draw.
+
+        Returns:
+            A reducer of the means, and those of `Gaussian` or `Heteroscedastic`.
+        """
+        means, noise = self._unfitted.reduce(self._read(outputs))
+        return AllDraws(means.values), (means, noise)
+
+    def finish(self, reduced: tuple[Float[Array, "N ... T"], PyTree]) -> RegressionPrediction:
+        """Conditions the draws.
+
+        Args:
+            reduced: The results of the pair that `reduce` returned.
+
+        Returns:
+            A Gaussian for each output.
+        """
+        means, of_unfitted = reduced
+        means = jnp.moveaxis(means, -1, 0)
+        self._check_count(len(means), "samples")
+        unfitted = self._unfitted.finish(of_unfitted)
+        shape = unfitted.mean.shape
         width = num_outputs(shape)
         if width != len(self.unit):
             raise ValueError(
@@ -191,7 +199,7 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         fits = Posterior(**{name: getattr(self, name) for name in _FIT_FIELDS})
         predicted = jax.vmap(self._one_output, in_axes=(0, -1, -1, -1), out_axes=-1)(
             fits,
-            (summary.means - unfitted.mean[None]).reshape(num_draws, -1, width),
+            (means - unfitted.mean[None]).reshape(len(means), -1, width),
             unfitted.mean.reshape(-1, width),
             unfitted.aleatoric_var.reshape(-1, width),
         )
@@ -226,10 +234,15 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
 
     @jit()
     def _density(self, samples: Samples, targets: Targets) -> Masked:
-        prediction = self._finish(self._reduce(samples, None, False), length(samples))
+        prediction = prediction_of(self, summary_of(self, samples, None, False), length(samples))
         y, mask = targets.as_values(prediction.mean.shape)
         error = jnp.where(mask, y - prediction.mean, 0)
         return Masked(densities.normal_log_density(error, jnp.where(mask, prediction.var, 1)), mask)
+
+    __hash__ = object.__hash__  # `_ACCEPTED` knows it by its identity.
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
 
     def __repr__(self) -> str:
         flags = self.is_conditioned

@@ -110,7 +110,7 @@ class Evidence(NamedTuple):
 NO_EVIDENCE = Evidence(*np.array([np.inf, -np.inf, 0, 0, 0, 0]))
 
 
-class Witnessed(NamedTuple):
+class SummaryWithEvidence(NamedTuple):
     """A summary of some draws, with the evidence of the same draws if there is any."""
 
     summary: PyTree

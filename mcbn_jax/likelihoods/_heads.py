@@ -1,9 +1,9 @@
 """A pytree of likelihoods as one likelihood, for a model with several heads."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,26 +14,22 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.types import ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.targets import Masked
-from mcbn_jax._math.moments import Summary, Valid
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._evidence import Evidence
-from mcbn_jax.likelihoods._protocol import Likelihood, LikelihoodTree, check_likelihood
+from mcbn_jax.likelihoods._fields import is_number_list
+from mcbn_jax.likelihoods._protocol import (
+    Likelihood,
+    LikelihoodTree,
+    check_likelihood,
+    is_custom,
+    unsupported,
+)
+from mcbn_jax.likelihoods._reduction import call_finish, call_reduce
 from mcbn_jax.network import Stats
 
 _Result = TypeVar("_Result")
 
 
-class _Summaries(NamedTuple):
-    """A summary for each head."""
-
-    heads: list[Summary]
-
-    def merge(self, other: Self) -> Self:
-        return type(self)([a.merge(b) for a, b in zip(self.heads, other.heads, strict=True)])
-
-
-@pytrees.register
-@dataclass(frozen=True, repr=False)
 class Heads(Likelihood[Any]):
     """Gives each likelihood of `tree` its part of the outputs. Results have the tree's structure.
 
@@ -48,14 +44,14 @@ class Heads(Likelihood[Any]):
 
     def _parts(self, outputs: Outputs) -> list[Outputs]:
         """Each head's part of the outputs, or of anything else that has their structure."""
-        try:
-            return list(_matched(self.tree, outputs))
-        except _MismatchError:
+        parts = _matched(self.tree, outputs)
+        if parts is None:
             raise ValueError(
                 f"likelihood has the structure {_sketch(self.tree)}, which does not fit that of "
                 f"the outputs, {_sketch(outputs)}. Put each likelihood in the place of its "
                 "output. To skip an output, put None there, or leave its key out of a dict."
-            ) from None
+            )
+        return parts
 
     def _each(self, function: Callable[..., _Result], *lists: Sequence[PyTree]) -> list[_Result]:
         """`function(head, *entries)` for each head. A refusal names the head."""
@@ -69,18 +65,11 @@ class Heads(Likelihood[Any]):
     def _as_tree(self, results: Sequence[PyTree]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.tree, is_leaf=_is_likelihood), results)
 
-    def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> _Summaries:
-        if full_cov and not any(map(_has_cov, self._heads)):
-            raise ValueError("full_cov is for regression, and no head is one. Leave it out.")
+    def reduce(self, outputs: Outputs) -> list[PyTree]:
+        return self._each(call_reduce, self._parts(outputs))
 
-        def reduce(head: Likelihood, part: Samples) -> Summary:
-            return head._reduce(part, valid, full_cov and _has_cov(head))
-
-        return _Summaries(self._each(reduce, self._parts(samples)))
-
-    def _finish(self, summary: _Summaries, num_draws: int) -> PyTree:
-        predictions = self._each(lambda head, own: head._finish(own, num_draws), summary.heads)
-        return self._as_tree(predictions)
+    def finish(self, reduced: list[PyTree]) -> PyTree:
+        return self._as_tree(self._each(call_finish, reduced))
 
     def _influence(self, samples: Samples, prediction: PyTree) -> PyTree:
         def influence(head: Likelihood, part: Samples, own: PyTree) -> dict[str, Array]:
@@ -90,10 +79,6 @@ class Heads(Likelihood[Any]):
 
     def _mixture_log_probs(self, samples: Samples, y: ArrayLike, where: ArrayLike | None) -> Masked:
         raise TypeError("A score is of one head. Pass its samples, targets and likelihood.")
-
-    @property
-    def _needs_all_draws(self) -> bool:
-        return any(head._needs_all_draws for head in self._heads)
 
     @property
     def _columns(self) -> Columns:
@@ -145,7 +130,7 @@ class Heads(Likelihood[Any]):
         self._each(lambda head, own: head._check_prediction(own), self._parts(prediction))
 
 
-def as_likelihood(likelihood: Likelihood | LikelihoodTree) -> Likelihood[Any]:
+def as_likelihood(likelihood: Likelihood[Any] | LikelihoodTree) -> Likelihood[Any]:
     """A likelihood as it is, and a pytree of them as `Heads`."""
     if isinstance(likelihood, Likelihood):
         return likelihood
@@ -162,12 +147,16 @@ def as_likelihood(likelihood: Likelihood | LikelihoodTree) -> Likelihood[Any]:
     return Heads(likelihood)
 
 
-def cov_rows(likelihood: Likelihood, outputs: Outputs, leading_axes: int) -> list[Shape]:
-    """The shape of one row for each head that `full_cov` applies to. Predictions serve too."""
-    parts = [outputs]
+def cov_rows(likelihood: Likelihood[Any], outputs: Outputs, leading_axes: int) -> list[Shape]:
+    """The shape of one row for each head that `full_cov` applies to. It refuses if none does."""
     if isinstance(likelihood, Heads):
-        pairs = zip(likelihood._heads, likelihood._parts(outputs), strict=True)
-        parts = [part for head, part in pairs if _has_cov(head)]
+        parts = list(itertools.compress(likelihood._parts(outputs), likelihood._each(_has_cov)))
+        if not parts:
+            raise ValueError("full_cov is for regression, and no head is one. Leave it out.")
+    elif _has_cov(likelihood):
+        parts = [outputs]
+    else:
+        raise ValueError("full_cov is for regression. Leave it out for a classifier.")
     return [jax.tree.leaves(part)[0].shape[leading_axes:] for part in parts]
 
 
@@ -176,6 +165,9 @@ def _is_likelihood(node: object) -> bool:
 
 
 def _has_cov(head: Likelihood) -> bool:
+    """Whether it is a regression. A user's class is refused, since nothing tells."""
+    if is_custom(type(head)):
+        raise unsupported(head, "full_cov", "Leave it out, and reduce the products that you need.")
     return not isinstance(head, Classification)
 
 
@@ -189,29 +181,32 @@ def _naming(path: KeyPath) -> Iterator[None]:
         raise
 
 
-class _MismatchError(Exception):
-    """The tree of likelihoods is no prefix of the outputs."""
+def _matched(tree: PyTree, outputs: Outputs) -> list[Outputs] | None:
+    """The outputs under each likelihood, or None if `tree` does not fit them.
 
-
-def _matched(tree: PyTree, outputs: Outputs) -> Iterator[Outputs]:
-    """The outputs under each likelihood. Tuples and lists match by position, the rest by name."""
+    Tuples and lists match by position, and the rest by name.
+    """
     if tree is None:
-        return
+        return []
     if isinstance(tree, Likelihood):
-        if outputs is None:
-            raise _MismatchError
-        yield outputs
-    elif isinstance(tree, tuple | list) and not hasattr(tree, "_fields"):
+        return None if outputs is None else [outputs]
+    if isinstance(tree, tuple | list) and not hasattr(tree, "_fields"):
         if not isinstance(outputs, tuple | list) or len(tree) != len(outputs):
-            raise _MismatchError
-        for child, part in zip(tree, outputs, strict=True):
-            yield from _matched(child, part)
+            return None
+        pairs = list(zip(tree, outputs, strict=True))
     else:
+        children = _children(tree)
         parts = outputs if isinstance(outputs, Mapping) else _children(outputs)
-        for name, child in _children(tree).items():
-            if name not in parts:
-                raise _MismatchError
-            yield from _matched(child, parts[name])
+        if any(name not in parts for name in children):
+            return None
+        pairs = [(child, parts[name]) for name, child in children.items()]
+    matched: list[Outputs] = []
+    for child, part in pairs:
+        found = _matched(child, part)
+        if found is None:
+            return None
+        matched += found
+    return matched
 
 
 def _children(node: PyTree) -> dict[object, PyTree]:
@@ -235,8 +230,7 @@ def _sketch(tree: PyTree) -> str:
     """The containers of a tree, with a word for each likelihood and array."""
 
     def is_leaf(node: PyTree) -> bool:
-        is_numbers = isinstance(node, list) and all(map(jnp.isscalar, jax.tree.leaves(node)))
-        return _is_likelihood(node) or is_numbers
+        return _is_likelihood(node) or is_number_list(node)
 
     def word(leaf: PyTree) -> _Word:
         return _Word(type(leaf).__name__ if _is_likelihood(leaf) else "array")

@@ -1,24 +1,23 @@
 """Likelihoods for real values: a Gaussian around each draw's mean."""
 
 import abc
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Shape, Shapes
+from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, Samples, Shape, Shapes
 from mcbn_jax._checks.settings import per_output
 from mcbn_jax._data.arrays import as_float
 from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities
-from mcbn_jax._math.moments import Moments, Total, Valid, as_vectors, outer
-from mcbn_jax.likelihoods._protocol import ONE, Likelihood
+from mcbn_jax._math.moments import Moments, as_vectors, outer
+from mcbn_jax.likelihoods._protocol import ONE, Likelihood, not_one_array, settle
+from mcbn_jax.likelihoods._reducers import JointSpread, Mean, MeanAndVariance, Spread
 from mcbn_jax.predictions import RegressionPrediction
 
 
@@ -29,20 +28,17 @@ class Components(NamedTuple):
     noise: Float[Array, "#T #N ..."]
 
 
-class _Summary(NamedTuple):
-    """The moments of the draws' means, and the sum of their noise unless that is constant."""
-
-    means: Moments
-    noise: Total
-
-    def merge(self, other: Self) -> Self:
-        return type(self)(self.means.merge(other.means), self.noise.merge(other.noise))
+def as_one_draw(outputs: Outputs) -> Samples:
+    return jax.tree.map(lambda leaf: leaf[None], outputs)
 
 
 class Regression(Likelihood[RegressionPrediction]):
     """`var = variance_scale * Var_t[mean_t] + E_t[noise_t]`. Subclasses say what the noise is."""
 
-    variance_scale: AnyArray
+    if TYPE_CHECKING:  # Each subclass has this field, in its own position.
+
+        @property
+        def variance_scale(self) -> AnyArray: ...
 
     @abc.abstractmethod
     def _components(self, samples: Samples) -> Components: ...
@@ -54,25 +50,39 @@ class Regression(Likelihood[RegressionPrediction]):
     def _scale(self, shape: Shape) -> Array:
         return per_output(self.variance_scale, "variance_scale", shape)
 
-    def _reduce(self, samples: Samples, valid: Valid, full_cov: bool) -> _Summary:
-        means, noise = self._components(samples)
-        varying_noise = noise if self._constant_noise(means.shape[1:]) is None else None
-        return _Summary(Moments.of(means, valid, full_cov), Total.of(varying_noise, valid))
+    def reduce(self, outputs: Outputs) -> tuple[MeanAndVariance, Mean | None]:
+        """Asks for the spread of the draws' means, and for the mean of their noise.
 
-    def _finish(self, summary: _Summary, num_draws: int) -> RegressionPrediction:
-        mean = summary.means.mean
-        scale = self._scale(mean.shape)
-        constant = self._constant_noise(mean.shape)
-        if constant is None:
-            noise = summary.noise.value / num_draws
-        else:
-            noise = jnp.broadcast_to(constant, mean.shape)
+        Args:
+            outputs: What the model returns under one draw.
+
+        Returns:
+            A reducer of the means, and one of the noise variance, or None if that is constant.
+        """
+        means, noise = self._components(as_one_draw(self._read(outputs)))
+        is_constant = self._constant_noise(means.shape[1:]) is not None
+        return MeanAndVariance(means[0]), None if is_constant else Mean(noise[0])
+
+    def finish(self, reduced: tuple[Spread | JointSpread, Array | None]) -> RegressionPrediction:
+        """Adds the noise to the draws' variance.
+
+        Args:
+            reduced: The results of the pair that `reduce` returned.
+
+        Returns:
+            A Gaussian for each output.
+        """
+        means, noise = reduced
+        shape = means.mean.shape
+        scale = self._scale(shape)
+        if noise is None:
+            noise = jnp.broadcast_to(cast(Array, self._constant_noise(shape)), shape)
         cov = None
-        if summary.means.products is not None:
-            cov = outer(densities.safe_sqrt(scale)) * summary.means.products / num_draws
+        if isinstance(means, JointSpread):
+            cov = outer(densities.safe_sqrt(scale)) * means.cov
             diagonal = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=bool), cov.shape)
             cov += jnp.where(diagonal, as_vectors(noise)[..., None], 0)
-        return RegressionPrediction(mean, scale * summary.means.var, noise, cov)
+        return RegressionPrediction(means.mean, scale * means.var, noise, cov)
 
     def _influence(self, samples: Samples, prediction: RegressionPrediction) -> dict[str, Array]:
         means, noise = self._components(samples)
@@ -97,8 +107,6 @@ class Regression(Likelihood[RegressionPrediction]):
         return Masked(densities.mixture_log_density((y - mean)[None] - widened, noise), mask)
 
 
-@pytrees.register
-@dataclass(frozen=True, repr=False)
 class Gaussian(Regression):
     """Regression with constant noise: `var = variance_scale * Var_t[f_t] + 1 / tau`.
 
@@ -122,8 +130,17 @@ class Gaussian(Regression):
         def __init__(self, tau: ArrayLike, variance_scale: ArrayLike = 1.0) -> None: ...
 
     def __post_init__(self) -> None:
-        self._settle("tau", per_output=True, infinite=True)
-        self._settle("variance_scale", per_output=True, zero=True)
+        settle(self, "tau", per_output=True, infinite=True)
+        settle(self, "variance_scale", per_output=True, zero=True)
+
+    def _read(self, samples: Samples) -> Array:
+        if isinstance(samples, tuple | dict):
+            raise not_one_array(self, samples)
+        return as_float(samples, "samples")
+
+    def _check_model(self, shapes: Shapes, activation: str | None) -> None:
+        if not hasattr(shapes, "dtype"):
+            raise not_one_array(self, shapes)
 
     def _constant_noise(self, shape: Shape) -> Array:
         return 1 / per_output(self.tau, "tau", shape)
@@ -133,8 +150,6 @@ class Gaussian(Regression):
         return Components(means, self._constant_noise(means.shape[1:])[None])
 
 
-@pytrees.register
-@dataclass(frozen=True, repr=False)
 class Heteroscedastic(Regression):
     """Regression where the model returns `(mean, variance)`.
 
@@ -157,8 +172,8 @@ class Heteroscedastic(Regression):
         ) -> None: ...
 
     def __post_init__(self) -> None:
-        self._settle("variance_scale", per_output=True, zero=True)
-        self._settle("noise_scale", per_output=True, zero=True)
+        settle(self, "variance_scale", per_output=True, zero=True)
+        settle(self, "noise_scale", per_output=True, zero=True)
 
     def _read(self, samples: Samples) -> tuple[Array, Array]:
         if not isinstance(samples, tuple | list) or len(samples) != 2:
@@ -179,9 +194,6 @@ class Heteroscedastic(Regression):
         means, variance = self._read(samples)
         scale = per_output(self.noise_scale, "noise_scale", means.shape[1:])
         return Components(means, scale[None] * jnp.where(variance < 0, jnp.nan, variance))
-
-    def _check_model(self, shapes: Shapes, activation: str | None) -> None:
-        """`_read` refuses all but a pair."""
 
     def _check_prediction(self, prediction: RegressionPrediction) -> None:
         if not is_concrete(prediction):

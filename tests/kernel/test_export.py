@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax._engine import padding
 from tests.adapters.test_contract import sampled, subject  # noqa: F401
 from tests.engine.test_padding import NET, NOISE, SAMPLES, STATS
 from tests.helpers import close, normal
@@ -33,7 +32,6 @@ def test_every_adapter(subject):  # noqa: F811
     net, params = subject.wrap()
     stats = sampled(net, params)
     check_against_eager(lambda x: mcbn.predict(net, params, stats, x, NOISE))
-    assert net not in padding._REFUSED
 
 
 @pytest.mark.parametrize(("make", "method"), [(fitted, "interval"), (classifier, "label_sets")])

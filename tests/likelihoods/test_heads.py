@@ -1,7 +1,6 @@
 """A pytree of likelihoods, against the float64 NumPy network."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -148,16 +147,8 @@ def test_a_named_tuple_matches_by_name_or_position(likelihood):
     assert [leaf.shape for leaf in jax.tree.leaves(result)] == [(30,)] * 3
 
 
-@pytrees.register
-@dataclass(frozen=True, repr=False)
 class Whole(mcbn.Gaussian):
-    """It needs all draws at once, and belongs to as many draws as its `tau` says."""
-
-    _needs_all_draws = True
-
-    def _reduce(self, samples, valid, full_cov):
-        assert len(samples) == 11
-        return super()._reduce(samples, valid, full_cov)
+    """It belongs to as many draws as its `tau` says."""
 
     def _for_draws(self, stats):
         if pytrees.is_concrete(self) and self.tau != pytrees.length(stats):
