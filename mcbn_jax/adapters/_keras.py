@@ -96,11 +96,12 @@ class Keras(Adapter):
             )
 
     def _check_inputs(self, x: Inputs) -> None:
-        """Refuses another number of inputs than the model's, which a `Sequential` would drop."""
+        """Refuses another number of inputs than the model's, unless Keras itself picks from them."""
         given = len(keras.tree.flatten(x))
         if self.num_inputs is None or given == self.num_inputs:
             return
-        if isinstance(x, Mapping) and given > self.num_inputs:  # Keras picks them by name.
+        picks = isinstance(x, Mapping) or isinstance(self.model, keras.Sequential)
+        if picks and given > self.num_inputs:  # By name, or the first.
             return
         raise ArgumentsError(
             f"its number of inputs is {self.num_inputs}, but it was given {given}",

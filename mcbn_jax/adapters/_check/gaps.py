@@ -128,7 +128,7 @@ def _dependent(cause: str) -> ValueError:
         f"A row's output depends on {cause}, so results would change with how a query is split. "
         "If the inference call still uses batch statistics somewhere, make that layer use stored "
         "ones. If the model relates rows on purpose, make each sequence or set one row. For a "
-        'packed graph, see "Graphs" in docs/adapters.md.'
+        'packed graph, see "Graphs" in docs/guide/adapters.md.'
     )
 
 
