@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests of one file share shapes, so a worker that takes the whole file compiles them once.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-core test-torch lint docs notebooks quick-benchmarks accelerator
+.PHONY: demo test test-core test-contract test-torch lint docs notebooks quick-benchmarks accelerator
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m mcbn_jax.demo
@@ -18,9 +18,13 @@ test: $(VENV)/.extra-test
 	XLA_FLAGS= $(PYTEST) -m optimized
 
 # The quick check while you work: no optional framework, and no second process.
-CORE := base checks engine kernel likelihoods sampling test_centering.py test_predictions.py test_release.py
+CORE := base checks door engine kernel likelihoods sampling test_centering.py test_predictions.py test_release.py
 test-core: $(VENV)/.extra-test
 	$(PYTEST) -m "not subprocess" $(addprefix tests/,$(CORE))
+
+# What every adapter must do, which is what a new release of a framework can break.
+test-contract: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -q -n 2 tests/adapters/test_contract.py
 
 # PyTorch is large, so its tests have an environment of their own.
 TORCH_VENV ?= .venv-torch

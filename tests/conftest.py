@@ -35,6 +35,7 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".jax_cache"))
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering pytest's deep stacks is slow.
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
