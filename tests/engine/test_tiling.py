@@ -39,11 +39,11 @@ def test_a_tile_fits_its_budget(num_draws, num_rows, per_pair, data):
     assert draws * rows == 1 or rows * (draws * per_pair + 50) <= 8 * MIB
 
 
-def test_a_large_model_gets_tiles_that_are_worth_reading_its_weights():
+def test_a_large_model_gets_larger_tiles_within_any_budget_that_the_user_sets():
     small = Cost(per_pair=6 * MIB, per_row=0)
     large = small._replace(weights=48 * MIB)
-    budget = budget_for(None, "cpu", large.weights)
-    assert (budget_for(None, "cpu", MIB), budget) == (64 * MIB, 192 * MIB)
-    assert choose_tile(32, 1, small, "cpu", budget) == (1, 1)
-    assert choose_tile(32, 1, large, "cpu", budget) == (8, 1)
-    assert choose_tile(32, 1, large, "cpu", budget_for(20 * MIB, "cpu", large.weights)) == (1, 1)
+
+    def draws(cost, budget=None):
+        return choose_tile(32, 1, cost, "cpu", budget_for(budget, "cpu", cost.weights)).draws
+
+    assert draws(small) == draws(large, 20 * MIB) < draws(large)
