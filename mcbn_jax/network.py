@@ -80,6 +80,9 @@ def from_functions(
         running_stats: `(params, x) -> {name: LayerStats(mean, var)}`, the statistics that the
             model stored in training, for `mcbn.running_stats`. It may leave out `x`.
 
+    Returns:
+        The network. `params` is whatever those functions take.
+
     Examples:
         >>> def batch_stats(params, batch):
         ...     return {"norm": mcbn.LayerStats(batch.mean(0), batch.var(0))}
