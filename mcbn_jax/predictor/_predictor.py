@@ -32,7 +32,7 @@ from mcbn_jax.predictions import (
 from mcbn_jax.predictor import _saving
 from mcbn_jax.predictor._report import FitReport
 from mcbn_jax.predictor._units import Units
-from mcbn_jax.shift._origin import check_monitor_suits
+from mcbn_jax.shift._monitor import check_suits
 
 
 class _Answer(NamedTuple):
@@ -198,14 +198,14 @@ class Predictor(Generic[PredictionT]):
         """A copy that holds a monitor, and saves it in the same file.
 
         Args:
-            monitor: From `shift.fit`, for this network, these weights and these inputs. None
-                removes it.
+            monitor: From `shift.fit`, for this network, these weights and these columns in this
+                order. None removes it.
 
         Returns:
             The new predictor.
         """
         if monitor is not None:
-            check_monitor_suits(self.net, self.params, monitor, self._probe)
+            check_suits(self.net, self.params, monitor, self._probe, self.columns)
         return replace(self, monitor=monitor)
 
     def detect(self, batch: Inputs) -> shift.Detection:
@@ -217,7 +217,7 @@ class Predictor(Generic[PredictionT]):
         Returns:
             What `shift.detect` returns.
         """
-        batch = self._rows(batch, "batch")
+        batch = self._for_monitor(batch, "batch")
         return shift.detect(self.net, self.params, self._required_monitor(), batch)
 
     def novelty(self, x: Inputs, *, memory_budget: int | None = None) -> Float[Array, " N"]:
@@ -230,9 +230,13 @@ class Predictor(Generic[PredictionT]):
         Returns:
             A p-value for each row, as from `shift.novelty`.
         """
-        x = self._rows(x, "x")
+        x = self._for_monitor(x, "x")
         monitor = self._required_monitor()
         return shift.novelty(self.net, self.params, monitor, x, memory_budget=memory_budget)
+
+    def _for_monitor(self, x: Inputs, name: str) -> Inputs:
+        """`x` by the predictor's columns. If it knows none, the monitor may."""
+        return self._rows(x, name) if any(self.columns) else x
 
     def _required_monitor(self) -> shift.Monitor:
         if self.monitor is None:

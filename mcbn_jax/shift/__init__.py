@@ -4,6 +4,11 @@ All of it rests on the statistics that batch normalization computes anyway, so t
 change. It is this library's extension to the paper.
 """
 
+# Watching: `_fit` splits the usual rows (`_usual`) and learns a `Monitor` (`_monitor`), which holds
+# a test of batches (`_detect`) and one of rows (`_novelty`). Both rank a distance (`_metric`).
+# Adapting: `_adapt` asks how far each layer moves (`_moves`), and how many of them do (`_depth`).
+# `_model` has what both halves need to know of a network.
+
 from mcbn_jax.shift._adapt import Adaptation, adapt
 from mcbn_jax.shift._detect import Detection, detect
 from mcbn_jax.shift._fit import fit

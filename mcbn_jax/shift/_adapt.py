@@ -1,7 +1,7 @@
 """Moving the draws towards unlabelled new rows."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, overload
+from typing import Literal, overload
 
 import jax
 import numpy as np
@@ -18,27 +18,19 @@ from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import ceil_div
-from mcbn_jax.centering import recenter
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
-from mcbn_jax.network import LayerStats, Network, Stats
+from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model, not_finite
 from mcbn_jax.sampling._sample import gathered_on_host
-from mcbn_jax.shift._calls import Call, by_call, split
-from mcbn_jax.shift._class_mix import is_beyond_any_mix
-from mcbn_jax.shift._classifiers import only_classifiers
-from mcbn_jax.shift._depth import choose_depth
-from mcbn_jax.shift._evidence import Move, Sizes, weigh
-from mcbn_jax.shift._features import EPSILON
-from mcbn_jax.shift._order import layer_order
+from mcbn_jax.shift._depth import choose_depth, is_beyond_any_mix
+from mcbn_jax.shift._model import layer_order, only_classifiers
+from mcbn_jax.shift._moves import Moves, Sizes, find_moves, moved_center, moved_draws, split_calls
 
 _FEWEST_DRAWS = 8
 _MAX_BATCHES = 1024  # More rows would add no evidence, beside what the draws leave uncertain.
 _MAX_JUDGED_ROWS = 256
-_FEWEST_POSITIONS = 8  # A layer counts as dense if a row gives each unit fewer values.
-
-_Moves: TypeAlias = dict[Call, Move]
 
 
 @pytrees.register
@@ -131,6 +123,9 @@ def adapt(
         mesh: As in `predict`.
         memory_budget: As in `predict`.
 
+    Returns:
+        The moved draws, in the shapes of `stats`. With `full_output`, an `Adaptation` too.
+
     Examples:
         >>> drifted = x_train + 2.0
         >>> moved, done = mcbn.shift.adapt(
@@ -148,16 +143,16 @@ def adapt(
     shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
     sizes = Sizes(batch_size, len(shuffled))
 
-    moves: _Moves = {}
+    moves: Moves = {}
     if sizes.new >= 2:
-        usual = split(stats, layers)
-        new = split(_new_stats(net, options, params, x, shuffled, batch_size), layers)
-        moves = _moves(usual, new, sizes, row_sizes)
+        usual = split_calls(stats, layers)
+        new = split_calls(_new_stats(net, options, params, x, shuffled, batch_size), layers)
+        moves = find_moves(usual, new, sizes, row_sizes)
     if moves and classifiers is not None:
         judged = take_rows(x, np.sort(shuffled[:_MAX_JUDGED_ROWS]))
 
         def one_pass(depth: int) -> PyTree:
-            center = _center(stats, _first(moves, depth))
+            center = moved_center(stats, _first(moves, depth))
             return predict(
                 net, params, center, judged, classifiers, mesh=mesh, memory_budget=memory_budget
             )
@@ -169,7 +164,7 @@ def adapt(
         depth = choose_depth(one_pass, [move.share for move in moves.values()], is_large)
         moves = _first(moves, depth)
 
-    moved = _moved(stats, moves)
+    moved = moved_draws(stats, moves)
     shares = dict.fromkeys(layers, np.float32(0))
     for call, move in moves.items():
         shares[call.path] = max(shares[call.path], np.float32(move.share))
@@ -201,7 +196,7 @@ def _new_stats(
     shuffled: Int[np.ndarray, " n"],
     batch_size: int,
 ) -> Stats:
-    """In batches of the draws' size, which have the same law. The first rows fill up the last."""
+    """The new rows' statistics, in batches of the draws' size. The first rows fill up the last."""
     size = min(batch_size, len(shuffled))
     rows = np.resize(shuffled, (ceil_div(len(shuffled), size), size))
     drawn = gathered_on_host(net, options, placed(params, options.mesh), x, rows)
@@ -212,48 +207,5 @@ def _new_stats(
     return drawn.stats
 
 
-def _moves(
-    usual: dict[Call, LayerStats],
-    new: dict[Call, LayerStats],
-    sizes: Sizes,
-    row_sizes: dict[str, int],
-) -> _Moves:
-    """Each call's move, in the order of the pass.
-
-    Behind the first layer, a small batch's statistics are also distorted by its own normalization.
-    So there n rows move them by a share of at most 1 - 2 / n, unless the first layer moves further,
-    and from a dense layer on not at all.
-    """
-    moves = {call: weigh(usual[call], new[call], sizes) for call in usual}
-    if sizes.new >= sizes.batch:
-        return moves
-    first = next(iter(moves.values()))
-    most = max(first.share, 1 - 2 / sizes.new)
-    limited = {}
-    for call, move in moves.items():
-        if row_sizes[call.path] < _FEWEST_POSITIONS * len(move.mean):
-            most = 0
-        limited[call] = move if move is first else move.limited(most)
-    return limited
-
-
-def _first(moves: _Moves, count: int) -> _Moves:
+def _first(moves: Moves, count: int) -> Moves:
     return dict(list(moves.items())[:count])
-
-
-def _center(stats: Stats, moves: _Moves) -> Stats:
-    """The average of the draws after these moves, as one draw."""
-    center = jax.tree.map(lambda part: by_call(part).mean(0), stats)
-    for call, move in moves.items():
-        mean, var = center[call.path]
-        mean[call.number] += move.mean
-        var[call.number] += (var[call.number] + EPSILON) * np.expm1(move.log_var)
-        var.clip(0, out=var)
-    as_draw = jax.tree.map(lambda part, like: part.reshape(1, *like.shape[1:]), center, stats)
-    return jax.device_put(as_draw)
-
-
-def _moved(stats: Stats, moves: _Moves) -> Stats:
-    moving = {call.path for call, move in moves.items() if move.share > 0}
-    recentered = recenter(stats, _center(stats, moves)) if moving else stats
-    return {path: recentered[path] if path in moving else stats[path] for path in stats}

@@ -1,4 +1,4 @@
-"""Choosing, without labels, how many of a classifier's layers to move."""
+"""Choosing, without labels, how many of a classifier's layers to move. It runs on the host."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
@@ -8,11 +8,23 @@ from jaxtyping import Float
 from scipy import special
 
 from mcbn_jax._base.types import PyTree
+from mcbn_jax.network import LayerStats
 from mcbn_jax.predictions import ClassificationPrediction
-from mcbn_jax.shift._classifiers import heads_of
+from mcbn_jax.shift._metric import EPSILON, Spectrum, in_float64
+from mcbn_jax.shift._model import heads_of
+from mcbn_jax.shift._moves import Sizes
 
 _SHARES_OF_THE_DEPTH = (1 / 8, 1 / 4, 1 / 2, 1)
 _STANDARD_ERRORS = 2  # By which the confidence must rise.
+_FEWEST_CLASSES = 10  # Few classes are seldom equally frequent, so allow for one as rare as this.
+# The covariance of T draws overstates the distance. In trials, by less than a share of 48 / T.
+_MARGIN_IN_DRAWS = 48
+_FEWEST_DRAWS = 32
+_SHRINKAGE = 0.1
+_ROUNDING = 1e-4
+_HELD_OUT_EVERY = 4
+
+_Features = Float[np.ndarray, "T F"]
 
 
 class _Quality(NamedTuple):
@@ -55,9 +67,9 @@ class _Quality(NamedTuple):
 
 
 def choose_depth(
-    predict: Callable[[int], PyTree],
+    one_pass: Callable[[int], PyTree],
     shares: Sequence[float],
-    is_beyond_any_mix: Callable[[int], bool],
+    is_large: Callable[[int], bool],
 ) -> int:
     """The number of leading layers to move: the one with the most information.
 
@@ -65,16 +77,53 @@ def choose_depth(
     shift is too large for a mix of classes, a depth must also raise the confidence.
 
     Args:
-        predict: Tries a depth, and gives the prediction of each classifying head.
+        one_pass: Tries a depth, and gives the prediction of each classifying head.
         shares: How far each layer would move.
-        is_beyond_any_mix: Judges the shift, given the number of classes.
+        is_large: Whether the shift is beyond any mix of so many classes.
     """
     moving = np.flatnonzero(shares) + 1
     limits = np.ceil(len(shares) * np.array(_SHARES_OF_THE_DEPTH))
     depths = sorted({int(moving[moving <= limit].max(initial=0)) for limit in limits} | {0})
     if depths == [0]:
         return 0
-    found = {depth: _Quality.of_heads(predict(depth)) for depth in depths}
-    if not is_beyond_any_mix(found[0].num_classes):
+    found = {depth: _Quality.of_heads(one_pass(depth)) for depth in depths}
+    if not is_large(found[0].num_classes):
         depths = [0, *(depth for depth in depths if found[depth].is_surer_than(found[0]))]
     return max(depths, key=lambda depth: found[depth].information)
+
+
+def is_beyond_any_mix(draws: LayerStats, new: LayerStats, sizes: Sizes, num_classes: int) -> bool:
+    """Whether the shift exceeds what any mix of classes explains. Valid only for early layers.
+
+    Rows of one class are usual rows, picked with a probability of 1 / C. So whatever is measured on
+    them, its mean lies within a squared Mahalanobis distance of C - 1 from the usual one, under the
+    covariance of single rows. A corruption knows no such bound. Later layers also show how the
+    earlier ones were normalized.
+    """
+    num_draws = len(draws.mean)
+    if num_draws < _FEWEST_DRAWS:
+        return False
+    bound = max(num_classes, _FEWEST_CLASSES) - 1
+    margin = 1 + _MARGIN_IN_DRAWS / num_draws
+    return _distance_in_rows(_features(draws), _features(new), sizes) > margin * bound
+
+
+def _features(layer: LayerStats) -> _Features:
+    mean, var = in_float64(layer)
+    return np.concatenate([mean, np.log(var + EPSILON)], axis=1)
+
+
+def _distance_in_rows(draws: _Features, new: _Features, sizes: Sizes) -> float:
+    """The squared distance, less what chance adds. Held-out draws say how much that is."""
+    is_held_out = np.arange(len(draws)) % _HELD_OUT_EVERY == 0
+    center, scale = draws.mean(0), draws.std(0) + _ROUNDING
+    usual = (draws - center) / scale
+    gap = (new.mean(0, keepdims=True) - center) / scale
+    seen = usual[~is_held_out]
+    spectrum = Spectrum.of(seen, min(seen.shape)).shrunk(_SHRINKAGE)
+    squares = spectrum.squares(np.concatenate([gap, usual[is_held_out]]))
+    distances = spectrum.squared_distances(squares)
+    of_gap, of_a_draw = distances[0], distances[1:].mean()
+    # Few draws miss directions, which makes every distance too long.
+    inflation = max(1, of_a_draw / draws.shape[1])
+    return float(of_gap - sizes.chance(len(draws)) * of_a_draw) / inflation / sizes.batch

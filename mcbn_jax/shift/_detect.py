@@ -1,8 +1,15 @@
-"""Whether a batch is like the usual ones."""
+"""Whether a batch is like the usual ones: the test, and how `fit` learns it.
+
+A `BatchTest` scores a batch's own statistics, which every network has. But their variances are
+ruled by the few most contrasted rows. So where each row has statistics of its own, a `PooledTest`
+scores the mean direction in which the rows deviate. That gives every row the same weight, and shows
+a mild shift of all of them about twice as often. It is the spatial sign test, in the row metric.
+"""
 
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +19,49 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_concrete, unsharded
-from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import check_network, explained
-from mcbn_jax._data.rows import as_rows
+from mcbn_jax._base.pytrees import (
+    is_concrete,
+    length,
+    unsharded,
+)
+from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._checks.errors import explained
+from mcbn_jax._data.chunks import chunks, map_chunks
 from mcbn_jax._engine import convolutions
-from mcbn_jax.network import Network
-from mcbn_jax.sampling._batch_stats import _finite_rows, _one_batch, not_finite
-from mcbn_jax.shift import _origin
-from mcbn_jax.shift._metric import combined, larger_scores
-from mcbn_jax.shift._monitor import Monitor
-from mcbn_jax.shift._parts import BatchTest
-from mcbn_jax.shift._pooling import directions, pooled_scores
-from mcbn_jax.shift._ranking import p_values
+from mcbn_jax.network import Network, Stats
+from mcbn_jax.sampling._batch_stats import (
+    _finite_rows,
+    _one_batch,
+    check_finite,
+    not_finite,
+)
+from mcbn_jax.shift._metric import (
+    Metric,
+    layer_scores,
+    learn,
+    log_distance,
+    p_values,
+    soft_maximum,
+    standardization,
+    whitened,
+)
+from mcbn_jax.shift._monitor import (
+    BatchTest,
+    LayerPool,
+    Monitor,
+    PooledTest,
+    check_architecture,
+    check_weights,
+    checked_stats_of_row,
+    has_its_weights,
+    read_rows,
+)
+from mcbn_jax.shift._novelty import RowView
+from mcbn_jax.shift._usual import Roles, RowNumbers, Usual
 
 _LAYERS_SHOWN = 12
+_Scores: TypeAlias = dict[str, Float[Array, " T"]]
+_Directions: TypeAlias = Mapping[str, Float[AnyArray, "T F"]]
 
 
 @pytrees.register
@@ -65,7 +100,7 @@ class _Checked(NamedTuple):
 
     detection: Detection
     finite_rows: Bool[Array, " M"]
-    has_its_weights: Bool[Array, ""]
+    weights_match: Bool[Array, ""]
 
 
 def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Detection:
@@ -95,7 +130,11 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
         net: The network.
         params: The weights that `monitor` was fitted with.
         monitor: From `fit`.
-        batch: Exactly `monitor.batch_size` rows, in any form that `predict` takes.
+        batch: Exactly `monitor.batch_size` rows, in any form that `predict` takes. After a fit on
+            frames, columns are taken by name: from a frame, a dict of columns, or records.
+
+    Returns:
+        A `Detection`, with the p-value and each layer's score.
 
     Raises:
         ValueError: For a batch of another size, or a monitor of another architecture. An eager call
@@ -107,11 +146,8 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
         >>> bool(found.p_value < 0.01), bool(found.by_layer["norm_0"] > 3)
         (True, True)
     """
-    check_network(net)
-    _origin.check_monitor(monitor)
-    batch, num_rows = as_rows(batch, "batch")
-    _origin.check_rows(monitor, batch, "batch")
-    size = monitor.batch_size
+    batch = read_rows(net, params, monitor, batch, "batch")
+    num_rows, size = length(batch), monitor.batch_size
     if num_rows != size:
         raise ValueError(
             f"batch has {num_rows} rows, but monitor was fitted for batches of {size}, and the "
@@ -119,7 +155,7 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
             "with another batch_size, or score any number of rows with `shift.novelty`."
         )
     checked = _detect(net, params, monitor, batch)
-    _origin.check_weights(checked.has_its_weights)
+    check_weights(checked.weights_match)
     if is_concrete(checked.finite_rows) and not np.asarray(checked.finite_rows).all():
         raise not_finite(f"Row {np.asarray(checked.finite_rows).argmin()} of batch")
     return checked.detection
@@ -131,25 +167,108 @@ def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _C
     with explained("batch", batch):
         scores = _scores(net, params, monitor, batch)
     finite_rows = _finite_rows(batch)
-    has_its_weights = _origin.has_its_weights(monitor, params)
-    is_sound = finite_rows.all() & has_its_weights
+    weights_match = has_its_weights(monitor, params)
+    is_sound = finite_rows.all() & weights_match
 
     scores = {path: jnp.where(is_sound, score, jnp.nan) for path, score in scores.items()}
-    p_value = p_values(monitor._batches.reference, combined(scores))[0]
+    p_value = p_values(monitor._batches.reference, soft_maximum(scores))[0]
     by_layer = {path: score[0] for path, score in scores.items()}
-    return _Checked(Detection(p_value, by_layer, monitor.layers), finite_rows, has_its_weights)
+    return _Checked(Detection(p_value, by_layer, monitor.layers), finite_rows, weights_match)
 
 
-def _scores(
-    net: Network, params: Params, monitor: Monitor, batch: Inputs
-) -> dict[str, Float[Array, " 1"]]:
+def _scores(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Scores:
     test = monitor._batches
     if isinstance(test, BatchTest):
         stats = convolutions.call(functools.partial(_one_batch, net, params), batch)
-        _origin.check_layers(monitor, stats)
-        one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
-        return larger_scores(test.metric, test.means, one_draw)
-    stats_of = functools.partial(_origin.checked_row_stats, net, params, monitor)
-    by_row = directions(monitor._rows.metric, jax.vmap(stats_of)(batch))
+        check_architecture(monitor, stats)
+        return _larger_scores(test.metric, test.means, jax.tree.map(lambda leaf: leaf[None], stats))
+    stats_of = functools.partial(checked_stats_of_row, net, params, monitor)
+    by_row = _directions(monitor._rows.metric, jax.vmap(stats_of)(batch))
     means = {path: rows.mean(0, keepdims=True) for path, rows in by_row.items()}
-    return pooled_scores(test.pools, means, monitor.batch_size)
+    return _pooled_scores(test.pools, means, monitor.batch_size)
+
+
+def _larger_scores(first: Metric, second: Metric, stats: Stats) -> _Scores:
+    return jax.tree.map(jnp.maximum, layer_scores(first, stats), layer_scores(second, stats))
+
+
+@jax.jit
+def _directions(metric: Metric, stats: Stats) -> _Directions:
+    """Each row's whitened deviation, shortened to just under unit length."""
+
+    def shortened(deviations: Float[Array, "N F"]) -> Float[Array, "N F"]:
+        squared = (deviations**2).sum(-1, keepdims=True)
+        return jnp.where(jnp.isfinite(squared), deviations / jnp.sqrt(1 + squared), jnp.nan)
+
+    return {path: shortened(whitened(layer, stats[path])) for path, layer in metric.items()}
+
+
+@jax.jit
+def _pooled_distance(
+    center: Float[AnyArray, " F"], means: Float[AnyArray, "T F"], batch_size: int
+) -> Float[Array, " T"]:
+    """The log distance of T batches' mean directions. Its d² is about F for usual ones."""
+    return log_distance(batch_size * len(center) * ((means - center[None]) ** 2).sum(-1))
+
+
+@jax.jit
+def _pooled_scores(pools: dict[str, LayerPool], means: _Directions, batch_size: int) -> _Scores:
+    scores = {}
+    for path, pool in pools.items():
+        distance = _pooled_distance(pool.center, means[path], batch_size)
+        scores[path] = (distance - pool.location) / pool.spread
+    return scores
+
+
+def fit_batch_test(usual: Usual, batches: Roles) -> BatchTest:
+    size = usual.chunk_size(batches.tuning)
+    learning = map_chunks(usual.batch_stats, batches.learning, size)
+    tuning = map_chunks(usual.batch_stats, batches.tuning, size)
+    check_finite(learning)
+    check_finite(tuning)
+    metric, means = learn(learning, tuning), learn(learning, tuning, means_only=True)
+
+    def score(chunk: RowNumbers) -> Float[Array, " T"]:
+        return _score_of_batches(metric, means, usual.batch_stats(chunk))
+
+    return BatchTest(metric, means, np.sort(map_chunks(score, batches.reference, size)))
+
+
+@jax.jit
+def _score_of_batches(metric: Metric, means: Metric, stats: Stats) -> Float[Array, " T"]:
+    return soft_maximum(_larger_scores(metric, means, stats))
+
+
+def fit_pooled_test(
+    usual: Usual, batches: Roles, rows: Roles, view: RowView, metric: Metric
+) -> PooledTest:
+    """The test on mean directions, for a `metric` that was learnt from `rows` under `view`."""
+
+    def directions_of(chunk: RowNumbers) -> _Directions:
+        return jax.device_get(_directions(metric, view.stats(usual, chunk)))
+
+    means_of = functools.partial(_batch_means, directions_of, usual.chunk_size(rows.tuning))
+    centers = means_of(rows.learning[None])
+    tuning = means_of(batches.tuning)
+    pools = {}
+    for path, (center,) in centers.items():
+        distances = _pooled_distance(center, tuning[path], usual.batch_size)
+        pools[path] = LayerPool(center, *standardization(np.asarray(distances)))
+    scores = _pooled_scores(pools, means_of(batches.reference), usual.batch_size)
+    return PooledTest(pools, np.sort(soft_maximum(scores)))
+
+
+def _batch_means(
+    function: Callable[[RowNumbers], _Directions], size: int, batches: RowNumbers
+) -> _Directions:
+    """The mean of `function` over each batch. A row that several share is computed once."""
+    rows = np.unique(batches)
+    positions = np.searchsorted(rows, batches)
+    means: _Directions = {}
+    for number, chunk in enumerate(chunks(rows, size)):
+        is_here = positions // size == number
+        weights = np.zeros((len(batches), size), np.float32)
+        weights[np.nonzero(is_here)[0], positions[is_here] % size] = 1 / batches.shape[1]
+        found = function(chunk.arrays)
+        means = {path: means.get(path, 0) + weights @ values for path, values in found.items()}
+    return means

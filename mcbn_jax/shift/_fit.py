@@ -8,12 +8,17 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mcbn_jax._base.pytrees import is_concrete, length, take_rows
-from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._base.pytrees import (
+    abstract_rows,
+    is_concrete,
+    length,
+)
+from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data import loaders
+from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.reader import Data, Reader, gathered
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.diagnose import reader_for
@@ -22,19 +27,20 @@ from mcbn_jax.centering import running_stats
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._batch_stats import NO_VARIANCE, _cached_batch, check_model
-from mcbn_jax.shift import _usual
-from mcbn_jax.shift._classifiers import only_classifiers
-from mcbn_jax.shift._fit_batches import average_stats, draw_batches, fit_pooled, fit_whole
-from mcbn_jax.shift._fit_rows import MAX_ROWS, Classifier, fit_rows
-from mcbn_jax.shift._gathering import Source
-from mcbn_jax.shift._monitor import Monitor
-from mcbn_jax.shift._order import layer_order
-from mcbn_jax.shift._parts import Layout
-from mcbn_jax.shift._weights import checksum
+from mcbn_jax.sampling._batch_stats import (
+    NO_VARIANCE,
+    _cached_batch,
+    check_model,
+)
+from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
+from mcbn_jax.shift._model import layer_order, only_classifiers
+from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum
+from mcbn_jax.shift._novelty import MAX_ROWS, Classifier, choose_view, fit_row_test
+from mcbn_jax.shift._usual import Roles, Usual, assign_roles, draw_batches, rows_needed
 
 _FEWEST_SAMPLES = 20  # With fewer, no p-value falls below 0.05.
 _COPIES_HELD = 4  # Of `num_samples` statistics: two parts, and their features.
+_AVERAGED = 64  # Batches, for a network without running statistics.
 
 
 def fit(
@@ -70,10 +76,10 @@ def fit(
         params: Its parameters.
         x: Usual inputs, best ones that the model did not train on: at least `20 * batch_size` rows
             and at least 100. More rows make the tests sharper and the rate of false alarms more
-            exact. Arrays in any form that `predict` takes, memory maps, or a shuffled loader of
-            inputs without targets. A loader may have any batch size and be endless. It is read
-            into host memory until it starts over, or has given 1 GiB or `2 * num_samples` batches
-            of `batch_size`, but at least 8,192 rows. Pass a list of batches as `iter(batches)`.
+            exact. Rows in any form that `predict` takes, memory maps, or a shuffled loader, whose
+            targets are dropped. A loader may have any batch size and be endless. It is read into
+            host memory until it starts over, or has given 1 GiB or `2 * num_samples` batches of
+            `batch_size`, but at least 8,192 rows. Pass a list of batches as `iter(batches)`.
         batch_size: The rows in each batch that `detect` will get. It need not be that of training.
             Larger batches show smaller shifts.
         likelihood: With a classifier's, `novelty` weighs the entropy too, under the running
@@ -83,6 +89,9 @@ def fit(
             from. The smallest p-value of `detect` is `1 / (1 + num_samples)`.
         mesh: Devices to spread the batches and rows over.
         memory_budget: Bytes of rows to hold at once, with the default of `predict`.
+
+    Returns:
+        The `Monitor`. It remembers the names of a frame's columns.
 
     Examples:
         >>> monitor = mcbn.shift.fit(jax.random.key(0), net, params, x_train, batch_size=5)
@@ -96,40 +105,44 @@ def fit(
     why = "It is the number of reference batches, and no p-value is below 1 / (1 + num_samples)."
     num_samples = as_count(num_samples, "num_samples", _FEWEST_SAMPLES, why)
     likelihood = only_classifiers(likelihood)
-    x = _read(reader_for(net, params), x, batch_size, num_samples).x
+    data = _read(reader_for(net, params), x, batch_size, num_samples)
+    x = data.x
     if not is_concrete(key, params, x, likelihood):
         raise TypeError("shift.fit cannot be traced. Call it outside jit, and pass the monitor in.")
-    num_rows = length(x)
     stats_bytes = check_model(net, params, x, "x", batch_size)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    parts = _usual.split(rng, num_rows, batch_size)
-    held = num_samples * _COPIES_HELD * (stats_bytes + batch_size * parts.learning.itemsize)
+    rows = assign_roles(rng, length(x), batch_size)
+    held = num_samples * _COPIES_HELD * (stats_bytes + batch_size * rows.learning.itemsize)
     request = f"The statistics of {num_samples:,} batches"
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
-    draw = _zero_draw(net, params, x, batch_size)
-    source = Source(net, placed(params, mesh), x, options, batch_size, draw)
-    batches = draw_batches(rng, parts, batch_size, num_samples)
-    example = source.read(batches.learning[0])
-    order = layer_order(net, params, draw, example)
+    one_batch = _cached_batch.eval_shape(net, params, abstract_rows(x, batch_size))
+    draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
+    usual = Usual(net, placed(params, mesh), x, options, batch_size, draw)
+    batches = draw_batches(rng, rows, batch_size, num_samples)
+    order = layer_order(net, params, draw, usual.read(batches.learning[0]))
+    classifier = None if likelihood is None else Classifier(likelihood, _one_draw(usual, batches))
 
-    classifier = None
-    if likelihood is not None and net.running_stats is not None:
-        classifier = Classifier(likelihood, running_stats(net, source.params, example))
-    elif likelihood is not None:
-        classifier = Classifier(likelihood, average_stats(source, batches))
-    rows = fit_rows(source, parts, classifier)
-    can_pool = not rows.test.companions and len(rows.test.metric) == len(order)
-    batch_test = fit_pooled(source, batches, rows) if can_pool else fit_whole(source, batches)
+    rows = Roles(*(part[:most] for part, most in zip(rows, MAX_ROWS, strict=True)))
+    view = choose_view(usual, rows)
+    row_test = fit_row_test(usual, rows, view, classifier)
+    batch_test: BatchTest | PooledTest
+    if view.fillers or len(view.layers) < len(order):
+        batch_test = fit_batch_test(usual, batches)
+    else:
+        batch_test = fit_pooled_test(usual, batches, rows, view, row_test.metric)
+    _check_references(batch_test.reference, row_test.reference)
 
-    layout = Layout(
-        batch_size=batch_size,
-        layers=tuple((path, draw[path].mean.shape[1:]) for path in order),
-        row=tuple(leaf.shape for leaf in jax.tree.leaves(take_rows(example, 0))),
-        copies=rows.copies,
+    monitor = Monitor(
+        _batches=batch_test,
+        _rows=row_test,
+        _checksum=checksum(params),
+        _batch_size=batch_size,
+        _layers=tuple((path, one_batch[path].mean.shape) for path in order),
+        _row_shapes=tuple(leaf.shape[1:] for leaf in jax.tree.leaves(x)),
+        _copies=view.copies,
+        columns=data.columns,
     )
-    _check_references(batch_test.reference, rows.test.reference)
-    monitor = Monitor(layout, batch_test, rows.test, checksum(params))
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
 
 
@@ -137,19 +150,17 @@ def _read(reader: Reader, x: Inputs | Iterable[Inputs], batch_size: int, num_sam
     if not loaders.is_loader(x):
         return reader.data(x, "x")
     wanted = max(2 * num_samples * batch_size, 2 * max(MAX_ROWS))
-    sample = functools.partial(loaders.sample, wanted=wanted, needed=_usual.rows_needed(batch_size))
+    sample = functools.partial(loaders.sample, wanted=wanted, needed=rows_needed(batch_size))
     return gathered(reader.batches(x, "x"), "x", sample)
 
 
-def _zero_draw(net: Network, params: Params, x: Inputs, batch_size: int) -> Stats:
-    """A set of one draw with the right shapes. It computes nothing."""
-
-    def abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-        return jax.ShapeDtypeStruct((batch_size, *leaf.shape[1:]), dtype)
-
-    stats = _cached_batch.eval_shape(net, params, jax.tree.map(abstract, x))
-    return jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), stats)
+def _one_draw(usual: Usual, batches: Roles) -> Stats:
+    """The statistics that give the entropy: the running ones, or else the usual batch's."""
+    if usual.net.running_stats is not None:
+        return running_stats(usual.net, usual.params, usual.read(batches.learning[0]))
+    size = usual.chunk_size(batches.tuning)
+    stats = map_chunks(usual.batch_stats, batches.learning[:_AVERAGED], size)
+    return jax.tree.map(lambda leaf: leaf.mean(0, keepdims=True), stats)
 
 
 def _check_references(*references: jax.typing.ArrayLike) -> None:

@@ -1,19 +1,101 @@
-"""What `shift.fit` learns about the usual inputs."""
+"""What `shift.fit` learns, and the refusal of any network, weights or rows but its own."""
 
 import os
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from jaxtyping import UInt32
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, UInt32
 
 from mcbn_jax._base import pytrees
-from mcbn_jax._base.pytrees import is_concrete, length, num_bytes
-from mcbn_jax._base.types import AnyArray, Params
+from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, shapes, unsharded
+from mcbn_jax._base.types import AnyArray, Inputs, Params, Shape
+from mcbn_jax._checks.errors import ModelError, check_network, explained
+from mcbn_jax._data.frames import Columns
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import MIB
-from mcbn_jax.shift import _saving
-from mcbn_jax.shift._parts import BatchTest, Layout, PooledTest, RowTest
-from mcbn_jax.shift._weights import OTHER_WEIGHTS, checksum
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import LikelihoodTree
+from mcbn_jax.network import Network, Stats
+from mcbn_jax.sampling._batch_stats import _cached_batch
+from mcbn_jax.shift._metric import Metric
+from mcbn_jax.shift._model import stats_of_row
 from mcbn_jax.storage import _files
 from mcbn_jax.storage._files import Attachment, Contents
+
+KNOT_TAILS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
+"""The share of usual scores above each knot of an `EntropyTest`. Saved monitors rely on them."""
+
+
+class BatchTest(NamedTuple):
+    """For `detect` on a batch's own statistics.
+
+    Attributes:
+        metric: Of all the features.
+        means: Of the means alone. They are nearly Gaussian, so a small offset stands out among
+            them, where the heavy tails of the other features would hide it.
+        reference: The sorted scores of the reference batches.
+    """
+
+    metric: Metric
+    means: Metric
+    reference: Float[AnyArray, " n"]
+
+
+class LayerPool(NamedTuple):
+    """The usual law of a batch's mean direction in one layer.
+
+    Attributes:
+        center: The mean direction of usual rows.
+        location: The mean of its log distance over batches of other rows.
+        spread: Its standard deviation there.
+    """
+
+    center: Float[AnyArray, " F"]
+    location: Float[AnyArray, ""]
+    spread: Float[AnyArray, ""]
+
+
+class PooledTest(NamedTuple):
+    """For `detect` where a row has statistics in every layer. It uses the `RowTest`'s metric."""
+
+    pools: dict[str, LayerPool]
+    reference: Float[AnyArray, " n"]
+
+
+class EntropyTest(NamedTuple):
+    """How a classifier's entropy joins a row's score.
+
+    Attributes:
+        likelihood: The classifier's, or a pytree in which only classifiers are left.
+        stats: The one draw that the entropy is computed under.
+        score_knots: Quantiles of the usual rows' scores under the metric.
+        entropy_knots: Quantiles of their entropies.
+    """
+
+    likelihood: Likelihood | LikelihoodTree
+    stats: Stats
+    score_knots: Float[AnyArray, " K"]
+    entropy_knots: Float[AnyArray, " K"]
+
+
+class RowTest(NamedTuple):
+    """What `novelty` needs.
+
+    Attributes:
+        metric: For the layers in which a row has statistics.
+        reference: The sorted scores of the reference rows.
+        fillers: The arrays of the made-up rows that share a row's batch. Empty where a row has a
+            variance by itself.
+        entropy: For a classifier, how its entropy counts.
+    """
+
+    metric: Metric
+    reference: Float[AnyArray, " n"]
+    fillers: list[AnyArray]
+    entropy: EntropyTest | None
 
 
 @pytrees.register
@@ -24,6 +106,10 @@ class Monitor:
     It is an immutable pytree, so it passes through `jit`. It holds no weights and no input row,
     though like the draws it reveals means and covariances of the data.
 
+    Attributes:
+        columns: If it was fitted on frames, the names of their columns. `detect` and `novelty`
+            then take columns by name.
+
     Examples:
         >>> monitor = mcbn.shift.fit(jax.random.key(0), net, params, x_train, batch_size=5)
         >>> monitor.save("monitor.npz", params=params)
@@ -31,20 +117,27 @@ class Monitor:
         ('norm_0', 'norm_1')
     """
 
-    _layout: Layout = field(metadata={"static": True})
     _batches: BatchTest | PooledTest
     _rows: RowTest
     _checksum: UInt32[AnyArray, ""]  # Of the weights.
+    _batch_size: int = field(metadata={"static": True})
+    # Each layer's path and the shape of its statistics, in the order of the pass.
+    _layers: tuple[tuple[str, Shape], ...] = field(metadata={"static": True})
+    # The shape of one row of each array of the inputs.
+    _row_shapes: tuple[Shape, ...] = field(metadata={"static": True})
+    # How often a single row stands in the batch that gives its statistics.
+    _copies: int = field(metadata={"static": True})
+    columns: Columns = field(default=(), metadata={"static": True})
 
     @property
     def batch_size(self) -> int:
         """The number of rows that `detect` takes."""
-        return self._layout.batch_size
+        return self._batch_size
 
     @property
     def layers(self) -> tuple[str, ...]:
         """The paths of the layers that it watches, in the order of the pass."""
-        return tuple(path for path, _ in self._layout.layers)
+        return tuple(path for path, _ in self._layers)
 
     def save(self, path: str | os.PathLike[str], *, params: Params = None) -> None:
         """Writes one `.npz` file at exactly `path`, atomically. So does `mcbn.save(path, monitor)`.
@@ -66,30 +159,38 @@ class Monitor:
             params: If given, they must be the weights that the file was saved with.
             max_bytes: As in `mcbn.load`.
 
+        Returns:
+            The monitor, which answers as the saved one did.
+
         Raises:
             ValueError: If the file is damaged, holds no monitor, or is of other weights.
         """
-        return Monitor(*_saving.load(path, params, max_bytes))
+        from mcbn_jax.shift import _saving
+
+        return _saving.load(path, params, max_bytes)
 
     def _contents(self, params: Params) -> Contents:
+        from mcbn_jax.shift import _saving
+
         if not is_concrete(self, params):
             raise TypeError("save writes concrete arrays. Call it outside jit.")
-        if params is not None and int(checksum(params)) != int(self._checksum):
-            raise ValueError(OTHER_WEIGHTS)
-        saved = _saving.Saved(self._layout, self._batches, self._rows, self._checksum)
-        return Contents({}, None, monitor=_saving.encode(saved))
+        if params is not None:
+            check_weights(has_its_weights(self, params))
+        return Contents({}, None, monitor=_saving.encode(self))
 
     @staticmethod
     def _from_entries(entries: Attachment) -> "Monitor":
-        return Monitor(*_saving.decode(entries))
+        from mcbn_jax.shift import _saving
+
+        return _saving.decode(entries)
 
     def __repr__(self) -> str:
         if not hasattr(self._rows.reference, "shape"):
             return "Monitor(without arrays)"
         seen = f"their own statistics in {len(self._rows.metric)} layers"
-        if self._rows.companions:
-            seen = f"their effect on {length(self._rows.companions)} made-up rows"
-        if self._rows.doubt is not None:
+        if self._rows.fillers:
+            seen = f"their effect on {length(self._rows.fillers)} made-up rows"
+        if self._rows.entropy is not None:
             seen += ", and the entropy"
         lines = {
             "layers": len(self.layers),
@@ -98,3 +199,97 @@ class Monitor:
             "size": f"{num_bytes(self) / MIB:.3g} MiB",
         }
         return "\n".join(["Monitor", *(f"  {name:7}  {value}" for name, value in lines.items())])
+
+
+def read_rows(net: Network, params: Params, monitor: Monitor, x: Inputs, name: str) -> Inputs:
+    """Rows like those that `monitor` was fitted on, with their columns in that order."""
+    check_network(net)
+    _check_type(monitor)
+    rows = reader_for(net, params, monitor.columns).rows(x, name)
+    _check_rows(monitor, rows, name)
+    return rows
+
+
+def check_suits(
+    net: Network, params: Params, monitor: Monitor, example: Inputs, columns: Columns
+) -> None:
+    """Refuses a monitor that does not suit a predictor with these inputs. It runs no pass."""
+    _check_type(monitor)
+    for own, wanted in zip(monitor.columns, columns, strict=False):
+        if own and wanted and own != wanted:
+            raise ValueError(
+                f"monitor was fitted on the columns {list(own)}, and the predictor on "
+                f"{list(wanted)}. Call `shift.fit` on the predictor's columns, in that order."
+            )
+    _check_rows(monitor, example, "The predictor's input")
+    with explained("x", example):
+        check_architecture(monitor, _cached_batch.eval_shape(net, params, example))
+    check_weights(has_its_weights(monitor, params))
+
+
+def _check_type(monitor: object) -> None:
+    if not isinstance(monitor, Monitor):
+        raise TypeError(
+            f"monitor must be a Monitor, but got {type(monitor).__name__}. Make one with "
+            "`shift.fit`, and check the order of the arguments: net, params, monitor."
+        )
+
+
+def _check_rows(monitor: Monitor, x: Inputs, name: str) -> None:
+    wanted = monitor._row_shapes
+    if tuple(leaf.shape[1:] for leaf in jax.tree.leaves(x)) != wanted:
+        raise ValueError(
+            f"{name} has shape {shapes(x)}, but monitor was fitted on rows of shape "
+            f"{', '.join(map(str, wanted))}. Pass such rows behind a leading row axis (for a "
+            f"single row, {name}[None]), or call `shift.fit` on rows like these."
+        )
+
+
+def check_architecture(monitor: Monitor, stats: Stats) -> None:
+    """Refuses a network whose statistics for one batch have other shapes than the monitor's."""
+    given = {path: layer.mean.shape for path, layer in stats.items()}
+    wanted = dict(monitor._layers)
+    if given != wanted:
+        path = min(path for path in {*given, *wanted} if given.get(path) != wanted.get(path))
+        raise ModelError(
+            f"monitor comes from another architecture or another `layers=`: for layer {path!r} it "
+            f"holds {wanted.get(path, 'nothing')}, and this network has "
+            f"{given.get(path, 'nothing')}. Call `shift.fit` with this network."
+        )
+
+
+def checked_stats_of_row(net: Network, params: Params, monitor: Monitor, row: Inputs) -> Stats:
+    """One row's statistics, taken as `fit` took them."""
+    stats = stats_of_row(net, monitor._copies, params, monitor._rows.fillers, row)
+    check_architecture(monitor, stats)
+    return stats
+
+
+@jax.jit
+def checksum(params: Params) -> UInt32[Array, ""]:
+    """Tells weights apart inside a compiled call, by about 64 evenly spaced values of each array.
+
+    Training changes nearly all of them. It is exact on any hardware and, like a file's fingerprint,
+    leaves out random state.
+    """
+    samples = [jnp.zeros(1, jnp.float32)]
+    for leaf in jax.tree.leaves(unsharded(params)):
+        if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) and leaf.dtype != jnp.uint32:
+            stride = (leaf.size // 64) | 1  # An even one might stay in one column.
+            samples.append(leaf.reshape(-1)[::stride].real.astype(jnp.float32))
+    bits = jax.lax.bitcast_convert_type(jnp.concatenate(samples), jnp.uint32)
+    odd_factors = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1
+    # Without the shift, an even number of flipped signs would cancel.
+    return ((bits ^ (bits >> 16)) * odd_factors).sum(dtype=jnp.uint32)
+
+
+def has_its_weights(monitor: Monitor, params: Params) -> Bool[Array, ""]:
+    return checksum(params) == monitor._checksum
+
+
+def check_weights(matches: Bool[Array, ""]) -> None:
+    if is_concrete(matches) and not matches:
+        raise ValueError(
+            "monitor was fitted for other weights than params, under which the usual statistics "
+            "differ. Pass the params that it was fitted with, or call `shift.fit` again with these."
+        )

@@ -1,23 +1,65 @@
-"""Whether single rows are like the usual ones."""
+"""Whether single rows are like the usual ones: the test, and how `fit` learns it."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import length, unsharded
-from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import check_network, explained
-from mcbn_jax._data.rows import as_rows
+from mcbn_jax._base.pytrees import (
+    abstract_rows,
+    length,
+    shapes,
+    take_rows,
+    unsharded,
+)
+from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._checks.errors import explained
+from mcbn_jax._data.chunks import map_chunks
+from mcbn_jax._data.made_up import made_up_rows
+from mcbn_jax._engine.devices import spread_map
+from mcbn_jax._engine.diagnose import _failure
+from mcbn_jax._engine.loops import map_tiles
+from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax.network import Network
-from mcbn_jax.sampling._batch_stats import _finite_rows
-from mcbn_jax.shift import _origin
-from mcbn_jax.shift._metric import score
-from mcbn_jax.shift._monitor import Monitor
-from mcbn_jax.shift._ranking import p_values
-from mcbn_jax.shift._rows import entropies, map_rows, with_entropy
+from mcbn_jax._engine.staging import flatten
+from mcbn_jax._engine.tiling import tile_size
+from mcbn_jax.kernel import predict
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._protocol import LikelihoodTree
+from mcbn_jax.network import LayerStats, Network, Stats
+from mcbn_jax.sampling._batch_stats import (
+    _cached_batch,
+    _finite_rows,
+    check_finite,
+)
+from mcbn_jax.shift._metric import EPSILON, TIE, in_float64, learn, p_values, score
+from mcbn_jax.shift._model import heads_of, stats_of_row
+from mcbn_jax.shift._monitor import (
+    KNOT_TAILS,
+    EntropyTest,
+    Monitor,
+    RowTest,
+    check_weights,
+    checked_stats_of_row,
+    has_its_weights,
+    read_rows,
+)
+from mcbn_jax.shift._usual import Roles, RowNumbers, Usual
+
+MAX_ROWS = (2048, 1024, 4096)
+"""The most rows that are used in each of the `Roles`."""
+
+_FILLER_ROWS = 15
+_EXAMPLES = 32  # The fewest rows that say in which layers a row has a variance.
+# Rounding can leave a variance of this share of the squared mean where there is none.
+_ROUNDING = 1e-6
+_HEADROOM = 3  # XLA's buffers can take twice the estimate of `peak_bytes`, and scoring needs some.
+_Result = TypeVar("_Result")
 
 
 def novelty(
@@ -49,7 +91,7 @@ def novelty(
         net: The network.
         params: The weights that `monitor` was fitted with.
         monitor: From `fit`.
-        x: Any number of rows, in any form that `predict` takes.
+        x: Any number of rows, in any form that `detect` takes.
         memory_budget: Bytes of temporary memory, with the default of `predict`.
 
     Returns:
@@ -66,13 +108,9 @@ def novelty(
         >>> (mcbn.shift.novelty(net, params, monitor, rows) < 0.05).tolist()
         [False, True]
     """
-    check_network(net)
-    _origin.check_monitor(monitor)
-    options = as_options(None, memory_budget)
-    x, _ = as_rows(x, "x")
-    _origin.check_rows(monitor, x, "x")
-    p, has_its_weights = _novelty(net, options, params, monitor, x)
-    _origin.check_weights(has_its_weights)
+    x = read_rows(net, params, monitor, x, "x")
+    p, weights_match = _novelty(net, as_options(None, memory_budget), params, monitor, x)
+    check_weights(weights_match)
     return p
 
 
@@ -81,16 +119,199 @@ def _novelty(
     net: Network, options: Options, params: Params, monitor: Monitor, x: Inputs
 ) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
     params, monitor, x = unsharded((params, monitor, x))
-    metric, reference, _, doubt = monitor._rows
-    has_its_weights = _origin.has_its_weights(monitor, params)
+    test = monitor._rows
+    weights_match = has_its_weights(monitor, params)
     if length(x) == 0:
-        return jnp.zeros(0, reference.dtype), has_its_weights
+        return jnp.zeros(0, test.reference.dtype), weights_match
 
-    stats_of = functools.partial(_origin.checked_row_stats, net, params, monitor)
+    stats_of = functools.partial(checked_stats_of_row, net, params, monitor)
     with explained("x", x):
-        scores = map_rows(stats_of, functools.partial(score, metric), x, options)
-    if doubt is not None:
-        entropy = entropies(net, options, params, doubt.stats, doubt.likelihood, x)
-        scores = with_entropy(doubt, scores, entropy)
-    is_sound = _finite_rows(x) & has_its_weights
-    return jnp.where(is_sound, p_values(reference, scores), jnp.nan), has_its_weights
+        scores = _map_rows(stats_of, functools.partial(score, test.metric), x, options)
+    if test.entropy is not None:
+        entropies = _entropies(net, options, params, test.entropy.stats, test.entropy.likelihood, x)
+        scores = _with_entropy(test.entropy, scores, entropies)
+    is_sound = _finite_rows(x) & weights_match
+    return jnp.where(is_sound, p_values(test.reference, scores), jnp.nan), weights_match
+
+
+def _map_rows(
+    stats_of: Callable[[Inputs], Stats],
+    reduce: Callable[[Stats], _Result],
+    x: Inputs,
+    options: Options,
+) -> _Result:
+    """`reduce` of the statistics of all rows, for as many rows at a time as the budget holds."""
+    program = flatten(lambda _, row: stats_of(row), None, take_rows(x, 0))
+    bytes_per_row = _HEADROOM * peak_bytes(program.steps, program.outputs)
+    size = tile_size(length(x), options.budget // (bytes_per_row + 1))
+    return map_tiles(lambda rows: reduce(jax.vmap(stats_of)(rows)), x, size)
+
+
+def _entropies(
+    net: Network,
+    options: Options,
+    params: Params,
+    stats: Stats,
+    likelihood: Likelihood | LikelihoodTree,
+    x: Inputs,
+) -> Float[Array, " N"]:
+    """Each row's entropy, averaged over its labels or pixels, and then over the heads."""
+    predictions = predict(
+        net, params, stats, x, likelihood, mesh=options.mesh, memory_budget=options.memory_budget
+    )
+    return _mean_entropy(predictions)
+
+
+@jax.jit
+def _mean_entropy(predictions: PyTree) -> Float[Array, " N"]:
+    heads = heads_of(predictions)
+    by_head = [head.entropy.reshape(len(head.entropy), -1).mean(-1) for head in heads]
+    return jnp.stack(by_head).mean(0)
+
+
+@jax.jit
+def _with_entropy(
+    test: EntropyTest, scores: Float[Array, " N"], entropy: Float[Array, " N"]
+) -> Float[Array, " N"]:
+    """Fisher's combination. Outputs that overflowed have no entropy, and count as most unusual."""
+    entropy = jnp.where(jnp.isnan(entropy), jnp.inf, entropy)
+    return surprise(test.score_knots, scores) + surprise(test.entropy_knots, entropy)
+
+
+def surprise(knots: Float[AnyArray, " K"], scores: Float[Array, " N"]) -> Float[Array, " N"]:
+    """`-log P(a usual score is as high)`. Past the last knot the tail is taken as exponential."""
+    heights = jnp.asarray(-np.log(KNOT_TAILS), scores.dtype)
+    median = KNOT_TAILS.tolist().index(0.5)
+    slope = (heights[-1] - heights[median]) / (knots[-1] - knots[median])
+    within = jnp.interp(jnp.minimum(scores, knots[-1]), knots, heights)
+    return within + slope * jnp.maximum(scores - knots[-1], 0)
+
+
+def knots_of(usual: Float[np.ndarray, " n"]) -> Float[np.ndarray, " K"]:
+    """Quantiles for `surprise`, moved apart where scores are tied."""
+    gaps = TIE * np.arange(len(KNOT_TAILS))
+    quantiles = np.quantile(usual.astype(np.float64), 1 - KNOT_TAILS)
+    return (np.maximum.accumulate(quantiles - gaps) + gaps).astype(usual.dtype)
+
+
+class Classifier(NamedTuple):
+    """What gives a row's entropy: a likelihood or a pytree of them, and one draw."""
+
+    likelihood: Likelihood | LikelihoodTree
+    stats: Stats
+
+
+class RowView(NamedTuple):
+    """How a single row gets statistics.
+
+    Attributes:
+        copies: How often it stands in its batch.
+        fillers: The arrays of the made-up rows beside it, if any.
+        layers: The layers that count.
+    """
+
+    copies: int
+    fillers: list[AnyArray]
+    layers: list[str]
+
+    def stats(self, usual: Usual, rows: RowNumbers) -> Stats:
+        """Those of each of these usual rows, on the host."""
+        net, params, x = usual.net, usual.params, usual.placed(rows)
+        stats = stats_of_each_row(net, usual.options, self.copies, params, self.fillers, x)
+        return jax.device_get({path: stats[path] for path in self.layers})
+
+
+@jit(0, 1, 2)
+def stats_of_each_row(
+    net: Network,
+    options: Options,
+    copies: int,
+    params: Params,
+    fillers: list[AnyArray],
+    x: Inputs,
+) -> Stats:
+    """`stats_of_row` of every row of `x`."""
+
+    def on_device(rows: Inputs, whole: tuple[Params, list[AnyArray]]) -> Stats:
+        stats_of = functools.partial(stats_of_row, net, copies, *whole)
+        return _map_rows(stats_of, lambda stats: stats, rows, options)
+
+    return spread_map(on_device, options.mesh, unsharded(x), unsharded((params, fillers)))
+
+
+def choose_view(usual: Usual, rows: Roles) -> RowView:
+    """A row by itself if it then has a variance in some layer, and else among filler rows."""
+    copies = next((count for count in (1, 2) if _takes_a_batch_of(count, usual)), None)
+    if copies is None:
+        return _view_with_filler_rows(usual, rows)
+    size = usual.chunk_size(rows.tuning)
+    examples = rows.learning[: max(size, _EXAMPLES)]
+    in_all_layers = RowView(copies, [], list(usual.draw))
+    stats = map_chunks(functools.partial(in_all_layers.stats, usual), examples, size)
+    layers = [path for path in stats if _tells_rows_apart(stats[path])]
+    return RowView(copies, [], layers) if layers else _view_with_filler_rows(usual, rows)
+
+
+def _view_with_filler_rows(usual: Usual, rows: Roles) -> RowView:
+    """A row among 15 made-up ones, or in a whole batch of them if the model needs that."""
+    count = _FILLER_ROWS if _takes_a_batch_of(1 + _FILLER_ROWS, usual) else usual.batch_size - 1
+    real = [usual.read(part) for part in rows]
+    return RowView(1, jax.tree.leaves(made_up_rows(real[0], real, count)), list(usual.draw))
+
+
+def _takes_a_batch_of(num_rows: int, usual: Usual) -> bool:
+    """Whether the model gives its usual layers for so many rows. It computes nothing.
+
+    PyTorch refuses one value for each channel, and a model may need pairs.
+    """
+    arguments = usual.net, usual.params, abstract_rows(usual.x, num_rows)
+    if _failure(_cached_batch, *arguments) is not None:
+        return False
+    return shapes(_cached_batch.eval_shape(*arguments)) == shapes(take_rows(usual.draw, 0))
+
+
+def _tells_rows_apart(layer: LayerStats) -> bool:
+    """Whether rows differ in their own variances. Behind a layer without any, they do not."""
+    mean, var = in_float64(layer)
+    if not (np.isfinite(mean).all() and np.isfinite(var).all()):
+        return False
+    has_variance = var > EPSILON + _ROUNDING * mean**2
+    differs = np.ptp(var, axis=0) > EPSILON + _ROUNDING * (mean**2 + var).max(0)
+    return bool((has_variance & differs).any())
+
+
+def fit_row_test(
+    usual: Usual, rows: Roles, view: RowView, classifier: Classifier | None
+) -> RowTest:
+    size = usual.chunk_size(rows.tuning)
+    stats_of = functools.partial(view.stats, usual)
+    learning = map_chunks(stats_of, rows.learning, size)
+    tuning = map_chunks(stats_of, rows.tuning, size)
+    check_finite(learning)
+    check_finite(tuning)
+    metric = learn(learning, tuning)
+    scores = map_chunks(lambda chunk: score(metric, stats_of(chunk)), rows.reference, size)
+    if classifier is None:
+        return RowTest(metric, np.sort(scores), view.fillers, None)
+
+    entropies_of = functools.partial(_usual_entropies, usual, classifier, size)
+    score_knots = knots_of(np.asarray(score(metric, tuning)))
+    entropy = EntropyTest(*classifier, score_knots, knots_of(entropies_of(rows.tuning)))
+    scores = _with_entropy(entropy, scores, entropies_of(rows.reference))
+    return RowTest(metric, np.sort(scores), view.fillers, entropy)
+
+
+def _usual_entropies(
+    usual: Usual, classifier: Classifier, size: int, rows: RowNumbers
+) -> Float[np.ndarray, " n"]:
+    net, params, options = usual.net, usual.params, usual.options
+    of = functools.partial(
+        _entropies, net, options, params, classifier.stats, classifier.likelihood
+    )
+    values = np.asarray(map_chunks(lambda chunk: of(usual.placed(chunk)), rows, size))
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"The model's outputs for row {rows[~np.isfinite(values)].min()} of x are not finite. "
+            "Check params and their running statistics for NaN, or leave out likelihood."
+        )
+    return values

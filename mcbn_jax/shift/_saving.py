@@ -13,10 +13,15 @@ from mcbn_jax._base.types import AnyArray, Params, Shape
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax.network import LayerStats
 from mcbn_jax.shift._metric import LayerMetric, Metric
-from mcbn_jax.shift._parts import BatchTest, Layout, PooledTest, RowTest
-from mcbn_jax.shift._pooling import LayerPool
-from mcbn_jax.shift._ranking import NUM_KNOTS
-from mcbn_jax.shift._rows import Doubt
+from mcbn_jax.shift._monitor import (
+    KNOT_TAILS,
+    BatchTest,
+    EntropyTest,
+    LayerPool,
+    Monitor,
+    PooledTest,
+    RowTest,
+)
 from mcbn_jax.storage import _files, _likelihoods
 from mcbn_jax.storage._files import JSON, Attachment
 
@@ -24,17 +29,16 @@ _RESAVE = "Copy the file again, or write it anew with `Monitor.save`."
 _Arrays = dict[str, np.ndarray]
 
 
-class Saved(NamedTuple):
-    """The fields of a `Monitor`."""
-
-    layout: Layout
-    batches: BatchTest | PooledTest
-    rows: RowTest
-    checksum: AnyArray
+class Layout(NamedTuple):
+    batch_size: int
+    layers: tuple[tuple[str, Shape], ...]
+    row: tuple[Shape, ...]
+    copies: int
 
 
-def encode(saved: Saved) -> Attachment:
-    layout, batches, rows, checksum = saved
+def encode(saved: Monitor) -> Attachment:
+    layout = Layout(saved._batch_size, saved._layers, saved._row_shapes, saved._copies)
+    batches, rows, checksum = saved._batches, saved._rows, saved._checksum
     paths = [path for path, _ in layout.layers]
     if not all(isinstance(path, str) for path in paths):
         raise TypeError(f"save needs strings as the paths of layers, but they are {paths}.")
@@ -43,7 +47,7 @@ def encode(saved: Saved) -> Attachment:
         **layout._asdict(),
         "pooled": isinstance(batches, PooledTest),
         "row_layers": list(rows.metric),
-        "companion_types": [leaf.dtype.name for leaf in rows.companions],
+        "companion_types": [leaf.dtype.name for leaf in rows.fillers],
         "likelihood": None,
     }
     arrays = {
@@ -52,15 +56,18 @@ def encode(saved: Saved) -> Attachment:
         "rows/reference": rows.reference,
         **_by_layer("batches", [by_layer[path] for path in paths]),
         **_by_layer("rows", rows.metric.values()),
-        **{f"companions_{i}": _storable(leaf) for i, leaf in enumerate(rows.companions)},
+        **{f"companions_{i}": _storable(leaf) for i, leaf in enumerate(rows.fillers)},
     }
     if isinstance(batches, BatchTest):
         arrays |= _by_layer("means", [batches.means[path] for path in paths])
-    if rows.doubt is not None:
-        header["likelihood"], fields = _likelihoods.encode(rows.doubt.likelihood)
+    if rows.entropy is not None:
+        header["likelihood"], fields = _likelihoods.encode(rows.entropy.likelihood)
         arrays |= fields
-        arrays |= _by_layer("entropy", [rows.doubt.stats[path] for path in paths])
-        arrays |= {"score_knots": rows.doubt.score_knots, "entropy_knots": rows.doubt.entropy_knots}
+        arrays |= _by_layer("entropy", [rows.entropy.stats[path] for path in paths])
+        arrays |= {
+            "score_knots": rows.entropy.score_knots,
+            "entropy_knots": rows.entropy.entropy_knots,
+        }
     return Attachment(header, {name: np.asarray(array) for name, array in arrays.items()})
 
 
@@ -79,7 +86,7 @@ def _storable(leaf: AnyArray) -> np.ndarray:
     return np.asarray(leaf, None if leaf.dtype.kind in "biuf" else np.float32)
 
 
-def load(path: str | os.PathLike[str], params: Params, max_bytes: int) -> Saved:
+def load(path: str | os.PathLike[str], params: Params, max_bytes: int) -> Monitor:
     entries = _files.read(path, params, max_bytes).monitor
     refusal = f"Cannot load {os.fspath(path)}: it"
     if entries is None:
@@ -95,7 +102,7 @@ def load(path: str | os.PathLike[str], params: Params, max_bytes: int) -> Saved:
         raise ValueError(f"{refusal} is corrupt: {str(error).rstrip('.')}. {_RESAVE}") from error
 
 
-def decode(entries: Attachment) -> Saved:
+def decode(entries: Attachment) -> Monitor:
     """Checks every shape and value, and lets the caller name the file."""
     header: dict[str, Any] = entries.header
     arrays = entries.arrays
@@ -116,10 +123,10 @@ def decode(entries: Attachment) -> Saved:
     rows = RowTest(
         metric=_metric(arrays, "rows", row_shapes),
         reference=_sorted(arrays, "rows/reference"),
-        companions=_companions(arrays, header["companion_types"], layout),
-        doubt=_doubt(arrays, header["likelihood"], shapes),
+        fillers=_companions(arrays, header["companion_types"], layout),
+        entropy=_doubt(arrays, header["likelihood"], shapes),
     )
-    return Saved(layout, *jax.device_put((batches, rows, checksum)))
+    return jax.device_put(Monitor(batches, rows, checksum, *layout))
 
 
 def _shape(sizes: Iterable[int]) -> Shape:
@@ -183,7 +190,7 @@ def _companions(arrays: _Arrays, types: list[str], layout: Layout) -> list[AnyAr
     return list(leaves)
 
 
-def _doubt(arrays: _Arrays, layout: JSON, shapes: dict[str, Shape]) -> Doubt | None:
+def _doubt(arrays: _Arrays, layout: JSON, shapes: dict[str, Shape]) -> EntropyTest | None:
     likelihood = _likelihoods.decode(_likelihoods.Encoded(layout, arrays))
     if likelihood is None:
         return None
@@ -191,6 +198,6 @@ def _doubt(arrays: _Arrays, layout: JSON, shapes: dict[str, Shape]) -> Doubt | N
     for i, (path, shape) in enumerate(shapes.items()):
         parts = [_floats(arrays, f"entropy/{name}_{i}", (1, *shape)) for name in LayerStats._fields]
         stats[path] = LayerStats(*map(jnp.asarray, parts))
-    score_knots = _sorted(arrays, "score_knots", NUM_KNOTS)
-    entropy_knots = _sorted(arrays, "entropy_knots", NUM_KNOTS)
-    return Doubt(likelihood, stats, score_knots, entropy_knots)
+    score_knots = _sorted(arrays, "score_knots", len(KNOT_TAILS))
+    entropy_knots = _sorted(arrays, "entropy_knots", len(KNOT_TAILS))
+    return EntropyTest(likelihood, stats, score_knots, entropy_knots)

@@ -1,16 +1,29 @@
-"""Reading the usual inputs from arrays or a loader, and splitting their rows."""
+"""The usual inputs that a monitor is fitted on: the roles of their rows, and reading some."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from jaxtyping import Int
+
+from mcbn_jax._base.pytrees import length, num_bytes, take_rows
+from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._data.arrays import narrowed_rows
+from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.options import Options
+from mcbn_jax._engine.tiling import tile_size
+from mcbn_jax.network import Network, Stats
+from mcbn_jax.sampling._batch_stats import not_finite, stats_of_batches
 
 _BATCHES_NEEDED = 20
 _FEWEST_ROWS = 100  # Half are the reference, and the smallest p-value is then 0.02.
 
 
-class Split(NamedTuple):
-    """The numbers of the rows in three disjoint parts, each in a random order.
+RowNumbers: TypeAlias = Int[np.ndarray, "T ..."]
+
+
+class Roles(NamedTuple):
+    """The numbers of the rows in three disjoint parts, in a random order or as batches [T, M].
 
     Attributes:
         learning: A third, for the directions of the metric.
@@ -18,16 +31,16 @@ class Split(NamedTuple):
         reference: Half. Nothing is fitted to them, so their scores are like those of new rows.
     """
 
-    learning: Int[np.ndarray, " n"]
-    tuning: Int[np.ndarray, " n"]
-    reference: Int[np.ndarray, " n"]
+    learning: RowNumbers
+    tuning: RowNumbers
+    reference: RowNumbers
 
 
 def rows_needed(batch_size: int) -> int:
     return max(_BATCHES_NEEDED * batch_size, _FEWEST_ROWS)
 
 
-def split(rng: np.random.Generator, num_rows: int, batch_size: int) -> Split:
+def assign_roles(rng: np.random.Generator, num_rows: int, batch_size: int) -> Roles:
     needed = rows_needed(batch_size)
     if num_rows < needed:
         smaller = num_rows // _BATCHES_NEEDED
@@ -36,4 +49,62 @@ def split(rng: np.random.Generator, num_rows: int, batch_size: int) -> Split:
             f"x has {num_rows:,} rows, but a monitor for batches of {batch_size:,} needs at least "
             f"{needed:,}, to learn from some and to rank among others. Pass more rows{remedy}."
         )
-    return Split(*np.split(rng.permutation(num_rows), [num_rows // 3, num_rows // 2]))
+    return Roles(*np.split(rng.permutation(num_rows), [num_rows // 3, num_rows // 2]))
+
+
+def draw_batches(rng: np.random.Generator, rows: Roles, batch_size: int, num_samples: int) -> Roles:
+    """Random batches from each part."""
+
+    def draw(part: RowNumbers, count: int) -> RowNumbers:
+        return np.stack([rng.choice(part, batch_size, replace=False) for _ in range(count)])
+
+    return Roles(
+        learning=draw(rows.learning, num_samples),
+        tuning=draw(rows.tuning, (num_samples + 1) // 2),
+        reference=draw(rows.reference, num_samples),
+    )
+
+
+class Usual(NamedTuple):
+    """A model and its usual inputs.
+
+    Attributes:
+        net: The network.
+        params: Its parameters, on the mesh if there is one.
+        x: The rows, which may be a memory map.
+        options: The mesh and the memory budget.
+        batch_size: The rows in a batch.
+        draw: Zeros in the shape of one batch's statistics, as a set of one draw.
+    """
+
+    net: Network
+    params: Params
+    x: Inputs
+    options: Options
+    batch_size: int
+    draw: Stats
+
+    def chunk_size(self, rows: RowNumbers) -> int:
+        """How many entries of `rows` fit into the budget, with their statistics."""
+        row_bytes = num_bytes(self.x) // length(self.x)
+        entry_bytes = row_bytes * rows[0].size + num_bytes(self.draw)
+        most = self.options.budget // entry_bytes
+        return tile_size(len(rows), max(most, self.options.num_devices))
+
+    def read(self, rows: RowNumbers) -> Inputs:
+        """Those rows on the host. One that is not finite is refused by its number."""
+        values = narrowed_rows(jax.device_get(take_rows(self.x, rows)), "x")
+        for leaf in jax.tree.leaves(values):
+            is_finite = np.isfinite(leaf).reshape(*rows.shape, -1).all(-1)
+            if not is_finite.all():
+                raise not_finite(f"Row {rows[~is_finite].min()} of x")
+        return values
+
+    def placed(self, rows: RowNumbers) -> Inputs:
+        """Those rows, ready for a compiled call."""
+        return placed(self.read(rows), self.options.mesh)
+
+    def batch_stats(self, batches: RowNumbers) -> Stats:
+        """The statistics of each of those batches, on the host."""
+        drawn = stats_of_batches(self.net, self.options, self.params, self.placed(batches))
+        return jax.device_get(drawn.stats)

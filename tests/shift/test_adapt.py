@@ -11,9 +11,8 @@ from scipy import special
 
 import mcbn_jax as mcbn
 from mcbn_jax.shift import Adaptation, adapt
-from mcbn_jax.shift._class_mix import is_beyond_any_mix
-from mcbn_jax.shift._depth import _Quality
-from mcbn_jax.shift._evidence import Sizes
+from mcbn_jax.shift._depth import _Quality, is_beyond_any_mix
+from mcbn_jax.shift._moves import Sizes
 from tests.helpers import KEY, close, normal, randomized, same
 
 M = 16

@@ -2,12 +2,13 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.linalg import sqrtm
 
 import mcbn_jax as mcbn
-from mcbn_jax.shift import detect
-from tests.helpers import close
+from mcbn_jax.shift import detect, novelty
+from tests.helpers import close, same
 from tests.shift import watched
 from tests.shift.watched import DRIFT, NET, PARAMS, SAMPLES, SIZE, monitor, new
 
@@ -80,6 +81,20 @@ def test_refusals():
             detect(NET, params, monitor(), batch)
     with pytest.raises(TypeError, match="monitor must be a Monitor"):
         detect(NET, PARAMS, BATCH, monitor())
+
+
+def test_a_monitor_that_was_fitted_on_a_frame_takes_columns_by_name():
+    named = watched.fit(
+        pd.DataFrame(watched.ROWS, columns=[*"abcd"]), likelihood=mcbn.Categorical()
+    )
+    assert named.columns == (("a", "b", "c", "d"),) and monitor().columns == ()
+    frame = pd.DataFrame(BATCH, columns=[*"abcd"])[[*"cadb"]].assign(unused=0)
+    for test in (detect, novelty):
+        expected = test(NET, PARAMS, monitor(), BATCH)
+        for batch in (frame, frame.to_dict("list"), frame.to_dict("records"), iter([frame]), BATCH):
+            same(test(NET, PARAMS, named, batch), expected)
+        with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
+            test(NET, PARAMS, named, frame.drop(columns="b"))
 
 
 def test_new_values_compile_nothing(compiles):

@@ -10,8 +10,8 @@ import pytest
 import mcbn_jax as mcbn
 from mcbn_jax._data import loaders
 from mcbn_jax._engine.options import as_options
-from mcbn_jax.shift import _learning, _usual, detect, novelty
-from mcbn_jax.shift._rows import stats_of_rows
+from mcbn_jax.shift import _metric, _usual, detect, novelty
+from mcbn_jax.shift._novelty import stats_of_each_row
 from tests.adapters.subjects import FRAMEWORKS, X
 from tests.adapters.test_contract import build, marked
 from tests.helpers import MIB, close, draw, normal, same
@@ -26,23 +26,23 @@ def as_layer(features):
 
 def test_the_metric_finds_the_covariance_and_shrinks_it_only_for_want_of_data():
     mixing = np.triu(np.ones((6, 6))) / 4
-    many = _learning.learn(*(as_layer(normal(3000, 6, seed=s) @ mixing) for s in (0, 1)))["a"]
+    many = _metric.learn(*(as_layer(normal(3000, 6, seed=s) @ mixing) for s in (0, 1)))["a"]
     close(watched.covariance(many) * np.outer(many.scale, many.scale), mixing.T @ mixing, 0.03)
-    few = _learning.learn(*(as_layer(normal(30, 60, seed=s)) for s in (0, 1)))["a"]
+    few = _metric.learn(*(as_layer(normal(30, 60, seed=s)) for s in (0, 1)))["a"]
     assert few.basis.shape == (60, 29) and few.residual > 0.5
     close(few.basis.T @ few.basis, np.eye(29))
 
 
 def test_the_parts_share_no_row():
-    parts = _usual.split(np.random.default_rng(0), 600, 8)
+    parts = _usual.assign_roles(np.random.default_rng(0), 600, 8)
     assert list(map(len, parts)) == [200, 100, 300]
     same(np.sort(np.concatenate(parts)), np.arange(600))
 
 
 def test_it_holds_no_input_row():
-    (companions,) = monitor()._rows.companions
-    assert companions.shape == (15, 4) and not np.isin(companions, ROWS).any()
-    assert not monitor("sequences")._rows.companions
+    (fillers,) = monitor()._rows.fillers
+    assert fillers.shape == (15, 4) and not np.isin(fillers, ROWS).any()
+    assert not monitor("sequences")._rows.fillers
     assert "15 made-up rows, and the entropy" in repr(monitor())
 
 
@@ -103,7 +103,7 @@ def test_the_monitor_of_resnet_50_stays_under_256_mib():
     assert 2 * sum(widths) == 53_120
     for copies, itemsize in ((1, 4), (1, 8), (10, 4)):
         features = dict(enumerate(2 * width for width in widths * copies))
-        ranks = _learning.ranks(features, 2048, itemsize)
+        ranks = _metric.ranks(features, 2048, itemsize)
         one_metric = sum(count * (ranks[i] + 2) + ranks[i] + 3 for i, count in features.items())
         assert itemsize * (3 * one_metric + sum(features.values())) < 256 * MIB
 
@@ -116,13 +116,14 @@ def test_refusals():
         ({"x": spoiled}, "Row 7 of x is not finite"),
         ({"x": iter([])}, "yields no batches"),
         ({"x": iter([ROWS, SEQUENCES])}, "Only their number of rows may differ"),
-        ({"x": [ROWS[:100], ROWS[100:]]}, r"pass iter\(x\)"),
         ({"batch_size": 1}, "batch_size must be at least 2"),
         ({"num_samples": 5}, "num_samples must be at least 20"),
         ({"num_samples": 10**9}, "Lower num_samples"),
     ]:
         with pytest.raises(ValueError, match=message):
             fit(**keywords)
+    with pytest.raises(TypeError, match=r"pass iter\(x\)"):
+        fit([ROWS[:100], ROWS[100:]])
     with pytest.raises(TypeError, match="must be an instance"):
         fit(likelihood=mcbn.Categorical)
     with pytest.raises(TypeError, match="cannot be traced"):
@@ -134,7 +135,7 @@ def test_refusals():
 def test_every_adapter_gives_each_row_the_statistics_of_its_own_batch(name):
     """That is all that a monitor asks of an adapter, beyond what drawing does."""
     net, params = build(name).wrap()
-    stats = stats_of_rows(net, as_options(None, None), 1, params, [X[1:]], X[:2])
+    stats = stats_of_each_row(net, as_options(None, None), 1, params, [X[1:]], X[:2])
     close(draw(stats, 0), jax.jit(net.batch_stats)(params, X))
 
 

@@ -6,7 +6,8 @@ import pytest
 from scipy import special, stats
 
 from mcbn_jax.shift import novelty
-from mcbn_jax.shift._ranking import knots_of, p_values, surprise
+from mcbn_jax.shift._metric import p_values
+from mcbn_jax.shift._novelty import knots_of, surprise
 from tests.helpers import close, draw
 from tests.shift import watched
 from tests.shift.watched import DRIFT, NET, PARAMS, monitor, new
@@ -23,12 +24,14 @@ def test_a_sequence_is_scored_by_its_own_statistics():
 
 def test_a_dense_row_is_scored_among_made_up_rows_and_by_its_entropy():
     test, x = monitor()._rows, new("rows", 500)
-    batches = [np.r_[row[None], test.companions[0]] for row in x[:20]]
+    batches = [np.r_[row[None], test.fillers[0]] for row in x[:20]]
     scores = np.array([watched.soft_maximum(watched.layer_scores(test.metric, b)) for b in batches])
-    logits, _ = watched.forward(np, PARAMS, x[:20], draw(jax.device_get(test.doubt.stats), 0))
+    logits, _ = watched.forward(np, PARAMS, x[:20], draw(jax.device_get(test.entropy.stats), 0))
     entropy = stats.entropy(special.softmax(logits, axis=1), axis=1)
     scores, entropy = np.float32([scores, entropy])
-    both = surprise(test.doubt.score_knots, scores) + surprise(test.doubt.entropy_knots, entropy)
+    both = surprise(test.entropy.score_knots, scores) + surprise(
+        test.entropy.entropy_knots, entropy
+    )
     expected = [watched.rank(test.reference, score) for score in both]
     close(novelty(NET, PARAMS, monitor(), x)[:20], expected, 4e-3)
 

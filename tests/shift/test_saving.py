@@ -97,3 +97,17 @@ def test_a_predictor_carries_a_monitor_through_its_file_and_lines_up_columns(pat
     same(loaded.novelty(frame), novelty(tiny.NET, tiny.PARAMS, fitted, x))
     same(Monitor.load(path), fitted)
     assert stored.monitor is None and "for batches of 8 rows" in repr(loaded)
+
+
+def test_a_predictor_refuses_a_monitor_of_other_columns_and_uses_the_names_that_it_lacks():
+    stored = mcbn.Predictor.load(ROOT / "tests/data/version_2_predictor.npz", tiny.NET, tiny.PARAMS)
+    fitted = fit(pd.DataFrame(tiny.X_VAL, columns=[*"abc"]), tiny.NET, tiny.PARAMS)
+    assert stored.with_monitor(fitted).monitor is fitted
+    for names in ("cab", "abd"):
+        with pytest.raises(
+            ValueError, match=r"fitted on the columns \['a', 'b', 'c'\].*that order"
+        ):
+            dataclasses.replace(stored, columns=(tuple(names),)).with_monitor(fitted)
+    unnamed = dataclasses.replace(stored, columns=(None,)).with_monitor(fitted)
+    x = tiny.X[:SIZE]
+    same(unnamed.detect(pd.DataFrame(x, columns=[*"abc"])[[*"cab"]]), unnamed.detect(x))

@@ -1,26 +1,62 @@
-"""How far one layer's statistics should move towards those of new rows. It runs on the host.
+"""How far each layer's statistics should move towards those of new rows. It runs on the host.
 
 The draws are the noise model. A difference that is z times what chance gives, in squares, is
 followed by the share `max(0, 1 - z₀ / z)`, where usual rows pass z₀ one time in twenty.
 """
 
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-from mcbn_jax.network import LayerStats
-from mcbn_jax.shift._features import EPSILON
+from mcbn_jax._base.types import AnyArray
+from mcbn_jax.centering import recenter
+from mcbn_jax.network import LayerStats, Stats
+from mcbn_jax.shift._metric import EPSILON, in_float64
 
 _FALSE_MOVES = 0.05
 # The draws come from finitely many rows, whose own mean is uncertain. Assume this many batches.
 _TRAINING_BATCHES = 32
 _DRAWS_PER_DIRECTION = 3  # With fewer, the draws cannot tell how much each direction varies.
 _ROUNDING = 1e-4  # A spread below this share of a unit's standard deviation may be all rounding.
+_FEWEST_POSITIONS = 8  # A layer counts as dense if a row gives each unit fewer values.
 
 _Units = Float[np.ndarray, " U"]
 _Draws = Float[np.ndarray, "T U"]
+
+
+class Call(NamedTuple):
+    """One call of a layer. Only one in a loop, such as a `scan`, has more than the number 0."""
+
+    path: str
+    number: int
+
+
+def _by_call(part: AnyArray) -> Float[np.ndarray, "T calls U"]:
+    """A layer's means or variances. The units are the last axis that is longer than 1."""
+    num_units = next((size for size in reversed(part.shape[1:]) if size > 1), 1)
+    return np.asarray(part).reshape(len(part), -1, num_units)
+
+
+def split_calls(stats: Stats, layers: tuple[str, ...]) -> dict[Call, LayerStats]:
+    """Each call's statistics, in the order of the pass."""
+    parts: Stats = jax.tree.map(_by_call, stats)
+    counts = {path: parts[path].mean.shape[1] for path in layers}
+    return {
+        call: LayerStats(*(part[:, call.number] for part in parts[call.path]))
+        for call in _in_order(counts)
+    }
+
+
+def _in_order(counts: dict[str, int]) -> Iterator[Call]:
+    """The calls in order. Neighbours with equally many are taken for the body of one loop."""
+    for count, neighbours in itertools.groupby(counts, key=counts.__getitem__):
+        for number, path in itertools.product(range(count), neighbours):
+            yield Call(path, number)
 
 
 class Sizes(NamedTuple):
@@ -52,11 +88,38 @@ class Move(NamedTuple):
         return Move(factor * self.mean, factor * self.log_var, factor * self.share)
 
 
-def weigh(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
-    """`new` holds batches of the draws' size, or a single smaller one."""
-    means, variances, new_means, new_variances = (
-        np.asarray(part, np.float64).reshape(len(part), -1) for part in (*draws, *new)
-    )
+Moves: TypeAlias = dict[Call, Move]
+
+
+def find_moves(
+    usual: dict[Call, LayerStats],
+    new: dict[Call, LayerStats],
+    sizes: Sizes,
+    row_sizes: dict[str, int],
+) -> Moves:
+    """Each call's move, in the order of the pass.
+
+    Behind the first layer, a small batch's statistics are also distorted by its own normalization.
+    So there n rows move them by a share of at most 1 - 2 / n, unless the first layer moves further,
+    and from a dense layer on not at all.
+    """
+    moves = {call: _move(usual[call], new[call], sizes) for call in usual}
+    if sizes.new >= sizes.batch:
+        return moves
+    first = next(iter(moves.values()))
+    most = max(first.share, 1 - 2 / sizes.new)
+    limited = {}
+    for call, move in moves.items():
+        if row_sizes[call.path] < _FEWEST_POSITIONS * len(move.mean):
+            most = 0
+        limited[call] = move if move is first else move.limited(most)
+    return limited
+
+
+def _move(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
+    """One call's move. `new` holds batches of the draws' size, or a single smaller one."""
+    means, variances = in_float64(draws)
+    new_means, new_variances = in_float64(new)
     chance = sizes.chance(len(means))
     usual_var, new_var = variances.mean(0) + EPSILON, new_variances.mean(0) + EPSILON
     # A batch of n rows misses 1 / n of the variance between rows.
@@ -82,7 +145,7 @@ def weigh(draws: LayerStats, new: LayerStats, sizes: Sizes) -> Move:
 
 
 def _mean_step(deviations: _Draws, gap: _Units, chance: float) -> _Units:
-    """Direction by direction, if the draws vary in few enough of them.
+    """The means' move: direction by direction, if the draws vary in few enough of them.
 
     Redundant sensors hardly ever differ, so a drift of one shows there long before any unit does.
     """
@@ -117,3 +180,22 @@ def _share_by_unit(deviations: _Draws, gap: _Units, chance: float) -> float:
 
 def _share(z: np.ndarray | float, threshold: float) -> np.ndarray:
     return 1 - threshold / np.maximum(z, threshold)
+
+
+def moved_center(stats: Stats, moves: Moves) -> Stats:
+    """The average of the draws after these moves, as one draw."""
+    center = jax.tree.map(lambda part: _by_call(part).mean(0), stats)
+    for call, move in moves.items():
+        mean, var = center[call.path]
+        mean[call.number] += move.mean
+        var[call.number] += (var[call.number] + EPSILON) * np.expm1(move.log_var)
+        var.clip(0, out=var)
+    as_draw = jax.tree.map(lambda part, like: part.reshape(1, *like.shape[1:]), center, stats)
+    return jax.device_put(as_draw)
+
+
+def moved_draws(stats: Stats, moves: Moves) -> Stats:
+    """The draws, recentered in the layers that move and untouched in the others."""
+    moving = {call.path for call, move in moves.items() if move.share > 0}
+    recentered = recenter(stats, moved_center(stats, moves)) if moving else stats
+    return {path: recentered[path] if path in moving else stats[path] for path in stats}
