@@ -51,16 +51,12 @@ class Classification(Likelihood[ClassificationPrediction]):
     temperature: AnyArray = ONE
     from_logits: bool = field(default=True, kw_only=True, metadata={"static": True})
 
-    if TYPE_CHECKING:
-
-        def __init__(self, temperature: ArrayLike = 1.0, *, from_logits: bool = True) -> None: ...
-
     def __post_init__(self) -> None:
         settle(self, "temperature", per_output=False)
 
     @abc.abstractmethod
-    def _by_class(self, samples: Array) -> Float[Array, "T N ... C"]:
-        """The model's logits or probabilities, with the classes on a last axis."""
+    def _by_class(self, outputs: Array) -> Float[Array, "N ... C"]:
+        """One draw's logits or probabilities, with the classes on a last axis."""
 
     @abc.abstractmethod
     def _prediction(
@@ -68,8 +64,8 @@ class Classification(Likelihood[ClassificationPrediction]):
     ) -> ClassificationPrediction: ...
 
     @abc.abstractmethod
-    def _by_label(self, samples: Array) -> Float[Array, "T N ... K"]:
-        """The model's outputs, with those for one label on a last axis."""
+    def _by_label(self, outputs: Array) -> Float[Array, "N ... K"]:
+        """One draw's outputs, with those for one label on a last axis."""
 
     @abc.abstractmethod
     def _remedy(self, activation: str | None) -> str:
@@ -89,8 +85,11 @@ class Classification(Likelihood[ClassificationPrediction]):
         return by_class
 
     def _logits(self, samples: Samples) -> Float[Array, "T N ... C"]:
+        return jax.vmap(self._logits_of_a_draw)(self._read(samples))
+
+    def _logits_of_a_draw(self, outputs: Array) -> Float[Array, "N ... C"]:
         """Logits whose largest is 0, before temperature."""
-        logits = self._by_class(self._read(samples))
+        logits = self._by_class(outputs)
         if not self.from_logits:
             logits = _log_of_probabilities(logits)
         top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
@@ -108,7 +107,7 @@ class Classification(Likelihood[ClassificationPrediction]):
         Returns:
             A reducer of the log probabilities, with the classes last, and one of the entropies.
         """
-        log_probs = self._log_probs(self._read(outputs)[None])[0]
+        log_probs = tempered(self._logits_of_a_draw(self._read(outputs)), self.temperature)
         return LogMeanExp(log_probs), Mean(densities.entropy(log_probs))
 
     def finish(self, reduced: tuple[Array, Array]) -> ClassificationPrediction:
@@ -154,7 +153,7 @@ class Classification(Likelihood[ClassificationPrediction]):
     def _evidence(self, samples: Samples, mask: Array | None = None) -> Evidence:
         """A label says nothing if it has a NaN, or only zeros for several classes, like padding."""
         samples = self._read(samples)
-        outputs, probs = self._by_label(samples), self._by_class(samples)
+        outputs, probs = jax.vmap(self._by_label)(samples), jax.vmap(self._by_class)(samples)
         if outputs.ndim == 2:  # The draws of one label, without a row axis.
             outputs, probs = outputs[:, None], probs[:, None]
         counts = ~jnp.isnan(outputs).any(-1)
@@ -246,21 +245,25 @@ class Categorical(Classification):
         from_logits: False for a model that ends in a softmax.
     """
 
-    def _by_class(self, samples: Array) -> Array:
-        if samples.ndim < 3 or samples.shape[-1] < 2:
+    if TYPE_CHECKING:
+
+        def __init__(self, temperature: ArrayLike = 1.0, *, from_logits: bool = True) -> None: ...
+
+    def _by_class(self, outputs: Array) -> Array:
+        if outputs.ndim < 2 or outputs.shape[-1] < 2:
             raise ValueError(
                 "Categorical needs at least two logits per row, [T, N, ..., C], but the outputs "
-                f"have shape {samples.shape[1:]} for each draw. For one logit per row use "
+                f"have shape {outputs.shape} for each draw. For one logit per row use "
                 "Bernoulli(). Stored samples need a leading axis of draws: for one pass, "
                 "samples[None]."
             )
-        return samples
+        return outputs
 
     def _prediction(self, log_probs: Array, expected_entropy: Array) -> ClassificationPrediction:
         return ClassificationPrediction(log_probs, expected_entropy)
 
-    def _by_label(self, samples: Array) -> Array:
-        return self._by_class(samples)
+    def _by_label(self, outputs: Array) -> Array:
+        return self._by_class(outputs)
 
     def _remedy(self, activation: str | None) -> str:
         for_softmax = "For a softmax pass Categorical(from_logits=False), with the classes last."
@@ -284,10 +287,14 @@ class Bernoulli(Classification):
         from_logits: False for a model that ends in a sigmoid.
     """
 
-    def _by_class(self, samples: Array) -> Array:
+    if TYPE_CHECKING:
+
+        def __init__(self, temperature: ArrayLike = 1.0, *, from_logits: bool = True) -> None: ...
+
+    def _by_class(self, outputs: Array) -> Array:
         """Each output becomes two classes, for the labels 0 and 1."""
-        of_zero = jnp.zeros_like(samples) if self.from_logits else jnp.maximum(1 - samples, 0)
-        return jnp.stack([of_zero, samples], axis=-1)
+        of_zero = jnp.zeros_like(outputs) if self.from_logits else jnp.maximum(1 - outputs, 0)
+        return jnp.stack([of_zero, outputs], axis=-1)
 
     def _reported(self, by_class: Array) -> Array:
         return by_class[..., 1]
@@ -295,8 +302,8 @@ class Bernoulli(Classification):
     def _prediction(self, log_probs: Array, expected_entropy: Array) -> ClassificationPrediction:
         return ClassificationPrediction(log_probs[..., 1], expected_entropy, log_probs[..., 0])
 
-    def _by_label(self, samples: Array) -> Array:
-        return samples[..., None]
+    def _by_label(self, outputs: Array) -> Array:
+        return outputs[..., None]
 
     def _remedy(self, activation: str | None) -> str:
         return "Pass Bernoulli(from_logits=False)."

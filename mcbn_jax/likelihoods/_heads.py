@@ -38,10 +38,6 @@ class Heads(Likelihood[Any]):
 
     tree: LikelihoodTree
 
-    @property
-    def _heads(self) -> list[Likelihood]:
-        return jax.tree.leaves(self.tree, is_leaf=_is_likelihood)
-
     def _parts(self, outputs: Outputs) -> list[Outputs]:
         """Each head's part of the outputs, or of anything else that has their structure."""
         parts = _matched(self.tree, outputs)
@@ -82,7 +78,7 @@ class Heads(Likelihood[Any]):
 
     @property
     def _columns(self) -> Columns:
-        known = {head._columns for head in self._heads} - {()}
+        known = set(self._each(lambda head: head._columns)) - {()}
         if len(known) > 1:
             raise ValueError(
                 "The heads of likelihood were fitted on frames with different columns, but share "

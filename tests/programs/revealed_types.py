@@ -35,6 +35,22 @@ def heads(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray) -> None:
     mcbn.save("draws.npz", stats, tree)
 
 
+class Exceeds(mcbn.Likelihood[dict[str, jax.Array]]):
+    limit: float
+
+    def reduce(self, outputs: jax.Array) -> mcbn.Mean:
+        return mcbn.Mean(outputs > self.limit)
+
+    def finish(self, reduced: jax.Array) -> dict[str, jax.Array]:
+        return {"share": reduced}
+
+
+def your_own(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray) -> None:
+    assert_type(mcbn.predict(net, None, stats, x, Exceeds(limit=2.0)), dict[str, jax.Array])
+    mcbn.warm_up(net, None, stats, x, Exceeds(2.0), max_rows=4)
+    Exceeds()  # type: ignore[call-arg]
+
+
 def fits(net: mcbn.Network, stats: mcbn.Stats, x: np.ndarray, y: list[int]) -> None:
     assert_type(mcbn.tau.fit(x, y), mcbn.Gaussian)
     assert_type(mcbn.tau.fit(x, y, full_output=True), tuple[mcbn.Gaussian, mcbn.tau.FitInfo])
