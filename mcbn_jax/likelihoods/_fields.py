@@ -45,6 +45,8 @@ def is_number_list(node: object) -> bool:
 def _check_body(cls: type) -> None:
     if vars(cls).get("__slots__"):
         raise TypeError(f"{cls.__name__} cannot have slots. Leave out slots=True and __slots__.")
+    if any(isinstance(member, functools.cached_property) for member in vars(cls).values()):
+        raise TypeError(f"{cls.__name__} would cache a traced value. Use a plain property.")
     inherited = getattr(cls, "__dataclass_fields__", {})
     for name in (vars(cls).keys() & inherited) - inspect.get_annotations(cls).keys():
         raise TypeError(
@@ -60,18 +62,16 @@ def _then_settled(cls: type, init: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: object, **kwargs: object) -> None:
         init(self, *args, **kwargs)
         if type(self) is cls:  # Or else a subclass's constructor is still at work.
-            _check_state(self)
-            vars(self).update({f.name: _settled(self, f) for f in dataclasses.fields(self)})
+            _settle_fields(self)
 
     return __init__
 
 
-def _check_state(likelihood: Any) -> None:
-    """Refuses attributes that `jit` and `save` would drop. A cached property is computed again."""
-    cls = type(likelihood)
-    for name in vars(likelihood).keys() - {field.name for field in dataclasses.fields(likelihood)}:
-        if not isinstance(getattr(cls, name, None), functools.cached_property):
-            raise TypeError(outside_the_fields(likelihood, name))
+def _settle_fields(likelihood: Any) -> None:
+    fields = dataclasses.fields(likelihood)
+    for name in vars(likelihood).keys() - {field.name for field in fields}:
+        raise TypeError(outside_the_fields(likelihood, name))
+    vars(likelihood).update({field.name: _settled(likelihood, field) for field in fields})
 
 
 def outside_the_fields(likelihood: object, name: str) -> str:

@@ -228,6 +228,7 @@ def subclass(name="Mine", module=__name__, **body):
         (subclass(__init__=lambda self: setattr(self, "k", 1)), "sets k, which is not one of"),
         (subclass(__post_init__=lambda self: vars(self).update(k=1)), "sets k, which is not one"),
         (lambda: subclass(exposure=2.0), "without an annotation"),
+        (lambda: subclass(k=functools.cached_property(abs)), "Use a plain property"),
         (lambda: Poisson("log"), "Poisson.exposure is a str.*static"),
         (lambda: dataclasses.dataclass(frozen=True, slots=True)(Slotted), "cannot have slots"),
         (lambda: Slotted(axes=[1]), "must be hashable"),
