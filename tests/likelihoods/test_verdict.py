@@ -62,11 +62,7 @@ def run(name, last, likelihood):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        *("predict", "tiled", "predict_batches", "sample_and_predict", "standard_error"),
-        *("summarize", "fit_temperature", "streaming", "choose_batch_size", "mixture"),
-    ],
+    "name", ["tiled", "predict_batches", "summarize", "fit_temperature", "streaming", "mixture"]
 )
 @pytest.mark.parametrize(
     ("last", "likelihood", "match"),
@@ -80,6 +76,14 @@ def run(name, last, likelihood):
 def test_outputs_of_the_other_kind_are_refused(name, last, likelihood, match):
     with pytest.raises(ValueError, match=match):
         run(name, last, likelihood)
+
+
+@pytest.mark.parametrize(
+    "name", ["predict", "sample_and_predict", "standard_error", "choose_batch_size"]
+)
+def test_what_builds_on_those_refuses_too(name):
+    with pytest.raises(ValueError, match="sum to 1, so they look like probabilities"):
+        run(name, softmax, mcbn.Categorical())
 
 
 def test_probabilities_that_are_declared_give_the_prediction_of_their_logits():
