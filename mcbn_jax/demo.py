@@ -11,7 +11,7 @@ import numpy as np
 
 import mcbn_jax as mcbn
 from mcbn_jax._base.types import Params
-from mcbn_jax._checks.extras import require
+from mcbn_jax._checks.errors import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ import numpy as np
 
 from mcbn_jax import metrics
 from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Scalar
-from mcbn_jax._checks.extras import require
+from mcbn_jax._checks.errors import require
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.arrays import as_array
 from mcbn_jax._data.targets import as_values

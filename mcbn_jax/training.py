@@ -24,7 +24,7 @@ from mcbn_jax._base.types import (
     Scalar,
     Shapes,
 )
-from mcbn_jax._checks.extras import require
+from mcbn_jax._checks.errors import require
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
 from mcbn_jax._data.rows import as_rows

@@ -116,3 +116,24 @@ def test_the_api_index_says_which_functions_take_a_shared_keyword(keyword):
 
 def test_every_public_name_has_a_docstring_for_the_reference():
     assert [name for name, value in public_names().items() if not value.__doc__] == []
+
+
+def public_functions():
+    for name, value in public_names().items():
+        if inspect.isfunction(value):
+            yield name, value
+        elif inspect.isclass(value) and value.__module__.startswith("mcbn_jax"):
+            methods = inspect.getmembers(value, inspect.isfunction)
+            ours = [(n, f) for n, f in methods if f.__module__.startswith("mcbn_jax")]
+            yield from ((f"{name}.{n}", f) for n, f in ours if n[0] != "_")
+
+
+def test_every_public_function_says_what_it_takes_and_returns():
+    missing = []
+    for name, function in public_functions():
+        doc, signature = inspect.getdoc(function) or "", inspect.signature(function)
+        described = set(re.findall(r"^ +\**(\w+):", doc, re.M)) | {"self"}
+        missing += [f"{name}({each})" for each in signature.parameters if each not in described]
+        if signature.return_annotation is not None and not re.search("Returns:|Yields:", doc):
+            missing.append(f"{name}: Returns")
+    assert missing == []

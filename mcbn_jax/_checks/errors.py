@@ -1,8 +1,10 @@
-"""Refusals of a model, and of inputs that it cannot take."""
+"""Refusals of a model, of inputs that it cannot take, and of a missing optional package."""
 
+import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 import jax
 
@@ -106,3 +108,17 @@ def _is_about_shapes(error: Exception) -> bool:
     if re.search("concrete|static|keyword argument", message, re.IGNORECASE):
         return False  # Such a message may mention a shape or an axis in passing.
     return bool(_SHAPE_WORDS.search(message) and re.search(r"\d|\(\)", message))
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional package, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which comes with the `{extra}` extra. In a checkout of "
+            f"mcbn-jax, run: pip install '.[{extra}]'",
+            name=error.name,
+        ) from error

@@ -16,9 +16,8 @@ from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import is_split, length
 from mcbn_jax._base.types import AnyArray, Count, PyTree
 from mcbn_jax._data.chunks import Padded, resized
-from mcbn_jax._engine.capacities import MOST_UNPADDED_ROWS, capacity_for, next_power_of_two
 from mcbn_jax._engine.passes import Query
-from mcbn_jax._engine.tiling import MIB
+from mcbn_jax._engine.tiling import MIB, MOST_UNPADDED_ROWS, capacity_for, next_power_of_two
 from mcbn_jax.network import Network
 
 _Result = TypeVar("_Result")

@@ -6,7 +6,7 @@ here, for any model and without its help:
 
 1. `flatten` traces the pass into a list of steps, each marked with what it varies by.
 2. `partition` sorts the steps into four stages.
-3. `staged` turns the stages back into JAX functions.
+3. `staged` turns the stages back into JAX functions, and `peak_bytes` estimates their memory.
 
 For `relu((x @ w - mean) * rsqrt(var + eps))`, the product runs once for each row, the `rsqrt` once
 for each draw, and only the subtraction, the scaling and the `relu` for each pair of them.
@@ -22,9 +22,16 @@ import jax
 
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.jax_internals import ArrayType, Body, Constant, Equation
+from mcbn_jax._base.pytrees import num_bytes
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, PyTree, Shapes
 from mcbn_jax._engine import convolutions
 from mcbn_jax.network import Stats
+
+# A step may hold a function of its own. XLA fuses a short one, such as an activation with a custom
+# gradient, and stores nothing for it. A longer one is taken for a loop over layers.
+_MOST_FUSED_ARRAYS = 8
+# A layer in such a loop holds its input and its output.
+_ARRAYS_HELD_IN_A_LOOP = 2
 
 
 class Varies(enum.Flag):
@@ -270,3 +277,20 @@ def _run(steps: list[Step], given: dict[Value, AnyArray]) -> dict[Value, AnyArra
         results = convolutions.run(step.equation, [arrays[value] for value in step.inputs])
         arrays.update(zip(step.outputs, results, strict=True))
     return arrays
+
+
+def peak_bytes(steps: Sequence[Step], results: Sequence[Value]) -> int:
+    """The most that the steps hold at once for their rows. Fusion only lowers it."""
+    live = {value for value in results if value.step}
+    peak = 0
+    for step in reversed(steps):  # Going back, a value lives from its last reader to its maker.
+        live |= {value for value in step.inputs if value.step and Varies.BY_ROW in value.varies}
+        held = sum(num_bytes(value.type) for value in live)
+        peak = max(peak, held + _bytes_inside(step))
+        live -= set(step.outputs)
+    return peak
+
+
+def _bytes_inside(step: Step) -> int:
+    sizes = [num_bytes(array.aval) for inner in step.equation.nested() for array in inner.outputs]
+    return _ARRAYS_HELD_IN_A_LOOP * max(sizes) if len(sizes) > _MOST_FUSED_ARRAYS else 0

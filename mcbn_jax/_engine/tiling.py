@@ -1,10 +1,10 @@
-"""Choosing a tile: how many draws and rows to evaluate at once."""
+"""Choosing sizes: the rows that a request is padded to, and the tile that is evaluated at once."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mcbn_jax._checks.limits import check_working_size
-from mcbn_jax._engine.capacities import next_power_of_two
 
 MIB = 2**20
 _CPU_BUDGET = 64 * MIB
@@ -30,6 +30,10 @@ _CPU_MANY_ROWS = 32
 _WEIGHTS_READ_PER_BYTE = 64
 # A loop that stops after half of this many steps wastes at most an eighth of its work.
 _MOST_STEPS = 16
+# Up to here a request is so quick that padding it and cutting the result would show in its time.
+MOST_UNPADDED_ROWS = 8
+# The small capacities are far apart, since a program is dear and so few added rows are cheap.
+_SMALL_CAPACITIES = (32, 128)
 
 
 class Tile(NamedTuple):
@@ -120,3 +124,33 @@ def check_tile(tile: Tile, cost: Cost, platform: str, budget: int) -> None:
         f"A tile of {tile.draws:,} draws and {tile.rows:,} rows",
         "Leave out tile, or pass a smaller one",
     )
+
+
+def next_power_of_two(number: int) -> int:
+    """5 -> 8, and 8 -> 8."""
+    return 1 << (number - 1).bit_length()
+
+
+def capacity_for(num_rows: int) -> int:
+    """9 -> 32, 100 -> 128, and 129 -> 256."""
+    for capacity in _SMALL_CAPACITIES:
+        if num_rows <= capacity:
+            return capacity
+    return next_power_of_two(num_rows)
+
+
+def rows_below(capacity: int) -> int:
+    """The largest request that is not padded to `capacity`, but to less or not at all."""
+    if capacity in _SMALL_CAPACITIES:
+        return (MOST_UNPADDED_ROWS, *_SMALL_CAPACITIES)[_SMALL_CAPACITIES.index(capacity)]
+    return capacity // 2
+
+
+def size_classes(max_rows: int) -> Iterator[range]:
+    """All sizes up to `max_rows`, in ranges that are treated alike. A power of two stands alone."""
+    start = 0
+    while start <= max_rows:
+        power = next_power_of_two(start)
+        stop = start + 1 if start <= MOST_UNPADDED_ROWS or start == power else power
+        yield range(start, min(stop, max_rows + 1))
+        start = stop

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from mcbn_jax._base.types import Inputs, Outputs, Params
-from mcbn_jax._checks.extras import require
+from mcbn_jax._checks.errors import require
 from mcbn_jax.adapters._adapter import Kwargs, Layers
 from mcbn_jax.adapters._network import network_of
 from mcbn_jax.network import Network

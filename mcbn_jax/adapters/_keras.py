@@ -96,7 +96,7 @@ class Keras(Adapter):
             )
 
     def _check_inputs(self, x: Inputs) -> None:
-        """Refuses another number of inputs than the model's, unless Keras itself picks from them."""
+        """Refuses another number of inputs than the model's, unless Keras picks from them."""
         given = len(keras.tree.flatten(x))
         if self.num_inputs is None or given == self.num_inputs:
             return

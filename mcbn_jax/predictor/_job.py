@@ -26,6 +26,7 @@ from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
+from mcbn_jax.likelihoods._protocol import is_custom
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import Prediction, RegressionPrediction
 from mcbn_jax.predictor._units import Units, as_units
@@ -320,12 +321,14 @@ def as_level(level: float) -> float:
 def as_template(likelihood: object) -> Likelihood:
     """An instance of the kind to fit, with neutral values."""
     kind = likelihood if isinstance(likelihood, type) else type(likelihood)
-    if kind is Gaussian:
+    is_built_in = issubclass(kind, Likelihood) and not is_custom(kind)
+    if is_built_in and issubclass(kind, Gaussian):
         return Gaussian(1.0)
-    if kind is Heteroscedastic:
+    if is_built_in and issubclass(kind, Heteroscedastic):
         return Heteroscedastic()
-    if kind is Categorical or kind is Bernoulli:
-        return kind(from_logits=getattr(likelihood, "from_logits", True))
+    if is_built_in and issubclass(kind, Categorical | Bernoulli):
+        family = Categorical if issubclass(kind, Categorical) else Bernoulli
+        return family(from_logits=getattr(likelihood, "from_logits", True))
     raise TypeError(
         "likelihood must be mcbn.Gaussian, mcbn.Heteroscedastic, mcbn.Categorical or "
         f"mcbn.Bernoulli, as a class or an instance, but got {likelihood!r}. For conditioning pass "

@@ -21,7 +21,7 @@ from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
-from mcbn_jax.likelihoods._protocol import PredictionT
+from mcbn_jax.likelihoods._protocol import ResultT
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import (
     NO_DRAWS,
@@ -166,7 +166,7 @@ def sample_and_predict(
     params: Params,
     data: Inputs,
     x: Inputs,
-    likelihood: Likelihood[PredictionT],
+    likelihood: Likelihood[ResultT],
     *,
     batch_size: int,
     num_samples: int,
@@ -174,7 +174,7 @@ def sample_and_predict(
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
     max_result_bytes: int = MAX_RESULT_BYTES,
-) -> PredictionT:
+) -> ResultT:
     """Algorithm 1 of Teye et al. (2018): `sample_stats`, then `predict`.
 
     For more than one query, call the two yourself and keep the statistics.

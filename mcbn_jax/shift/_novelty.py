@@ -24,9 +24,8 @@ from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._engine.devices import spread_map
 from mcbn_jax._engine.diagnose import _failure
 from mcbn_jax._engine.loops import map_tiles
-from mcbn_jax._engine.memory import peak_bytes
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.staging import flatten
+from mcbn_jax._engine.staging import flatten, peak_bytes
 from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood

@@ -102,7 +102,11 @@ def test_several_inputs():
 def test_another_number_of_inputs_is_refused():
     a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b")
     two = keras.Model({"a": a, "b": b}, layers.BatchNormalization(name="bn")(a * b))
-    for model, x, numbers in [(two, (X, X, X), "2.* 3"), (two, X, "2.* 1"), (two, {"a": X}, "2.* 1")]:
+    for model, x, numbers in [
+        (two, (X, X, X), "2.* 3"),
+        (two, X, "2.* 1"),
+        (two, {"a": X}, "2.* 1"),
+    ]:
         net, params = mcbn.from_keras(model)
         with pytest.raises(ArgumentsError, match=f"number of inputs is {numbers}"):
             jax.eval_shape(net.batch_stats, params, x)

@@ -282,7 +282,7 @@ def spoiled(array):
         ({"objective": "mixture"}, "objective must be"),
         ({"max_result_bytes": 100}, "Use fewer draws"),
         ({"stats": jax.tree.map(lambda leaf: leaf[:1], STATS)}, "at least 2"),
-        ({"x_train": (batch for batch in [X_TRAIN])}, "cannot be loaders"),
+        ({"x_train": (batch for batch in [X_TRAIN])}, "cannot be lined up with y_train"),
     ],
 )
 def test_bad_input_is_refused_by_name(changes, message):

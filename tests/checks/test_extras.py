@@ -1,6 +1,6 @@
 import pytest
 
-from mcbn_jax._checks.extras import require
+from mcbn_jax._checks.errors import require
 
 
 def test_a_missing_extra_is_named():

@@ -15,7 +15,7 @@ import mcbn_jax as mcbn
 from mcbn_jax._base import jax_internals
 from mcbn_jax._data import chunks
 from mcbn_jax._engine import padding
-from mcbn_jax._engine.capacities import capacity_for, rows_below, size_classes
+from mcbn_jax._engine.tiling import capacity_for, rows_below, size_classes
 from tests.helpers import close, draw, normal, same
 from tests.predictor.tiny import OFFSET, PARAMS, SCALE, X, apply, fitted, network, outputs
 
