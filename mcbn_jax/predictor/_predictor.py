@@ -33,6 +33,7 @@ from mcbn_jax.predictor import _saving
 from mcbn_jax.predictor._report import FitReport
 from mcbn_jax.predictor._units import Units
 from mcbn_jax.shift._monitor import check_suits
+from mcbn_jax.storage._codec import stored
 
 
 class _Answer(NamedTuple):
@@ -47,6 +48,7 @@ class _Answer(NamedTuple):
     covering: PyTree
 
 
+@stored("predictor", without=("net", "params"))
 @pytrees.register
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(Generic[PredictionT]):
@@ -254,10 +256,7 @@ class Predictor(Generic[PredictionT]):
         Args:
             path: A regular file, or where one is to be.
         """
-        if not is_concrete(self):
-            raise TypeError("save writes concrete arrays. Call it outside jit.")
-        fields = {name: getattr(self, name) for name in _saving.Saved._fields if name != "probe"}
-        _saving.save(path, self.net, self.params, _saving.Saved(**fields, probe=self._probe))
+        _saving.save(path, self)
 
     @staticmethod
     def load(
@@ -287,8 +286,7 @@ class Predictor(Generic[PredictionT]):
             ValueError: If the file is damaged or no predictor's, or is of other weights or of a
                 network that computes something else.
         """
-        fields = _saving.load(path, net, params, example, tolerance, max_bytes)._asdict()
-        return Predictor(net, params, _probe=fields.pop("probe"), **fields)
+        return _saving.load(path, net, params, example, tolerance, max_bytes)
 
     def __repr__(self) -> str:
         if not is_concrete(self):

@@ -1,16 +1,20 @@
 """Telling whether a network computes what another did, from its outputs on made-up rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._base.warn import warn
+from mcbn_jax._checks.settings import as_positive
 from mcbn_jax._data import made_up
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.network import Network, Stats
+from mcbn_jax.storage._archive import BadFileError
+from mcbn_jax.storage._codec import stored
 
 _ROWS = 4
 _DRAWS = 2
@@ -23,26 +27,87 @@ _HALF_PRECISION_TOLERANCE = 3e-2
 _sample_outputs = jax.jit(sample_outputs, static_argnums=0)
 
 
-class Response(NamedTuple):
-    """What a network gave for the probe: each array's shape for one row, and some of its values."""
-
-    shapes: list[list[int]]
-    values: list[Float[np.ndarray, " n"]]
-
-
 def made_up_rows(like: Inputs, real: Sequence[Inputs]) -> Inputs:
     """The probe: a few rows within the usual values of `like`, which are none of `real`."""
     return made_up.made_up_rows(like, real, _ROWS)
+
+
+@stored("network_test")
+class NetworkTest(NamedTuple):
+    """What a network gave for the probe, and how nearly another must agree.
+
+    Attributes:
+        shapes: The shape of each array of outputs, for one row.
+        values: Some of each array's values.
+        tolerance: The largest difference allowed, as a share of the largest output.
+        needs_example: Whether the probe is in containers that a file cannot describe.
+    """
+
+    shapes: list[list[int]]
+    values: list[Float[np.ndarray, " _"]]
+    tolerance: float
+    needs_example: bool
+
+    @classmethod
+    def of(cls, net: Network, params: Params, stats: Stats, probe: Inputs) -> Self:
+        shapes, values = _respond(net, params, stats, probe)
+        if not any(np.isfinite(each).any() for each in values):
+            warn(
+                "The network gives no finite output for the made-up rows in the file, so "
+                "`Predictor.load` will check its weights, but hardly what it computes."
+            )
+        tolerance = _default_tolerance(net, params, stats, probe)
+        return cls(shapes, values, tolerance, not _is_plainly_nested(probe))
+
+    def check(
+        self, net: Network, params: Params, stats: Stats, probe: Inputs, tolerance: float | None
+    ) -> None:
+        """Refuses a network that computes something else. `tolerance` overrules the stored one."""
+        if tolerance is None:
+            tolerance = float(as_positive(self.tolerance, "tolerance"))
+        cause = "it was saved for a network that computes something else"
+        remedy = "Pass the network that it was fitted with, or fit again with this one."
+        try:
+            shapes, values = _respond(net, params, stats, probe)
+        except Exception as error:  # A model may raise anything.
+            raise BadFileError(
+                f"{cause}: this one cannot run on its draws and inputs ({error}). {remedy}"
+            ) from error
+        if shapes != self.shapes:
+            raise BadFileError(
+                f"{cause}: a row's outputs have the shapes {shapes}, and had {self.shapes}. "
+                f"{remedy}"
+            )
+        if list(map(len, values)) != list(map(len, self.values)):
+            raise ValueError("its outputs do not match its inputs")
+        gap = max(map(_gap, values, self.values))
+        if gap > tolerance:
+            raise BadFileError(
+                f"{cause}: on made-up rows the outputs differ by {gap:.2g} of their size, and "
+                f"{tolerance:.2g} is allowed. Look for another activation or epsilon. "
+                f"{remedy} If only the hardware or the precision differs, raise `tolerance=`."
+            )
+
+
+def _is_plainly_nested(tree: Inputs) -> bool:
+    if type(tree) in (tuple, list):
+        return all(map(_is_plainly_nested, tree))
+    if type(tree) is dict:
+        return all(isinstance(key, str) and _is_plainly_nested(tree[key]) for key in tree)
+    return tree is None or isinstance(tree, np.ndarray | jax.Array)
 
 
 def _first_draws(stats: Stats) -> Stats:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[:_DRAWS], stats)
 
 
-def respond(net: Network, params: Params, stats: Stats, rows: Inputs) -> Response:
+def _respond(
+    net: Network, params: Params, stats: Stats, rows: Inputs
+) -> tuple[list[list[int]], list[np.ndarray]]:
+    """The `shapes` and the `values` of a `NetworkTest`."""
     with jax.default_matmul_precision("highest"):
         outputs = jax.tree.leaves(_sample_outputs(net, params, _first_draws(stats), rows))
-    return Response([list(leaf.shape[2:]) for leaf in outputs], list(map(_some_values, outputs)))
+    return [list(leaf.shape[2:]) for leaf in outputs], list(map(_some_values, outputs))
 
 
 def _some_values(outputs: jax.Array) -> Float[np.ndarray, " n"]:
@@ -52,19 +117,15 @@ def _some_values(outputs: jax.Array) -> Float[np.ndarray, " n"]:
     return flat.astype(np.float64)
 
 
-def default_tolerance(net: Network, params: Params, stats: Stats, rows: Inputs) -> float:
-    """It is loose if any step is in half precision, whatever the types of weights and outputs."""
+def _default_tolerance(net: Network, params: Params, stats: Stats, rows: Inputs) -> float:
+    """Loose if any step is in half precision, whatever the types of weights and outputs."""
     with jax.default_matmul_precision("highest"):
         program = _sample_outputs.lower(net, params, _first_draws(stats), rows).as_text()
     return _HALF_PRECISION_TOLERANCE if "f16>" in program else _TOLERANCE
 
 
-def gap(found: Response, saved: Response) -> float:
-    """The largest difference, as a share of the largest output in the same array."""
-    return max(map(_gap, found.values, saved.values))
-
-
 def _gap(found: np.ndarray, saved: np.ndarray) -> float:
+    """The largest difference, as a share of the largest output."""
     is_finite = np.isfinite(saved)
     others_agree = np.array_equal(found[~is_finite], saved[~is_finite], equal_nan=True)
     if not others_agree or not np.isfinite(found[is_finite]).all():

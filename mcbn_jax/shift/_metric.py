@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax.network import LayerStats, Stats
+from mcbn_jax.storage._codec import stored
 
 EPSILON = 1e-5
 """Batch normalization adds about this to a variance, so a unit that varies less counts as dead."""
@@ -32,6 +33,7 @@ _LEAST_SPREAD = 0.01  # Of the log distance, which does not vary at all in a dea
 _NEGLIGIBLE = 1e-9  # A variance in standard units, whose direction float64 no longer resolves.
 
 
+@stored("layer_metric")
 class LayerMetric(NamedTuple):
     """The usual law of one layer's F features: R principal directions, and all the others.
 

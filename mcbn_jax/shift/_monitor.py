@@ -1,6 +1,8 @@
 """What `shift.fit` learns, and the refusal of any network, weights or rows but its own."""
 
+import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,15 +22,17 @@ from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import _cached_batch
-from mcbn_jax.shift._metric import Metric
+from mcbn_jax.shift._metric import LayerMetric, Metric
 from mcbn_jax.shift._model import stats_of_row
-from mcbn_jax.storage import _files
-from mcbn_jax.storage._files import Attachment, Contents
+from mcbn_jax.storage import _format
+from mcbn_jax.storage._codec import build, describe, stored
+from mcbn_jax.storage._draws import check_concrete
 
 KNOT_TAILS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
 """The share of usual scores above each knot of an `EntropyTest`. Saved monitors rely on them."""
 
 
+@stored("batch_test")
 class BatchTest(NamedTuple):
     """For `detect` on a batch's own statistics.
 
@@ -44,6 +48,7 @@ class BatchTest(NamedTuple):
     reference: Float[AnyArray, " n"]
 
 
+@stored("layer_pool")
 class LayerPool(NamedTuple):
     """The usual law of a batch's mean direction in one layer.
 
@@ -58,6 +63,7 @@ class LayerPool(NamedTuple):
     spread: Float[AnyArray, ""]
 
 
+@stored("pooled_test")
 class PooledTest(NamedTuple):
     """For `detect` where a row has statistics in every layer. It uses the `RowTest`'s metric."""
 
@@ -65,6 +71,7 @@ class PooledTest(NamedTuple):
     reference: Float[AnyArray, " n"]
 
 
+@stored("entropy_test")
 class EntropyTest(NamedTuple):
     """How a classifier's entropy joins a row's score.
 
@@ -81,6 +88,7 @@ class EntropyTest(NamedTuple):
     entropy_knots: Float[AnyArray, " K"]
 
 
+@stored("row_test")
 class RowTest(NamedTuple):
     """What `novelty` needs.
 
@@ -98,6 +106,7 @@ class RowTest(NamedTuple):
     entropy: EntropyTest | None
 
 
+@stored("monitor", on_device=True)
 @pytrees.register
 @dataclass(frozen=True, repr=False, eq=False)
 class Monitor:
@@ -129,6 +138,12 @@ class Monitor:
     _copies: int = field(metadata={"static": True})
     columns: Columns = field(default=(), metadata={"static": True})
 
+    def __post_init__(self) -> None:
+        """Checks the fields against each other, since they may come from a file."""
+        if is_concrete(self):
+            _check_shapes(self)
+            _check_values(self)
+
     @property
     def batch_size(self) -> int:
         """The number of rows that `detect` takes."""
@@ -146,7 +161,7 @@ class Monitor:
             path: A regular file, or where one is to be.
             params: The weights that it was fitted with. Only a fingerprint is stored.
         """
-        _files.write(path, self._contents(params), params)
+        self._save(path, params)
 
     @staticmethod
     def load(
@@ -165,24 +180,17 @@ class Monitor:
         Raises:
             ValueError: If the file is damaged, holds no monitor, or is of other weights.
         """
-        from mcbn_jax.shift import _saving
+        with _format.reading(path, "monitor", params, max_bytes) as record:
+            monitor: Monitor = build(record)
+        return monitor
 
-        return _saving.load(path, params, max_bytes)
-
-    def _contents(self, params: Params) -> Contents:
-        from mcbn_jax.shift import _saving
-
-        if not is_concrete(self, params):
-            raise TypeError("save writes concrete arrays. Call it outside jit.")
+    def _save(self, path: str | os.PathLike[str], params: Params) -> None:
+        check_concrete(self, params)
         if params is not None:
             check_weights(has_its_weights(self, params))
-        return Contents({}, None, monitor=_saving.encode(self))
-
-    @staticmethod
-    def _from_entries(entries: Attachment) -> "Monitor":
-        from mcbn_jax.shift import _saving
-
-        return _saving.decode(entries)
+        record = describe(self, "monitor")
+        build(record)  # What would not load is not saved.
+        _format.write(path, record, params)
 
     def __repr__(self) -> str:
         if not hasattr(self._rows.reference, "shape"):
@@ -199,6 +207,49 @@ class Monitor:
             "size": f"{num_bytes(self) / MIB:.3g} MiB",
         }
         return "\n".join(["Monitor", *(f"  {name:7}  {value}" for name, value in lines.items())])
+
+
+def _check_shapes(monitor: Monitor) -> None:
+    batches, rows = monitor._batches, monitor._rows
+    units = {path: math.prod(shape) for path, shape in monitor._layers}
+    features = {path: 2 * count for path, count in units.items()}
+    if isinstance(batches, PooledTest):
+        fits = _widths(batches.pools) == _widths(rows.metric) == features
+    else:
+        fits = _widths(batches.metric) == features and _widths(batches.means) == units
+    if not (fits and rows.metric and _widths(rows.metric).items() <= features.items()):
+        raise ValueError("The monitor's metrics do not match its layers.")
+    if monitor._batch_size < 2 or monitor._copies not in (1, 2):
+        raise ValueError("The monitor's batch size or its number of copies is out of range.")
+    if len(monitor.columns) not in (0, len(monitor._row_shapes)):
+        raise ValueError("The monitor's columns do not match its inputs.")
+    if rows.fillers:
+        wanted = [(length(rows.fillers), *shape) for shape in monitor._row_shapes]
+        if shapes(rows.fillers) != wanted:
+            raise ValueError("The monitor's filler rows have the wrong shape.")
+    if rows.entropy is not None:
+        draw = {path: ((1, *shape), (1, *shape)) for path, shape in monitor._layers}
+        if shapes(rows.entropy.stats) != draw or len(rows.entropy.score_knots) != len(KNOT_TAILS):
+            raise ValueError("The monitor's test of the entropy has the wrong shape.")
+
+
+def _widths(layers: Mapping[str, LayerMetric | LayerPool]) -> dict[str, int]:
+    return {path: len(layer.center) for path, layer in layers.items()}
+
+
+def _check_values(monitor: Monitor) -> None:
+    """All are finite, divisors are positive, and what is searched is sorted."""
+    for keys, leaf in jax.tree.leaves_with_path(monitor, lambda node: isinstance(node, Likelihood)):
+        if isinstance(leaf, Likelihood):
+            continue  # It checks itself.
+        values, name = np.asarray(leaf), jax.tree_util.keystr(keys[-1:], simple=True)
+        is_sound = np.isfinite(values).all()
+        if name in ("scale", "variances", "residual", "spread"):
+            is_sound &= (values > 0).all()
+        if name in ("reference", "score_knots", "entropy_knots"):
+            is_sound &= values.size > 0 and (np.diff(values) >= 0).all()
+        if not is_sound:
+            raise ValueError(f"monitor{jax.tree_util.keystr(keys)} is out of range or of order.")
 
 
 def read_rows(net: Network, params: Params, monitor: Monitor, x: Inputs, name: str) -> Inputs:

@@ -1,20 +1,32 @@
 """Draw once where the training data is, and serve where it is not. The format is in the manual."""
 
+# On saving, `_codec` turns objects into plain records, `_format` those into a header and arrays,
+# and `_archive` those into a file. Loading goes the other way, for old files by `_old_versions`.
+
 import os
+from typing import Protocol, runtime_checkable
 
 from mcbn_jax._base.types import Params
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Stats
-from mcbn_jax.storage import _files
-from mcbn_jax.storage._contents import Storable
+from mcbn_jax.storage import _draws, _format
+from mcbn_jax.storage._codec import build, describe
 
 __all__ = ["load", "save"]
 
 
+@runtime_checkable
+class _SavesItself(Protocol):
+    """What `save` takes in the place of draws. It is a `Monitor`, which storage cannot import."""
+
+    def _save(self, path: str | os.PathLike[str], params: Params) -> None: ...
+
+
 def save(
     path: str | os.PathLike[str],
-    stats: Stats | Storable,
+    stats: Stats | _SavesItself,
     likelihood: Likelihood | LikelihoodTree | None = None,
     *,
     params: Params = None,
@@ -36,10 +48,14 @@ def save(
         >>> noise
         Gaussian(tau=4, variance_scale=1)
     """
-    if not isinstance(stats, Storable):
-        _files.write(path, _files.Contents(stats, likelihood), params)
+    if not isinstance(stats, _SavesItself):
+        _draws.check_concrete(stats, likelihood, params)
+        draws = _draws.StoredDraws(_draws.for_saving(stats, likelihood), likelihood)
+        record = describe(draws, "draws")
+        build(record)  # What would not load is not saved.
+        _format.write(path, record, params)
     elif likelihood is None:
-        _files.write(path, stats._contents(params), params)
+        stats._save(path, params)
     else:
         raise TypeError(
             "A Monitor holds the likelihood that `shift.fit` was given. Leave out likelihood."
@@ -49,26 +65,23 @@ def save(
 def load(
     path: str | os.PathLike[str], *, params: Params = None, max_bytes: int = 2**31
 ) -> tuple[Stats, Likelihood | LikelihoodTree | None]:
-    """Reads what `save` wrote, as `(stats, likelihood)`. It runs no code from the file.
+    """Reads what `save` wrote. It imports and runs no code that the file names.
 
     Args:
         path: The file.
         params: If given, they must be the weights that the file was saved with.
         max_bytes: A file that declares more is refused before it is read. By default 2 GiB.
 
+    Returns:
+        `(stats, likelihood)`. The likelihood is None if none was saved.
+
     Raises:
         ValueError: If the file is damaged, foreign, newer than this release, too large, of
-            other weights, or a `Predictor`'s or a `shift.Monitor`'s.
+            other weights, or a `Predictor`'s or a `shift.Monitor`'s. Also if it holds a
+            likelihood of your own whose class is not yet defined.
     """
-    contents = _files.read(path, params, max_bytes)
-    if contents.predictor is not None:
-        raise ValueError(
-            f"Cannot load {os.fspath(path)}: it holds a Predictor, whose units and threshold "
-            "`load` would lose. Open it with `Predictor.load(path, net, params)`."
-        )
-    if contents.monitor is not None:
-        raise ValueError(
-            f"Cannot load {os.fspath(path)}: it holds a Monitor, and no draws. Open it with "
-            "`shift.Monitor.load(path, params=params)`."
-        )
-    return contents.stats, contents.likelihood
+    with _format.reading(path, "draws", params, max_bytes) as record:
+        stats, likelihood = build(record)
+        if likelihood is not None:
+            as_likelihood(likelihood)
+        return _draws.after_loading(stats), likelihood

@@ -1,32 +1,34 @@
 """An `.npz` file that is written atomically, and read without trusting what it declares."""
 
+import contextlib
 import math
 import os
 import shutil
 import uuid
 import zipfile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+Arrays: TypeAlias = dict[str, np.ndarray]
 RESAVE = "Copy the file again, or write it anew with `save`."
 
 
-class BadFileError(Exception):
-    """The cause and the remedy, to which `load` adds the file's name."""
+class BadFileError(ValueError):
+    """The cause and the remedy, to which `reading` adds the file's name."""
 
 
-def is_special(path: str | os.PathLike[str]) -> bool:
+def _is_special(path: str | os.PathLike[str]) -> bool:
     """Whether it is a pipe, a socket or a device."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
 def write(path: str, arrays: dict[str, Any]) -> None:
-    """`path` is a string, since a `Path` forgets a final slash."""
+    """Writes beside `path` and renames. It is a string, since a `Path` forgets a final slash."""
     if os.path.isdir(path) or os.path.basename(path) in ("", os.curdir, os.pardir):
         raise ValueError(f"Cannot save to {path}: it is a folder. Pass the path of a file.")
-    if is_special(path):
+    if _is_special(path):
         raise ValueError(
             f"Cannot save to {path}: it is a pipe, a socket or a device, which saving would "
             "replace. Pass the path of a regular file."
@@ -39,7 +41,8 @@ def write(path: str, arrays: dict[str, Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, partial)
+            with contextlib.suppress(OSError):  # Some mounts have no modes, and refuse chmod.
+                shutil.copymode(target, partial)
         os.replace(partial, target)
     except OSError as error:
         if error.errno is None:
@@ -49,7 +52,14 @@ def write(path: str, arrays: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(file: IO[bytes], max_bytes: int) -> dict[str, np.ndarray]:
+def read(path: str | os.PathLike[str], max_bytes: int) -> Arrays:
+    if _is_special(path):  # Opening a pipe would wait for a writer.
+        raise BadFileError("it is a pipe, a socket or a device. Pass the path of a regular file.")
+    with open(path, "rb") as file:
+        return _arrays(file, max_bytes)
+
+
+def _arrays(file: IO[bytes], max_bytes: int) -> Arrays:
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()

@@ -1,8 +1,10 @@
-"""Versions 1 and 2 of the format. Every later release must read the files in tests/data."""
+"""A file of one `Record`: its header and its arrays. docs/reference/format.md describes them."""
 
 import hashlib
 import json
-import re
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -11,19 +13,92 @@ import numpy as np
 
 from mcbn_jax._base.types import Params
 from mcbn_jax._base.warn import warn
-from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._data.arrays import RangeError, narrowed_rows
-from mcbn_jax.likelihoods._heads import as_likelihood
-from mcbn_jax.network import LayerStats, Stats
-from mcbn_jax.storage import _likelihoods
-from mcbn_jax.storage._archive import RESAVE, BadFileError
-from mcbn_jax.storage._contents import JSON, Attachment, Contents
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._data.arrays import RangeError
+from mcbn_jax.storage import _archive, _old_versions
+from mcbn_jax.storage._archive import RESAVE, Arrays, BadFileError
+from mcbn_jax.storage._codec import SCALARS, Plain, Record
 
 _NAME = "mcbn-jax"
-_VERSION = 2
-# A file with one of these and no attachment is written as version 1, which every release opens.
-_IN_VERSION_1 = (None, "Bernoulli", "Categorical", "Gaussian", "Heteroscedastic")
-_MEANS = re.compile(r"mean_\d+")
+_VERSION = 3
+_OPENERS = {
+    "draws": "mcbn.load(path)",
+    "monitor": "shift.Monitor.load(path, params=params)",
+    "predictor": "Predictor.load(path, net, params)",
+}
+
+
+def write(path: str | os.PathLike[str], record: Record, params: Params) -> None:
+    """Writes a record atomically, with the fingerprint of any `params`."""
+    header: dict[str, Any] = {"format": _NAME}
+    if _old_versions.fits_version_1(record):
+        entries, arrays = _old_versions.as_version_1(record)
+        header |= {"version": 1, **entries}
+    else:
+        arrays = {}
+        header |= {"version": _VERSION, "contents": _as_json(record, arrays)}
+    header["fingerprint"] = None if params is None else fingerprint(params)
+    _archive.write(os.fspath(path), {"header": np.array(json.dumps(header)), **arrays})
+
+
+@contextmanager
+def reading(
+    path: str | os.PathLike[str], name: str, params: Params, max_bytes: int
+) -> Iterator[Record]:
+    """The file's record of this name, for a block that builds and checks it.
+
+    Whatever is found wrong, here or in the block, becomes "Cannot load <path>: cause. Remedy."
+    """
+    max_bytes = as_count(max_bytes, "max_bytes")
+    given = None if params is None else fingerprint(params)
+    cannot = f"Cannot load {os.fspath(path)}:"
+    try:
+        arrays = _archive.read(path, max_bytes)
+        header = _header(arrays)
+        if header["version"] < _VERSION:
+            record = _old_versions.migrated(header, arrays)
+        else:
+            record = _from_json(header["contents"], arrays)
+        record = _part(record, name)
+        _check_weights(header["fingerprint"], given)
+        yield record
+    except BadFileError as error:
+        raise ValueError(f"{cannot} {error}") from error.__cause__
+    except RangeError as error:
+        raise ValueError(f"{cannot} it needs more precision: {error}") from error
+    except KeyError as error:
+        raise ValueError(
+            f"{cannot} it is corrupt: {error} is missing or unknown. {RESAVE}"
+        ) from error
+    except (AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{cannot} it is corrupt: {str(error).rstrip('.')}. {RESAVE}") from error
+
+
+def _header(arrays: Arrays) -> dict[str, Any]:
+    try:
+        header = json.loads(arrays["header"].item())
+        is_ours = header["format"] == _NAME and type(header["version"]) is int
+    except (KeyError, TypeError, ValueError, RecursionError):
+        is_ours = False
+    if not is_ours or header["version"] < 1:
+        raise BadFileError("it is not a file of saved draws. Pass one that `save` wrote.")
+    if header["version"] > _VERSION:
+        raise BadFileError(
+            f"it has format version {header['version']}, which is newer than this release's "
+            f"{_VERSION}. Upgrade mcbn-jax."
+        )
+    return dict(header)
+
+
+def _part(record: Record, name: str) -> Record:
+    """The record itself, or its field of that name, such as a predictor's monitor."""
+    part = record.fields.get(name) or record
+    if part.name != name:
+        raise BadFileError(
+            f"it is a file of {record.name!r}, and holds no {name}. Open it with "
+            f"`{_OPENERS[record.name]}`."
+        )
+    return part
 
 
 def fingerprint(params: Params) -> str:
@@ -44,136 +119,58 @@ def fingerprint(params: Params) -> str:
     return digest.hexdigest()
 
 
-def _check_values(stats: Stats) -> None:
-    for path, layer in stats.items():
-        if not (np.isfinite(layer.mean).all() and np.isfinite(layer.var).all()):
-            raise ValueError(f"stats of layer {path!r} are non-finite. Draw them again.")
-        if (layer.var < 0).any():
-            raise ValueError(f"stats of layer {path!r} have a negative variance. Draw them again.")
-
-
-def encode(contents: Contents, params: Params) -> dict[str, np.ndarray]:
-    is_lone_monitor = contents.monitor is not None and contents.predictor is None
-    stats = {} if is_lone_monitor else _storable_draws(contents)
-    arrays = {
-        f"{name}_{i}": part
-        for i, layer in enumerate(stats.values())
-        for name, part in layer._asdict().items()
-    }
-    layout, fields = _likelihoods.encode(contents.likelihood)
-    arrays |= fields
-    owners = {"predictor": contents.predictor, "monitor": contents.monitor}
-    attachments = {owner: each for owner, each in owners.items() if each is not None}
-    is_version_1 = layout in _IN_VERSION_1 and not attachments
-    header: dict[str, JSON] = {
-        "format": _NAME,
-        "version": 1 if is_version_1 else 2,
-        "layers": list(stats),
-        "likelihood": layout,
-        "fingerprint": None if params is None else fingerprint(params),
-    }
-    for owner, attachment in attachments.items():
-        header[owner] = attachment.header
-        arrays |= _attached_arrays(owner, attachment)
-    return {"header": np.array(json.dumps(header)), **arrays}
-
-
-def _storable_draws(contents: Contents) -> dict[str, Any]:
-    draws, _ = as_draws(contents.stats)
-    stats = jax.tree.map(
-        lambda s: np.asarray(s, np.float64 if s.dtype == np.float64 else np.float32),
-        draws,
-    )
-    if not all(isinstance(path, str) for path in stats):
-        raise TypeError(f"stats must have strings as keys, but has {list(stats)}.")
-    _check_values(stats)
-    if contents.likelihood is not None:
-        as_likelihood(contents.likelihood)._for_draws(draws)
-    return stats
-
-
-def _attached_arrays(owner: str, attachment: Attachment) -> dict[str, np.ndarray]:
-    arrays = {f"{owner}/{name}": np.asarray(array) for name, array in attachment.arrays.items()}
-    for name, array in arrays.items():
-        if array.dtype.kind not in "biufU":  # It would be pickled, or lose its type.
-            raise TypeError(f"save cannot store {name}, of type {array.dtype}. Make it float32.")
-    return arrays
-
-
-def _attachment(
-    owner: str, header: dict[str, Any], arrays: dict[str, np.ndarray]
-) -> Attachment | None:
-    prefix = f"{owner}/"
-    own = {
-        name.removeprefix(prefix): array
-        for name, array in arrays.items()
-        if name.startswith(prefix)
-    }
-    if owner not in header and not own:
-        return None
-    if not isinstance(header[owner], dict):
-        raise ValueError(f"its header describes no {owner}.")
-    return Attachment(header[owner], own)
-
-
-def _header(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    try:
-        header = json.loads(arrays["header"].item())
-        is_ours = header["format"] == _NAME and type(header["version"]) is int
-    except (KeyError, TypeError, ValueError, RecursionError):
-        is_ours = False
-    if not is_ours or header["version"] < 1:
-        raise BadFileError("it is not a file of saved draws. Pass one that `save` wrote.")
-    if header["version"] > _VERSION:
-        raise BadFileError(
-            f"it has format version {header['version']}, which is newer than this release's "
-            f"{_VERSION}. Upgrade mcbn-jax."
-        )
-    return dict(header)
-
-
-def decode(arrays: dict[str, Any], params: Params) -> Contents:
-    header = _header(arrays)
-    try:
-        layers, layout, saved = header["layers"], header["likelihood"], header["fingerprint"]
-        stats = {
-            p: LayerStats(arrays[f"mean_{i}"], arrays[f"var_{i}"]) for i, p in enumerate(layers)
-        }
-        predictor = _attachment("predictor", header, arrays)
-        monitor = _attachment("monitor", header, arrays)
-        is_lone_monitor = monitor is not None and predictor is None
-        num_means = sum(bool(_MEANS.fullmatch(name)) for name in arrays)
-        if len(stats) != num_means or bool(stats) == is_lone_monitor:
-            raise ValueError("its list of layers does not match its arrays.")
-        if any(leaf.dtype not in (np.float32, np.float64) for leaf in jax.tree.leaves(stats)):
-            raise ValueError("its statistics are not float32 or float64.")
-        if stats:
-            _check_values(as_draws(stats)[0])
-        likelihood = _likelihoods.decode(_likelihoods.Encoded(layout, arrays))
-    except KeyError as error:
-        raise BadFileError(f"it is corrupt: {error} is missing or unknown. {RESAVE}") from error
-    except RangeError as error:
-        raise BadFileError(f"it needs more precision: {error}") from error
-    except (TypeError, ValueError, RecursionError) as error:
-        raise BadFileError(f"it is corrupt: {error} {RESAVE}") from error
-    if params is not None and saved is None:
+def _check_weights(saved: str | None, given: str | None) -> None:
+    if given is not None and saved is None:
         warn("The file was saved without params, so it has no fingerprint to check them against.")
-    elif params is not None and saved != fingerprint(params):
+    elif given is not None and saved != given:
         raise BadFileError(
             "it was saved for other weights: the fingerprint of params differs. Pass the params "
             "that it was drawn with, or draw again with these."
         )
-    if any(
-        leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(stats)
-    ):
-        _warn_of_overflow(stats)  # They stay on the host, as a device array would drop digits.
-        return Contents(stats, likelihood, predictor, monitor)
-    return Contents(jax.device_put(stats), likelihood, predictor, monitor)
 
 
-def _warn_of_overflow(stats: Stats) -> None:
-    """The file opens, since its float64 arrays are intact. It is a prediction that would fail."""
-    try:
-        narrowed_rows(stats, "stats")
-    except RangeError as error:
-        warn(str(error))
+def _as_json(value: Plain, arrays: Arrays) -> Any:
+    """A value as the header holds it. Its arrays are added to `arrays`."""
+    match value:
+        case np.ndarray() | np.generic():
+            entry = f"array_{len(arrays)}"
+            arrays[entry] = np.asarray(value, _storable(value.dtype))
+            shape = value.shape if isinstance(value, np.ndarray) else None
+            return {"array": entry, "dtype": value.dtype.name, "shape": shape}
+        case Record():
+            return {"record": value.name, **_as_json(value.fields, arrays)}
+        case dict():
+            return {"dict": {key: _as_json(child, arrays) for key, child in value.items()}}
+        case tuple() | list():
+            return {type(value).__name__: [_as_json(child, arrays) for child in value]}
+    return value
+
+
+def _from_json(node: Any, arrays: Arrays) -> Plain:
+    match node:
+        case {"array": entry, "dtype": str(dtype), "shape": shape}:
+            array = arrays[entry]
+            if array.shape != tuple(shape or ()) or array.dtype != _storable(jnp.dtype(dtype)):
+                raise ValueError(f"its {entry} has the wrong shape or type")
+            array = array.astype(dtype, copy=False)
+            return array[()] if shape is None else array
+        case {"record": str(name), "dict": fields}:
+            return Record(name, _from_json({"dict": fields}, arrays))
+        case {"dict": dict(children)}:
+            return {key: _from_json(child, arrays) for key, child in children.items()}
+        case {"tuple": list(children)}:
+            return tuple(_from_json(child, arrays) for child in children)
+        case {"list": list(children)}:
+            return [_from_json(child, arrays) for child in children]
+    if type(node) not in SCALARS:
+        raise ValueError("its header holds something that is no value")
+    return node
+
+
+def _storable(dtype: np.dtype) -> np.dtype:
+    """The type on disk. NumPy's files do not know bfloat16 and its relatives, so those widen."""
+    if dtype.kind != "b" and not jnp.issubdtype(dtype, jnp.number):
+        raise TypeError(
+            f"A file holds arrays of numbers only, not of {dtype}. Encode it as numbers."
+        )
+    return np.dtype(dtype.name if dtype.type.__module__ == "numpy" else np.float32)

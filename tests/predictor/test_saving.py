@@ -47,7 +47,7 @@ def test_a_file_of_version_2_opens():
 def test_the_file_holds_no_weight_and_no_real_value(path):
     with np.load(path) as file:
         stored = np.concatenate([file[name].ravel() for name in file if name != "header"])
-        assert json.loads(file["header"].item())["version"] == 2
+        assert json.loads(file["header"].item())["version"] == 3
     assert not np.isin(np.concatenate([X_TRAIN, X_VAL]), stored).any()
     assert not np.isin(PARAMS["w"], stored).all()
 
@@ -136,21 +136,3 @@ def test_a_file_of_plain_draws_names_the_other_load(tmp_path):
     mcbn.save(tmp_path / "file", fitted().stats, params=PARAMS)
     with pytest.raises(ValueError, match=r"`mcbn\.load"):
         load(tmp_path / "file", NET, PARAMS)
-
-
-def test_every_damaged_entry_is_refused(path, tmp_path):
-    with np.load(path) as file:
-        whole = dict(file)
-    header = json.loads(whole["header"].item())
-    own = [name for name in whole if name.startswith("predictor/")]
-    damaged = [{key: value for key, value in whole.items() if key != name} for name in own]
-    damaged += [whole | {name: np.array("text")} for name in own]
-    damaged += [whole | {name: np.ones((7, 7))} for name in own]
-    damaged += [whole | {"predictor/threshold": np.array([1.0, np.nan])}]
-    for name in header["predictor"]:
-        changed = header | {"predictor": header["predictor"] | {name: [[7], "text"]}}
-        damaged.append(whole | {"header": np.array(json.dumps(changed))})
-    for arrays in damaged:
-        np.savez(tmp_path / "damaged.npz", **arrays)
-        with pytest.raises(ValueError, match=r"Cannot load .*damaged\.npz: "):
-            load(tmp_path / "damaged.npz", NET, PARAMS)

@@ -27,6 +27,7 @@ def test_a_monitor_comes_back_whole(kind, path):
     loaded = Monitor.load(path, params=PARAMS)
     assert jax.tree.structure(loaded) == jax.tree.structure(monitor(kind))
     same(loaded, monitor(kind))
+    assert isinstance(loaded._rows.reference, jax.Array)
 
 
 def test_the_stored_file_gives_what_it_gave_when_it_was_written():
@@ -46,7 +47,7 @@ def test_each_kind_of_file_names_its_reader_and_other_weights_are_refused(path):
         mcbn.load(path)
     with pytest.raises(ValueError, match=r"shift\.Monitor\.load"):
         mcbn.Predictor.load(path, NET, PARAMS)
-    with pytest.raises(ValueError, match=r"holds no Monitor.*mcbn\.load"):
+    with pytest.raises(ValueError, match=r"holds no monitor.*mcbn\.load"):
         Monitor.load(ROOT / "tests/data/version_1.npz")
     with pytest.raises(ValueError, match="other weights"):
         Monitor.load(path, params=OTHER_PARAMS)
@@ -54,28 +55,6 @@ def test_each_kind_of_file_names_its_reader_and_other_weights_are_refused(path):
         monitor().save(path, params=OTHER_PARAMS)
     with pytest.raises(TypeError, match="Leave out likelihood"):
         mcbn.save(path, monitor(), mcbn.Categorical())
-
-
-@pytest.mark.parametrize(
-    ("name", "damage"),
-    [
-        ("batches/reference", lambda array: array[::-1]),
-        ("batches/basis_0", lambda array: array[1:]),
-        ("rows/center_1", lambda array: array * np.nan),
-        ("rows/residual_0", lambda array: -array),
-        ("companions_0", lambda array: array[:, 1:]),
-        ("temperature", lambda array: -array),
-        ("checksum", None),
-    ],
-)
-def test_a_damaged_entry_is_refused(name, damage, path):
-    monitor().save(path)
-    arrays = dict(np.load(path))
-    entry = arrays.pop(f"monitor/{name}")
-    with open(path, "wb") as file:
-        np.savez(file, **arrays, **({f"monitor/{name}": damage(entry)} if damage else {}))
-    with pytest.raises(ValueError, match=r"Cannot load .* it is corrupt"):
-        Monitor.load(path)
 
 
 def test_a_predictor_carries_a_monitor_through_its_file_and_lines_up_columns(path):

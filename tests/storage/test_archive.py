@@ -65,6 +65,19 @@ def test_a_failed_write_leaves_the_earlier_file_whole(saved, monkeypatch):
     assert saved.read_bytes() == before and os.listdir(saved.parent) == ["draws"]
 
 
+def test_a_file_keeps_its_mode_and_is_saved_where_chmod_is_refused(saved, monkeypatch):
+    saved.chmod(0o640)
+    mcbn.save(saved, problem().stats, NOISE)
+    assert saved.stat().st_mode & 0o777 == 0o640
+
+    def refuse(*_, **__):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    mcbn.save(saved, problem().stats)
+    assert mcbn.load(saved)[1] is None
+
+
 @pytest.mark.subprocess
 def test_a_kill_leaves_the_earlier_file_whole(saved):
     before = saved.read_bytes()

@@ -1,4 +1,4 @@
-import json
+import collections
 import os
 
 import jax
@@ -6,25 +6,11 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax.storage import _files
 from tests.adapters.subjects import NNX, X
-from tests.helpers import ROOT, problem, python, same, same_on_a_cpu
-from tests.storage.conftest import NOISE
+from tests.helpers import problem, python, same, same_on_a_cpu
+from tests.storage.conftest import NOISE, header_of, rewrite
 
 HEADS = {"z": (NOISE, None, [mcbn.Gaussian(3.0)]), "a/b": mcbn.Bernoulli(2, from_logits=False)}
-
-
-def header_of(path):
-    with np.load(path) as file:
-        return json.loads(file["header"].item())
-
-
-def rewrite(path, header=(), **changes):
-    with np.load(path, allow_pickle=False) as file:
-        arrays = dict(file)
-    arrays["header"] = json.dumps(json.loads(arrays["header"].item()) | dict(header))
-    with open(path, "wb") as file:
-        np.savez(file, **{k: v for k, v in (arrays | changes).items() if v is not None})
 
 
 @pytest.mark.parametrize(
@@ -47,7 +33,9 @@ def test_a_round_trip_at_exactly_the_path(tmp_path, likelihood):
     loaded = mcbn.load(tmp_path / "draws.v1")
     assert jax.tree.structure(loaded) == jax.tree.structure((stats, likelihood))
     same(loaded, (stats, likelihood))
-    assert header_of(tmp_path / "draws.v1")["version"] == 1 + isinstance(likelihood, dict | list)
+    assert header_of(tmp_path / "draws.v1")["version"] == (
+        3 if isinstance(likelihood, dict | list) else 1
+    )
 
 
 @pytest.mark.optimized
@@ -66,54 +54,11 @@ def test_another_process_predicts_the_same_bits(saved):
     same_on_a_cpu(np.frombuffer(bytes.fromhex(there), np.float32).reshape(expected.shape), expected)
 
 
-def test_the_version_1_file_still_opens():
-    weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.ones(3, np.float32)}
-    stats, likelihood = mcbn.load(ROOT / "tests" / "data" / "version_1.npz", params=weights)
-    assert sorted(stats) == ["block/norm", "block/norm#1"]
-    same(stats["block/norm"], (np.array([[0, 1], [2, 3]]), np.array([[1, 2], [3, 4]])))
-    same(stats["block/norm#1"], (np.array([[-1], [1]]), np.array([[0.5], [0.25]])))
-    assert repr(likelihood) == "Gaussian(tau=[4, inf], variance_scale=1.5)"
-
-
-def test_a_file_that_needs_nothing_new_has_the_entries_of_version_1(tmp_path):
-    weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.ones(3, np.float32)}
-    released = ROOT / "tests" / "data" / "version_1.npz"
-    mcbn.save(tmp_path / "again", *mcbn.load(released), params=weights)
-    with np.load(released) as old, np.load(tmp_path / "again") as new:
-        np.testing.assert_equal(dict(new), dict(old))
-
-
-def test_the_version_2_file_of_heads_still_opens():
-    weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3)}
-    stats, heads = mcbn.load(ROOT / "tests" / "data" / "version_2_heads.npz", params=weights)
-    same(stats, {"norm": (np.array([[0, 1], [2, 3]]), np.array([[1, 2], [3, 4]]))})
-    assert repr(heads) == (
-        "{'size': (Gaussian(tau=[4, inf], variance_scale=1.5), None, "
-        "[Heteroscedastic(variance_scale=2, noise_scale=3)]), "
-        "'class': Categorical(temperature=0.5, from_logits=False)}"
-    )
-
-
-def test_a_predictors_entries_come_back_but_not_through_load(saved):
-    arrays = {"tau": np.float64([1e300]), "report/low": np.arange(3), "header": np.array(True)}
-    attachment = _files.Attachment({"columns": ["é", 1], "level": 0.9, "none": None}, arrays)
-    _files.write(saved, _files.Contents(problem().stats, NOISE, attachment), None)
-    stats, likelihood, predictor, _ = _files.read(saved, None, 2**20)
-    same((stats, likelihood), (problem().stats, NOISE))
-    np.testing.assert_equal(tuple(predictor), tuple(attachment))
-    assert header_of(saved)["version"] == 2
-    with pytest.raises(ValueError, match=r"Cannot load .*draws: .*Predictor\.load"):
-        mcbn.load(saved)
-    pickled = _files.Attachment({}, {"f": np.array([print])})
-    with pytest.raises(TypeError, match="cannot store predictor/f"):
-        _files.write(saved, _files.Contents(stats, NOISE, pickled), None)
-
-
 def test_what_would_not_load_or_predict_is_not_saved(saved, monkeypatch):
     before, stats = saved.read_bytes(), problem().stats
     for likelihood, match in [
         ({0: NOISE}, "strings as keys"),
-        (mcbn.LayerStats(NOISE, NOISE), "in this LayerStats.*plain tuples"),
+        (collections.namedtuple("Pair", "a b")(NOISE, NOISE), "this Pair.*plain tuples"),
         ({"a": mcbn.Gaussian}, r"likelihood\['a'\]: likelihood must be an instance"),
         ([jax.tree.map(np.negative, NOISE)], "tau must be positive"),
     ]:
@@ -146,12 +91,14 @@ def test_the_fingerprint(saved, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "match"),
     [
-        ({"header": {"version": 3}}, "version 3, which is newer.*Upgrade"),
+        ({"header": {"version": 4}}, "version 4, which is newer.*Upgrade"),
+        ({"header": {"version": 3}}, "'contents' is missing"),
+        ({"header": {"version": 3, "contents": {"set": []}}}, "no value"),
         ({"header": {"format": "other"}}, "not a file of saved draws"),
         ({"header": {"likelihood": "Poisson"}}, "'Poisson' is missing or unknown"),
         ({"header": {"likelihood": {"set": []}}}, "describes no likelihood"),
         ({"header": {"likelihood": {"list": ["Gaussian"]}}}, "'likelihood_0/tau' is missing"),
-        ({"header": {"predictor": 3}}, "describes no predictor"),
+        ({"header": {"predictor": 3}}, "corrupt"),
         ({"predictor/scale": 1.0}, "'predictor' is missing"),
         ({"header": {"layers": ["norm_0"]}}, "does not match its arrays"),
         ({"var_0": np.full((11, 6), -1, np.float32)}, "negative variance"),
