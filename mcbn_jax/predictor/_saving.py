@@ -38,9 +38,10 @@ def save(path: str | os.PathLike[str], predictor: "Predictor[Any]") -> None:
     if predictor.monitor is not None:
         check_weights(has_its_weights(predictor.monitor, params))
     stats = _draws.for_saving(predictor.stats, predictor.likelihood)
+    predictor = _checked(replace(predictor, stats=stats))
     test = NetworkTest.of(net, params, predictor.stats, probe)
     rows = jax.tree.leaves(probe) if test.needs_example else probe
-    record = describe(replace(predictor, stats=stats, _probe=rows), "predictor")
+    record = describe(replace(predictor, _probe=rows), "predictor")
     build(record, net=net, params=params)  # What would not load is not saved.
     record.fields["network_test"] = describe(test, "predictor")
     _format.write(path, record, params)
@@ -68,13 +69,14 @@ def load(
 
 
 def _checked(predictor: "Predictor[Any]") -> "Predictor[Any]":
-    """A predictor from a file, with its fields checked against each other and in JAX's types."""
+    """The predictor with its fields checked against each other and in JAX's types."""
     report, units = predictor.report, predictor.units
     repr(report)  # This fails on scores of the wrong shape or type.
     if isinstance(predictor.likelihood, Classification) != (units is None):
         raise ValueError("its units do not match its likelihood")
     count = 1 if units is None else np.size(report.comparison["nll"].value)
-    if {predictor.threshold.shape, report.coverage.shape} != {(count,) if count > 1 else ()}:
+    threshold = as_positive(predictor.threshold, "threshold", zero=True, infinite=True)
+    if {threshold.shape, report.coverage.shape} != {(count,) if count > 1 else ()}:
         raise ValueError("its threshold or its coverage has the wrong shape")
     if len(predictor.columns) != len(jax.tree.leaves(predictor._probe)):
         raise ValueError("its columns do not match its inputs")
@@ -82,7 +84,7 @@ def _checked(predictor: "Predictor[Any]") -> "Predictor[Any]":
     return replace(
         predictor,
         stats=_draws.after_loading(predictor.stats),
-        threshold=as_positive(predictor.threshold, "threshold", zero=True, infinite=True),
+        threshold=threshold,
         level=as_positive(predictor.level, "level"),
         units=None if units is None else as_units(*units, count).for_jax(),
     )

@@ -34,6 +34,12 @@ def test_all_but_the_weights_comes_back(make, tmp_path):
     assert (repr(loaded), repr(loaded.report)) == (repr(make()), repr(make().report))
 
 
+def test_a_predictor_out_of_jit_or_with_a_threshold_set_by_hand_is_saved(tmp_path):
+    changed = dataclasses.replace(jax.jit(lambda p: p)(classifier()), threshold=0.5)
+    changed.save(tmp_path / "file")
+    same(load(tmp_path / "file", NET, PARAMS), changed)
+
+
 def test_a_file_of_version_2_opens():
     predictor = load(ROOT / "tests" / "data" / "version_2_predictor.npz", NET, PARAMS)
     x = pd.DataFrame({"c": [2.0], "a": [0.5], "b": [-1.0]})
