@@ -19,10 +19,8 @@ _STANDARD_ERRORS = 2  # By which the confidence must rise.
 _FEWEST_CLASSES = 10  # Few classes are seldom equally frequent, so allow for one as rare as this.
 # The covariance of T draws overstates the distance. In trials, by less than a share of 48 / T.
 _MARGIN_IN_DRAWS = 48
-_FEWEST_DRAWS = 32
-_SHRINKAGE = 0.1
-_ROUNDING = 1e-4
-_HELD_OUT_EVERY = 4
+_DRAWS_FOR_A_COVARIANCE = 32
+_ROUNDING = 1e-4  # Keeps a constant feature's scale above 0.
 
 _Features = Float[np.ndarray, "T F"]
 
@@ -101,7 +99,7 @@ def is_beyond_any_mix(draws: LayerStats, new: LayerStats, sizes: Sizes, num_clas
     earlier ones were normalized.
     """
     num_draws = len(draws.mean)
-    if num_draws < _FEWEST_DRAWS:
+    if num_draws < _DRAWS_FOR_A_COVARIANCE:
         return False
     bound = max(num_classes, _FEWEST_CLASSES) - 1
     margin = 1 + _MARGIN_IN_DRAWS / num_draws
@@ -115,12 +113,12 @@ def _features(layer: LayerStats) -> _Features:
 
 def _distance_in_rows(draws: _Features, new: _Features, sizes: Sizes) -> float:
     """The squared distance, less what chance adds. Held-out draws say how much that is."""
-    is_held_out = np.arange(len(draws)) % _HELD_OUT_EVERY == 0
+    is_held_out = np.arange(len(draws)) % 4 == 0
     center, scale = draws.mean(0), draws.std(0) + _ROUNDING
     usual = (draws - center) / scale
     gap = (new.mean(0, keepdims=True) - center) / scale
     seen = usual[~is_held_out]
-    spectrum = Spectrum.of(seen, min(seen.shape)).shrunk(_SHRINKAGE)
+    spectrum = Spectrum.of(seen, min(seen.shape)).shrunk(0.1)
     squares = spectrum.squares(np.concatenate([gap, usual[is_held_out]]))
     distances = spectrum.squared_distances(squares)
     of_gap, of_a_draw = distances[0], distances[1:].mean()

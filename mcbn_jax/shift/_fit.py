@@ -36,7 +36,7 @@ from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
 from mcbn_jax.shift._model import layer_order, only_classifiers
 from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum
 from mcbn_jax.shift._novelty import MAX_ROWS, Classifier, choose_view, fit_row_test
-from mcbn_jax.shift._usual import Roles, Usual, assign_roles, draw_batches, rows_needed
+from mcbn_jax.shift._usual import Roles, Usual, assign_roles, draw_batches, fewest_rows
 
 _FEWEST_SAMPLES = 20  # With fewer, no p-value falls below 0.05.
 _COPIES_HELD = 4  # Of `num_samples` statistics: two parts, and their features.
@@ -150,7 +150,7 @@ def _read(reader: Reader, x: Inputs | Iterable[Inputs], batch_size: int, num_sam
     if not loaders.is_loader(x):
         return reader.data(x, "x")
     wanted = max(2 * num_samples * batch_size, 2 * max(MAX_ROWS))
-    sample = functools.partial(loaders.sample, wanted=wanted, needed=rows_needed(batch_size))
+    sample = functools.partial(loaders.sample, wanted=wanted, needed=fewest_rows(batch_size))
     return gathered(reader.batches(x, "x"), "x", sample)
 
 

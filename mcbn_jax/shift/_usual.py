@@ -18,7 +18,6 @@ from mcbn_jax.sampling._batch_stats import not_finite, stats_of_batches
 _BATCHES_NEEDED = 20
 _FEWEST_ROWS = 100  # Half are the reference, and the smallest p-value is then 0.02.
 
-
 RowNumbers: TypeAlias = Int[np.ndarray, "T ..."]
 
 
@@ -36,12 +35,12 @@ class Roles(NamedTuple):
     reference: RowNumbers
 
 
-def rows_needed(batch_size: int) -> int:
+def fewest_rows(batch_size: int) -> int:
     return max(_BATCHES_NEEDED * batch_size, _FEWEST_ROWS)
 
 
 def assign_roles(rng: np.random.Generator, num_rows: int, batch_size: int) -> Roles:
-    needed = rows_needed(batch_size)
+    needed = fewest_rows(batch_size)
     if num_rows < needed:
         smaller = num_rows // _BATCHES_NEEDED
         remedy = f", or lower batch_size to {smaller}" if num_rows >= _FEWEST_ROWS else ""
