@@ -8,10 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mcbn_jax._base.pytrees import (
-    copy_host_arrays,
-    is_concrete,
-)
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network, suspecting_rows
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES

@@ -48,7 +48,7 @@ def probe(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
 
 
 def _check_stats(net: Network, params: Params, stats: Stats, batch: Inputs) -> None:
-    if _failure(_batch_stats, net, params, batch):
+    if failure_of(_batch_stats, net, params, batch):
         return  # It may need a whole batch. If the query is at fault, tracing `apply` will say so.
     wanted = _batch_stats.eval_shape(net, params, batch)
     check_layers(
@@ -63,7 +63,7 @@ def reader_for(net: Network, params: Params, columns: Columns = ()) -> Reader:
 
 
 def _reply(net: Network, params: Params, rows: Inputs) -> Reply:
-    error = _failure(_on_other_rows, net, params, abstract_rows(rows, max(length(rows), 2)))
+    error = failure_of(_on_other_rows, net, params, abstract_rows(rows, max(length(rows), 2)))
     if error is None:
         return Reply.TAKES
     takes_one_argument = isinstance(net.batch_stats, Function)
@@ -77,11 +77,11 @@ def takes_as_one_row(net: Network, params: Params, batch: Inputs) -> bool:
     It may take one row's features for rows of a scalar, or an image's lines for rows. That shows
     when the number of rows changes.
     """
-    error = _failure(_on_other_rows, net, params, batch)
-    return isinstance(error, RowAxisError) and not _failure(_on_these_rows, net, params, batch)
+    error = failure_of(_on_other_rows, net, params, batch)
+    return isinstance(error, RowAxisError) and not failure_of(_on_these_rows, net, params, batch)
 
 
-def _failure(
+def failure_of(
     trial: jax.stages.Wrapped, net: Network, params: Params, batch: Inputs
 ) -> Exception | None:
     """What tracing a trial raises. A model has no other way to say what it takes."""

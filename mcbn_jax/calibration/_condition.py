@@ -11,13 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 from tqdm.auto import tqdm
 
-from mcbn_jax._base.pytrees import (
-    abstract_rows,
-    is_concrete,
-    length,
-    num_bytes,
-    take_rows,
-)
+from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length, num_bytes, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, Samples, Shape, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size

@@ -71,13 +71,6 @@ class Findings(NamedTuple):
     coverage: Float[AnyArray, "..."]
     notes: Int[AnyArray, ""]
 
-    def check(self) -> None:
-        """Refuses arrays from a file that do not have the shapes above, or hold no numbers."""
-        shapes = {"tuning_nll": (4,), "num_rows": (3,), "coverage": self.coverage.shape}
-        for name, array in self._asdict().items():
-            if array.shape != shapes.get(name, ()) or array.dtype.kind not in "if":
-                raise ValueError(f"its report's {name} has the wrong shape or type")
-
 
 _WORDS = {
     Note.TOO_FEW_ROWS: (

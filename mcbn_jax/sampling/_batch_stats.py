@@ -47,12 +47,12 @@ class _Source(NamedTuple):
     data: Inputs | None
 
 
-def _one_batch(net: Network, params: Params, batch: Inputs) -> Stats:
+def stats_of_batch(net: Network, params: Params, batch: Inputs) -> Stats:
     stats = as_stats(net.batch_stats(params, batch), "The result of batch_stats")
     return jax.tree.map(lambda s: s.astype(jnp.promote_types(s.dtype, jnp.float32)), stats)
 
 
-_cached_batch = jax.jit(_one_batch, static_argnums=0)
+jitted_stats_of_batch = jax.jit(stats_of_batch, static_argnums=0)
 
 
 def check_model(net: Network, params: Params, data: Inputs, name: str, batch_size: object) -> int:
@@ -68,7 +68,7 @@ def check_model(net: Network, params: Params, data: Inputs, name: str, batch_siz
         rows = 2
 
     with explained(name, data):
-        return num_bytes(_cached_batch.eval_shape(net, params, abstract_rows(data, rows)))
+        return num_bytes(jitted_stats_of_batch.eval_shape(net, params, abstract_rows(data, rows)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -81,8 +81,8 @@ def stats_of_batches(
         def one_draw(batch: PyTree) -> Drawn:
             if source.data is not None:
                 batch = take_rows(source.data, batch)
-            finite_rows = _finite_rows(batch)
-            return Drawn(_one_batch(net, source.params, batch), finite_rows)
+            finite_rows = are_finite(batch)
+            return Drawn(stats_of_batch(net, source.params, batch), finite_rows)
 
         first = take_rows(batches, 0)
         program = flatten(lambda _, batch: one_draw(batch), None, first, keeps_remat=True)
@@ -93,7 +93,7 @@ def stats_of_batches(
     return spread_map(on_device, options.mesh, unsharded(batches), source)
 
 
-def _finite_rows(batch: Inputs) -> Bool[Array, " M"]:
+def are_finite(batch: Inputs) -> Bool[Array, " M"]:
     finite = [jnp.isfinite(leaf).reshape(len(leaf), -1).all(1) for leaf in jax.tree.leaves(batch)]
     return functools.reduce(jnp.logical_and, finite)
 

@@ -14,11 +14,7 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, shapes, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network, suspecting_rows
-from mcbn_jax._checks.limits import (
-    MAX_INDEX,
-    MAX_RESULT_BYTES,
-    check_result_size,
-)
+from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import joined
 from mcbn_jax._data.loaders import CUT_INTO_BATCHES, MAX_UNCOUNTED_BATCHES, check_batches

@@ -19,22 +19,13 @@ from jaxtyping import Array, Bool, Float
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import (
-    is_concrete,
-    length,
-    unsharded,
-)
+from mcbn_jax._base.pytrees import is_concrete, length, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._data.chunks import chunks, map_chunks
 from mcbn_jax._engine import convolutions
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._batch_stats import (
-    _finite_rows,
-    _one_batch,
-    check_finite,
-    not_finite,
-)
+from mcbn_jax.sampling._batch_stats import are_finite, check_finite, not_finite, stats_of_batch
 from mcbn_jax.shift._metric import (
     Metric,
     layer_scores,
@@ -166,7 +157,7 @@ def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _C
     params, monitor, batch = unsharded((params, monitor, batch))
     with explained("batch", batch):
         scores = _scores(net, params, monitor, batch)
-    finite_rows = _finite_rows(batch)
+    finite_rows = are_finite(batch)
     weights_match = has_its_weights(monitor, params)
     is_sound = finite_rows.all() & weights_match
 
@@ -179,7 +170,7 @@ def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _C
 def _scores(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Scores:
     test = monitor._batches
     if isinstance(test, BatchTest):
-        stats = convolutions.call(functools.partial(_one_batch, net, params), batch)
+        stats = convolutions.call(functools.partial(stats_of_batch, net, params), batch)
         check_architecture(monitor, stats)
         return _larger_scores(test.metric, test.means, jax.tree.map(lambda leaf: leaf[None], stats))
     stats_of = functools.partial(checked_stats_of_row, net, params, monitor)

@@ -8,11 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mcbn_jax._base.pytrees import (
-    abstract_rows,
-    is_concrete,
-    length,
-)
+from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
@@ -27,11 +23,7 @@ from mcbn_jax.centering import running_stats
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._batch_stats import (
-    NO_VARIANCE,
-    _cached_batch,
-    check_model,
-)
+from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_model, jitted_stats_of_batch
 from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
 from mcbn_jax.shift._model import layer_order, only_classifiers
 from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum
@@ -116,7 +108,7 @@ def fit(
     request = f"The statistics of {num_samples:,} batches"
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
-    one_batch = _cached_batch.eval_shape(net, params, abstract_rows(x, batch_size))
+    one_batch = jitted_stats_of_batch.eval_shape(net, params, abstract_rows(x, batch_size))
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
     usual = Usual(net, placed(params, mesh), x, options, batch_size, draw)
     batches = draw_batches(rng, rows, batch_size, num_samples)

@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.pytrees import (
-    length,
-    take_rows,
-)
+from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._engine import convolutions
 from mcbn_jax._engine.diagnose import probe
@@ -17,12 +14,10 @@ from mcbn_jax._engine.staging import Program, Value, Varies
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._heads import as_likelihood
-from mcbn_jax.likelihoods._protocol import LikelihoodTree
+from mcbn_jax.likelihoods._protocol import LikelihoodTree, is_custom, unsupported
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction
-from mcbn_jax.sampling._batch_stats import (
-    _one_batch,
-)
+from mcbn_jax.sampling._batch_stats import stats_of_batch
 
 
 def layer_order(net: Network, params: Params, stats: Stats, x: Inputs) -> dict[str, int]:
@@ -65,7 +60,7 @@ def stats_of_row(
     batch = [jnp.broadcast_to(leaf, (copies, *leaf.shape)) for leaf in leaves]
     if fillers:
         batch = [jnp.concatenate(pair) for pair in zip(batch, fillers, strict=True)]
-    stats_of = functools.partial(_one_batch, net, params)
+    stats_of = functools.partial(stats_of_batch, net, params)
     return convolutions.call(stats_of, jax.tree.unflatten(structure, batch))
 
 
@@ -76,10 +71,14 @@ def only_classifiers(
     if likelihood is None:
         return None
     as_likelihood(likelihood)
+
+    def if_classifier(head: Likelihood) -> Likelihood | None:
+        if is_custom(type(head)):
+            raise unsupported(head, "shift", "Pass None in its place, or a built-in likelihood.")
+        return head if isinstance(head, Classification) else None
+
     kept = jax.tree.map(
-        lambda head: head if isinstance(head, Classification) else None,
-        likelihood,
-        is_leaf=lambda node: isinstance(node, Likelihood),
+        if_classifier, likelihood, is_leaf=lambda node: isinstance(node, Likelihood)
     )
     return kept if jax.tree.leaves(kept) else None
 

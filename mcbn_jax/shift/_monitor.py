@@ -21,7 +21,7 @@ from mcbn_jax._engine.tiling import MIB
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._batch_stats import _cached_batch
+from mcbn_jax.sampling._batch_stats import jitted_stats_of_batch
 from mcbn_jax.shift._metric import LayerMetric, Metric
 from mcbn_jax.shift._model import stats_of_row
 from mcbn_jax.storage import _format
@@ -274,7 +274,7 @@ def check_suits(
             )
     _check_rows(monitor, example, "The predictor's input")
     with explained("x", example):
-        check_architecture(monitor, _cached_batch.eval_shape(net, params, example))
+        check_architecture(monitor, jitted_stats_of_batch.eval_shape(net, params, example))
     check_weights(has_its_weights(monitor, params))
 
 

@@ -10,19 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import (
-    abstract_rows,
-    length,
-    shapes,
-    take_rows,
-    unsharded,
-)
+from mcbn_jax._base.pytrees import abstract_rows, length, shapes, take_rows, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._engine.devices import spread_map
-from mcbn_jax._engine.diagnose import _failure
+from mcbn_jax._engine.diagnose import failure_of
 from mcbn_jax._engine.loops import map_tiles
 from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.staging import flatten, peak_bytes
@@ -31,11 +25,7 @@ from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats
-from mcbn_jax.sampling._batch_stats import (
-    _cached_batch,
-    _finite_rows,
-    check_finite,
-)
+from mcbn_jax.sampling._batch_stats import are_finite, check_finite, jitted_stats_of_batch
 from mcbn_jax.shift._metric import EPSILON, TIE, in_float64, learn, p_values, score
 from mcbn_jax.shift._model import heads_of, stats_of_row
 from mcbn_jax.shift._monitor import (
@@ -129,7 +119,7 @@ def _novelty(
     if test.entropy is not None:
         entropies = _entropies(net, options, params, test.entropy.stats, test.entropy.likelihood, x)
         scores = _with_entropy(test.entropy, scores, entropies)
-    is_sound = _finite_rows(x) & weights_match
+    is_sound = are_finite(x) & weights_match
     return jnp.where(is_sound, p_values(test.reference, scores), jnp.nan), weights_match
 
 
@@ -264,9 +254,9 @@ def _takes_a_batch_of(num_rows: int, usual: Usual) -> bool:
     PyTorch refuses one value for each channel, and a model may need pairs.
     """
     arguments = usual.net, usual.params, abstract_rows(usual.x, num_rows)
-    if _failure(_cached_batch, *arguments) is not None:
+    if failure_of(jitted_stats_of_batch, *arguments) is not None:
         return False
-    return shapes(_cached_batch.eval_shape(*arguments)) == shapes(take_rows(usual.draw, 0))
+    return shapes(jitted_stats_of_batch.eval_shape(*arguments)) == shapes(take_rows(usual.draw, 0))
 
 
 def _tells_rows_apart(layer: LayerStats) -> bool:
