@@ -49,7 +49,7 @@ def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
             "none."
         )
     x = itertools.islice(x, 1) if is_loader(x) else jax.tree.map(_without_values, x)
-    rows = reader_for(net, params).unread_rows(x, "x")
+    rows = reader_for(net, params).uncopied_rows(x, "x")
     leaves, structure = jax.tree.flatten(abstract_rows(rows, _ROWS))
     with explained("x", rows):
         stats = _running_stats(net, Signature(structure, tuple(leaves)), params)

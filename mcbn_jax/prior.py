@@ -18,15 +18,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import named_tuple, one_line
-from mcbn_jax._base.pytrees import is_concrete
+from mcbn_jax._base.pytrees import is_concrete, length
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, Scalar
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count, as_positive
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._checks.units import check_unit
 from mcbn_jax._data.arrays import as_float
-from mcbn_jax._data.rows import as_unread_rows
 from mcbn_jax._engine.devices import check_mesh, placed
+from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._math.densities import safe_sqrt
 from mcbn_jax._math.moments import Moments
 from mcbn_jax.network import Network, Stats
@@ -372,7 +373,9 @@ def gradient_agreement(
         layer are left out: the prior does not reach them.
     """
     check_mesh(mesh)
-    data, num_data = as_unread_rows(data, "data")
+    check_network(net)
+    data = reader_for(net, params).uncopied_rows(data, "data")
+    num_data = length(data)
     l2 = _scalar(l2, "l2")
     prior = from_l2(l2, num_data=num_data, tau=tau)
     entries, structure = jax.tree.flatten_with_path(params)

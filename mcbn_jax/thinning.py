@@ -77,7 +77,7 @@ def thin(
     check_network(net)
     options = as_options(mesh, memory_budget)
     stats, pool = as_draws(stats)
-    x = reader_for(net, params).unread_rows(x, "x")
+    x = reader_for(net, params).uncopied_rows(x, "x")
     num_rows = length(x)
     num_samples = as_count(num_samples, "num_samples")
     if num_samples > pool:

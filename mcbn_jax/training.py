@@ -27,6 +27,7 @@ from mcbn_jax._base.types import (
 from mcbn_jax._checks.errors import require
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
+from mcbn_jax._data.reader import ArgumentNames, Reader, Reply
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax._data.targets import as_labels, as_values
 from mcbn_jax._math.densities import normal_log_density, pick
@@ -71,7 +72,7 @@ def fit(
     key: PRNGKeyArray,
     model: _Model,
     x: Inputs,
-    y: ArrayLike,
+    y: ArrayLike | None,
     *,
     batch_size: int,
     num_epochs: int,
@@ -89,7 +90,7 @@ def fit(
         key: For the initial weights, the order of the rows and any dropout.
         model: A module called as `model(x, train=...)`, such as those in `models`.
         x: Inputs, with a leading row axis.
-        y: Targets or labels.
+        y: Targets or labels, or None if `x` is a loader of `(inputs, targets)`.
         batch_size: Rows to a step. Give MCBN the same.
         num_epochs: Passes over the data.
         loss: `"squared_error"` (half of it), `"cross_entropy"`, or `"gaussian_nll"` for a model
@@ -111,7 +112,8 @@ def fit(
     """
     if loss not in _LOSSES:
         raise ValueError(f"loss must be one of {list(_LOSSES)}, but got {loss!r}.")
-    x, num_rows = as_rows(x, "x")
+    data = Reader(ask=lambda rows: Reply.TAKES).labelled(x, y, None, ArgumentNames())
+    x, num_rows = as_rows(data.x, "x")
     batch_size = as_count(batch_size, "batch_size", 2)
     if batch_size > num_rows:
         raise ValueError(f"batch_size is {batch_size}, but x has only {num_rows} rows. Lower it.")
@@ -122,7 +124,7 @@ def fit(
     init_key, key = jax.random.split(as_key(key))
     state = _initial_state(model, init_key, x)
     outputs = jax.eval_shape(functools.partial(model.apply, train=False), state.variables, x)
-    job = _Job(key, x, _targets(outputs, y, loss), l2, learning_rate, num_epochs)
+    job = _Job(key, x, _targets(outputs, data.y, loss), l2, learning_rate, num_epochs)
 
     stride = _epochs_per_call(num_rows // batch_size)
     losses = []

@@ -1,8 +1,10 @@
 """Frames of pandas, polars and pyarrow, through narwhals, and lining their columns up by name."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import narwhals.stable.v2 as nw
@@ -107,6 +109,13 @@ class Categories(NamedTuple):
 
     values: Sequence[object]
     codes: np.ndarray
+
+    @property
+    def numbers(self) -> np.ndarray | None:
+        """The values, if all are numbers, or whole ones spelled out as `read_csv` leaves them."""
+        texts = (value for value in self.values if not isinstance(value, Real))
+        are_numbers = all(re.fullmatch(r"-?\d+(\.0*)?", str(text)) for text in texts)
+        return np.array(self.values, object).astype(float) if are_numbers else None
 
 
 def as_categories(value: Any) -> Categories | None:

@@ -22,7 +22,7 @@ from mcbn_jax._data.frames import Columns, Names
 from mcbn_jax._data.rows import (
     as_arrays,
     as_rows,
-    as_unread_rows,
+    as_uncopied_rows,
     columns_of,
     holds_records,
     is_list_of_numbers,
@@ -43,7 +43,7 @@ class Reply(enum.Enum):
     FAILS = enum.auto()  # It takes such arguments, but not these arrays.
 
 
-class Spelling(NamedTuple):
+class ArgumentNames(NamedTuple):
     """The user's names for some inputs, their targets and their mask."""
 
     x: str = "x"
@@ -51,8 +51,8 @@ class Spelling(NamedTuple):
     where: str = "where"
 
 
-TRAINING = Spelling("x_train", "y_train", "where_train")
-VALIDATION = Spelling("x_val", "y_val", "where")
+TRAINING = ArgumentNames("x_train", "y_train", "where_train")
+VALIDATION = ArgumentNames("x_val", "y_val", "where")
 
 
 class Data(NamedTuple):
@@ -95,28 +95,28 @@ class Reader:
             is_alike = jax.tree.map(np.ndim, rows) == jax.tree.map(np.ndim, example)
             return Reply.TAKES if is_alike else Reply.OTHER_FORM
 
-        return cls(ask, columns)
+        return cls(ask, columns if any(columns) else ())
 
-    def after(self, data: Data) -> Self:
+    def with_columns_of(self, data: Data) -> Self:
         """A reader that lines frames up with those of `data`."""
         return replace(self, columns=data.columns, outputs=data.outputs)
 
     def rows(self, x: Inputs, name: str) -> Inputs:
         """The rows, ready for a compiled program. A loader is read whole."""
-        return as_rows(self.unread_rows(x, name), name)[0]
+        return as_rows(self.uncopied_rows(x, name), name)[0]
 
-    def unread_rows(self, x: Inputs, name: str) -> Inputs:
-        """Like `rows`, but as from `as_unread_rows`."""
+    def uncopied_rows(self, x: Inputs, name: str) -> Inputs:
+        """Like `rows`, but arrays are not copied, so a memory map stays on disk."""
         return x if is_plain(x) else self.data(x, name).x
 
     def data(self, x: Inputs, name: str) -> Data:
-        """`unread_rows`, with the names of their columns."""
+        """`uncopied_rows`, with the names of their columns."""
         if loaders.is_loader(x):
             return gathered(self.batches(x, name), name)
         return self._inputs(self._in_the_models_form(x, name), name)
 
     def labelled(
-        self, x: Inputs, y: ArrayLike | None, where: ArrayLike | None, names: Spelling
+        self, x: Inputs, y: ArrayLike | None, where: ArrayLike | None, names: ArgumentNames
     ) -> Data:
         """Inputs and their targets: given apart, or with `y=None` by a loader of pairs."""
         if loaders.is_loader(x) or (y is None and isinstance(x, list)):
@@ -152,7 +152,7 @@ class Reader:
             if labelled:
                 data = reader._with_targets(data, batch[-1], None, name)
                 data = data._replace(y=_targets_of_a_batch(data, name))
-            reader = reader.after(data)
+            reader = reader.with_columns_of(data)
             yield data
 
     def holds_batches(self, x: Inputs, name: str) -> bool:
@@ -166,7 +166,8 @@ class Reader:
 
     def _inputs(self, x: Inputs, name: str) -> Data:
         x = lined_up(x, self.columns, name)
-        return Data(as_unread_rows(x, name)[0], self.columns or columns_of(x))
+        both = itertools.zip_longest(self.columns, columns_of(x))
+        return Data(as_uncopied_rows(x, name)[0], tuple(known or found for known, found in both))
 
     def _with_targets(self, data: Data, y: ArrayLike, where: ArrayLike | None, name: str) -> Data:
         outputs = self.outputs or frames.names_of(y)
@@ -190,7 +191,10 @@ class Reader:
             )
         entries = [as_arrays(entry, name) for entry in x]
         shapes = {getattr(entry, "shape", None) for entry in entries}
-        return as_array(entries, name) if len(shapes) == 1 and None not in shapes else x
+        if len(shapes) > 1 or None in shapes:
+            return x
+        stacked = as_array(entries, name)
+        return stacked if self.ask(stacked) is Reply.TAKES else x
 
     def _reading_of_a_batch(self, batch: PyTree, name: str, labelled: bool) -> _Reading:
         if not labelled and not _is_sequence(batch):
@@ -200,12 +204,12 @@ class Reader:
         may_hold_targets = labelled or self._reply(tuple(batch), name) is Reply.OTHER_FORM
         if len(batch) > 1 and may_hold_targets:
             readings += [_without_targets, _arguments_without_targets]
-        replies = {}
+        replies: dict[Reply, _Reading] = {}
         for reading in readings:
             reply = self._reply(reading(batch), name)
             if reply is Reply.TAKES:
                 return reading
-            replies[reply] = reading
+            replies.setdefault(reply, reading)
         return replies.get(Reply.FAILS, readings[0])  # Its error tells the user most.
 
     def _reply(self, x: Inputs, name: str) -> Reply:
@@ -216,7 +220,7 @@ class Reader:
         return self.ask(arrays) if len(lengths) == 1 and () not in lengths else Reply.FAILS
 
 
-def check_unaccompanied(y: ArrayLike | None, where: ArrayLike | None, names: Spelling) -> None:
+def check_unaccompanied(y: ArrayLike | None, where: ArrayLike | None, names: ArgumentNames) -> None:
     """Refuses arrays beside a loader, since it may shuffle its rows."""
     for name, value in ((names.y, y), (names.where, where)):
         if value is not None:

@@ -27,11 +27,11 @@ def as_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
     """
     if is_plain(tree):
         return owned(tree, name), tree.shape[0]
-    rows, num_rows = as_unread_rows(tree, name)
+    rows, num_rows = as_uncopied_rows(tree, name)
     return jax.tree.map(lambda leaf: owned(leaf, name), rows), num_rows
 
 
-def as_unread_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
+def as_uncopied_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
     """Like `as_rows`, but it reads no value of an array, so a memory map stays on disk.
 
     The rows that are then taken from it must go through `as_rows` or `narrowed_rows`.
@@ -101,21 +101,29 @@ def _in_order(leaf: PyTree, wanted: Names | None, name: str) -> PyTree:
         return leaf
     if isinstance(leaf, list) and holds_records(leaf, (wanted,)):
         return as_array([frames.record_in_order(each, wanted, name) for each in leaf], name)
-    # A Series beside one remembered column is that column, unless its index names it.
-    if frames.is_record(leaf) and (len(wanted) > 1 or holds_records(leaf, (wanted,))):
+    is_series = frames.as_series(leaf) is not None
+    if is_series and len(wanted) == 1 and not holds_records(leaf, (wanted,)):
+        return as_array(leaf, name)[:, None]
+    if frames.is_record(leaf):
         by_column = as_array(frames.record_in_order(leaf, wanted, name), name)
         return by_column[None] if by_column.ndim == 1 else by_column.swapaxes(0, 1)
     return frames.in_order(leaf, wanted, name)
 
 
 def holds_records(node: PyTree, columns: Columns) -> bool:
-    """Whether it, or a list's first entry, has a value or a column under a remembered name."""
+    """Whether it, or a list's first entry, holds values or columns, one under a remembered name."""
     record = node[0] if isinstance(node, list) and node else node
     if not any(columns) or not frames.is_record(record):
         return False
     known = {each for names in columns for each in names or ()}
-    entries = (entry for key, entry in record.items() if str(key) in known)
-    return any(frames.as_frame(entry) is None and np.ndim(entry) <= 1 for entry in entries)
+    # The whole numbers in a Series' index are more likely to count rows than to name columns.
+    keys = map(str, record) if isinstance(record, Mapping) else record.keys()
+    return not known.isdisjoint(keys) and not any(_is_table(entry) for _, entry in record.items())
+
+
+def _is_table(value: PyTree) -> bool:
+    is_nested_list = isinstance(value, list) and bool(value) and isinstance(value[0], list)
+    return is_nested_list or len(getattr(value, "shape", ())) > 1
 
 
 def _flatten(tree: Inputs, columns: Columns) -> tuple[list[PyTree], PyTreeDef]:

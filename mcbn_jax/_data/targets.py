@@ -174,7 +174,7 @@ def read_values(
     if isinstance(array, jax.Array) and _holds(_are_finite(targets, shape)):
         return targets
     host, kept = np.asarray(array).reshape(shape), as_mask(where, shape)
-    check_finite(host, kept, name, maskable=maskable)
+    check_finite_targets(host, kept, name, maskable=maskable)
     if isinstance(array, jax.Array) or host.dtype.kind not in "iuf" or host.itemsize < 8:
         return targets
     if not kept.all():
@@ -182,7 +182,9 @@ def read_values(
     return Targets(host_floats(host, name), where)
 
 
-def check_finite(y: np.ndarray, mask: AnyArray, name: str, *, maskable: bool = True) -> None:
+def check_finite_targets(
+    y: np.ndarray, mask: AnyArray, name: str, *, maskable: bool = True
+) -> None:
     message = f"{name} must be finite. Drop the NaN and infinite ones{_or_mask(maskable)}."
     _refuse(~np.isfinite(y) & mask, y, message)
 
@@ -203,7 +205,7 @@ def read_labels(
 ) -> Targets:
     """Like `read_values`, for whole numbers below `num_classes`."""
     where = frames.mask_in_order(where, frames.names_of(y))
-    y = label_codes(y, num_classes, name)
+    y = label_codes(y, num_classes, where, name)
     array = _of_shape(y, shape, name, " For one-hot labels pass y.argmax(-1).")
     targets = _read_targets(array, where, shape)
     if is_concrete(targets):
@@ -221,12 +223,17 @@ def read_labels(
     return Targets(array, targets.where)
 
 
-def label_codes(y: ArrayLike, num_classes: int, name: str) -> ArrayLike:
-    """A categorical column's codes, unless its categories are labels. Any other `y` as it is."""
+def label_codes(y: ArrayLike, num_classes: int, where: ArrayLike | None, name: str) -> ArrayLike:
+    """A categorical column's codes, unless its categories may be labels. Any other `y` as it is."""
     categories = frames.as_categories(y)
-    if categories is None or set(categories.values) <= set(range(num_classes)):
+    if categories is None:
         return y
-    if len(categories.values) != num_classes:
+    has_one_for_each_class = len(categories.values) == num_classes
+    if categories.numbers is not None:
+        # Beside a mask, a number out of range may be the void label that it leaves out.
+        are_labels = where is not None or _is_label(categories.numbers, num_classes).all()
+        return categories.codes if has_one_for_each_class and not are_labels else y
+    if not has_one_for_each_class:
         raise ValueError(
             f"{name} has the categories {reprlib.repr(categories.values)}, but the model has "
             f"{num_classes} classes. Give it a category for each, in the order of the outputs."

@@ -63,9 +63,12 @@ def reader_for(net: Network, params: Params, columns: Columns = ()) -> Reader:
 
 
 def _reply(net: Network, params: Params, rows: Inputs) -> Reply:
-    error = failure_of(_on_other_rows, net, params, abstract_rows(rows, max(length(rows), 2)))
+    error = failure_of(
+        _with_another_row_count, net, params, abstract_rows(rows, max(length(rows), 2))
+    )
     if error is None:
         return Reply.TAKES
+    # The functions of `from_functions` get a tuple as one argument, so no signature can refuse it.
     takes_one_argument = isinstance(net.batch_stats, Function)
     is_other_form = takes_one_argument or isinstance(error, ArgumentsError)
     return Reply.OTHER_FORM if is_other_form else Reply.FAILS
@@ -77,8 +80,10 @@ def takes_as_one_row(net: Network, params: Params, batch: Inputs) -> bool:
     It may take one row's features for rows of a scalar, or an image's lines for rows. That shows
     when the number of rows changes.
     """
-    error = failure_of(_on_other_rows, net, params, batch)
-    return isinstance(error, RowAxisError) and not failure_of(_on_these_rows, net, params, batch)
+    error = failure_of(_with_another_row_count, net, params, batch)
+    return isinstance(error, RowAxisError) and not failure_of(
+        _with_this_row_count, net, params, batch
+    )
 
 
 def failure_of(
@@ -98,12 +103,12 @@ def _batch_stats(net: Network, params: Params, batch: Inputs) -> Stats:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _on_these_rows(net: Network, params: Params, batch: Inputs) -> None:
+def _with_this_row_count(net: Network, params: Params, batch: Inputs) -> None:
     net.apply(params, _batch_stats(net, params, batch), batch)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _on_other_rows(net: Network, params: Params, batch: Inputs) -> None:
+def _with_another_row_count(net: Network, params: Params, batch: Inputs) -> None:
     stats = _batch_stats(net, params, batch)
 
     def main_output(params: Params, stats: Stats, x: Inputs) -> Array:

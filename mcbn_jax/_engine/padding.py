@@ -5,7 +5,6 @@ real, and its loop over the rows stops after them. Which program runs depends on
 and not on earlier ones, so equal requests give equal bits.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
@@ -48,9 +47,14 @@ def run_padded(
         result, num_real = _run_at_capacity(run, query), length(query.x)
     if result is None:
         result, num_real = run(query), None
-    if np.ndarray in map(type, jax.tree.leaves((query.params, query.stats))):
-        jax.block_until_ready(result)  # Their owner may change them, and a copy would be dear.
-    return Padded(cast(_Result, result), num_real)
+    return Padded(safe_to_return(cast(_Result, result), query), num_real)
+
+
+def safe_to_return(result: _Result, query: Query) -> _Result:
+    """Waits for it if weights or draws are on the host, where their owner may change them."""
+    leaves = jax.tree.leaves((query.params, query.stats))
+    is_on_host = any(issubclass(kind, np.ndarray) for kind in set(map(type, leaves)))
+    return jax.block_until_ready(result) if is_on_host else result
 
 
 def _run_at_capacity(run: Callable[[Query], _Result], query: Query) -> _Result:
@@ -94,13 +98,5 @@ def _should_pad(inputs: list[AnyArray]) -> bool:
 
 def _count(num_rows: int, like: AnyArray) -> Count:
     """It goes where the rows are, so that a request on a device makes no implicit transfer."""
-    if isinstance(like, np.ndarray) or not like.committed:
-        return _free_count(num_rows)
-    return jax_internals.put_like(np.array(num_rows, np.int32), like)
-
-
-@functools.lru_cache(maxsize=1024)
-def _free_count(num_rows: int) -> Count:
-    """It is tied to no device, whatever mesh the first caller has set."""
-    with jax.set_mesh(None):
-        return jax.device_put(np.int32(num_rows))
+    count = np.array(num_rows, np.int32)
+    return count if isinstance(like, np.ndarray) else jax_internals.put_like(count, like)

@@ -15,7 +15,7 @@ from mcbn_jax._base.warn import Caution, collecting, warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_CANDIDATES, MAX_RESULT_BYTES, limit_for_draws
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._data.reader import Spelling
+from mcbn_jax._data.reader import ArgumentNames
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._fitting import FitInfo
 from mcbn_jax.calibration._scales import fit_scales
@@ -110,7 +110,7 @@ def choose_batch_size(
     check_network(net)
     reader = reader_for(net, params)
     training = reader.data(data, "data")
-    val = reader.after(training).labelled(x, y, where, Spelling())
+    val = reader.with_columns_of(training).labelled(x, y, where, ArgumentNames())
     sizes = _as_sizes(batch_sizes, length(training.x))
     is_classifier = isinstance(likelihood, Classification)
     if is_classifier and objective != "nll":

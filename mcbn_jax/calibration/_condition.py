@@ -19,7 +19,7 @@ from mcbn_jax._checks.settings import as_count, num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._checks.units import check_unit
 from mcbn_jax._data.chunks import chunks
-from mcbn_jax._data.reader import TRAINING, VALIDATION, Data, Spelling
+from mcbn_jax._data.reader import TRAINING, VALIDATION, ArgumentNames, Data
 from mcbn_jax._data.targets import aligned, as_mask
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import as_options
@@ -43,10 +43,10 @@ class _Labelled(NamedTuple):
     x: Inputs
     y: AnyArray
     mask: Bool[AnyArray, "N ..."]
-    names: Spelling
+    names: ArgumentNames
 
     @classmethod
-    def of(cls, data: Data, row: Shape, names: Spelling) -> Self:
+    def of(cls, data: Data, row: Shape, names: ArgumentNames) -> Self:
         shape = (length(data.x), *row)
         y, mask = aligned(data.y, shape, names.y), as_mask(data.where, shape, names.where)
         labelled = cls(data.x, y, mask, names)
@@ -132,7 +132,7 @@ def condition(
     as_count(num_draws, "The number of draws in stats", 2, "Draw more, such as 64.")
     reader = reader_for(net, params)
     training = reader.labelled(x_train, y_train, where_train, TRAINING)
-    held_out = reader.after(training).labelled(x_val, y_val, where, VALIDATION)
+    held_out = reader.with_columns_of(training).labelled(x_val, y_val, where, VALIDATION)
     if not is_concrete(params, stats, training, held_out):
         raise TypeError("condition streams rows through the host. Call it outside jit.")
     num_train, num_val = length(training.x), length(held_out.x)
@@ -247,7 +247,7 @@ def _check_values(
     means: Float[np.ndarray, "T N ..."],
     head: Float[np.ndarray, "N ..."] | None,
     mask: Bool[np.ndarray, "N ..."],
-    names: Spelling,
+    names: ArgumentNames,
     rows: np.ndarray,
 ) -> None:
     def refuse(is_valid: np.ndarray, finding: str, remedy: str) -> None:

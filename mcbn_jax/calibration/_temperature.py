@@ -14,7 +14,7 @@ from mcbn_jax._base.programs import jit, quick_jit
 from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
-from mcbn_jax._data.reader import Spelling
+from mcbn_jax._data.reader import ArgumentNames
 from mcbn_jax._data.targets import Masked, as_labels
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.diagnose import reader_for
@@ -180,7 +180,7 @@ def fit_temperature_streaming(
     _check_classifier(likelihood)
     check_network(net)
     options = as_options(mesh, memory_budget)
-    data = reader_for(net, params).labelled(x, y, where, Spelling())
+    data = reader_for(net, params).labelled(x, y, where, ArgumentNames())
     query = as_query(params, stats, data.x, mesh)
     samples = jax.eval_shape(lambda query: Passes(net, query, options).stack(), query)
     labels = placed(_labels(samples, data.y, likelihood, data.where), mesh)

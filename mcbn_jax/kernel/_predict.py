@@ -119,7 +119,7 @@ def predict(
     options = as_options(mesh, memory_budget, tile)
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
     likelihood = as_likelihood(likelihood)
-    x = reader_for(net, params, likelihood._columns).unread_rows(x, "x")
+    x = reader_for(net, params, likelihood._columns).uncopied_rows(x, "x")
     launched = predict_padded(net, params, stats, x, likelihood, options, cov_limit)
     return launched.holding(launched.arrays.prediction).trimmed()
 
@@ -155,7 +155,7 @@ def predict_padded(
     derive: Partial | None = None,
     checks_values: bool = True,
 ) -> Padded[Launched]:
-    """`predict` of rows from a `Reader`, with any padding. That is NaN, which checks pass over."""
+    """`predict` of rows from a `Reader`. Any padded rows of the result are NaN, and unchecked."""
     likelihood = likelihood._for_draws(stats)
     if cov_limit is not None:
         rehearse(

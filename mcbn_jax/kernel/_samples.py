@@ -57,7 +57,7 @@ def sample_outputs(
     check_network(net)
     options = as_options(mesh, memory_budget, tile)
     limit = as_count(max_result_bytes, "max_result_bytes")
-    x = reader_for(net, params).unread_rows(x, "x")
+    x = reader_for(net, params).uncopied_rows(x, "x")
     rehearse(functools.partial(_sample_outputs, net, options, limit), params, stats, x)
     query = as_query(params, stats, x, mesh)
     samples = run_padded(_sample_outputs, net, (options, limit), query)

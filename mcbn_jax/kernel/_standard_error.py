@@ -14,7 +14,7 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._engine.devices import placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.options import Options, as_options
-from mcbn_jax._engine.padding import padded
+from mcbn_jax._engine.padding import padded, safe_to_return
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
 from mcbn_jax._math.moments import Norm, Summaries, Valid
 from mcbn_jax.kernel._predict import predict_padded
@@ -91,13 +91,13 @@ def standard_error(
     likelihood = as_likelihood(likelihood)
     options = as_options(mesh, memory_budget)
     check_network(net)
-    x = reader_for(net, params, likelihood._columns).unread_rows(x, "x")
+    x = reader_for(net, params, likelihood._columns).uncopied_rows(x, "x")
     launched = predict_padded(net, params, stats, x, likelihood, options)
     query = as_query(params, stats, x, mesh)
     if launched.num_real is not None:
         query = padded(query)
     errors = _errors(net, options, query, placed(likelihood, mesh), launched.arrays.prediction)
-    return launched.holding(errors).trimmed()
+    return launched.holding(safe_to_return(errors, query)).trimmed()
 
 
 @jit(0, 1)

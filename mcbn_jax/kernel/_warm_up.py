@@ -74,7 +74,7 @@ def warm_up(
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
     check_network(net)
     heads = as_likelihood(likelihood)
-    x = reader_for(net, params, heads._columns).unread_rows(x, "x")
+    x = reader_for(net, params, heads._columns).uncopied_rows(x, "x")
 
     def serve(rows: Inputs) -> list[Padded]:
         arguments = net, params, stats, rows, heads, options, cov_limit

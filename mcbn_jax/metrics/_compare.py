@@ -17,7 +17,7 @@ from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_key, check_level
-from mcbn_jax._data.targets import aligned, as_mask, check_finite, read_labels
+from mcbn_jax._data.targets import aligned, as_mask, check_finite_targets, read_labels
 from mcbn_jax._math import densities
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
@@ -281,7 +281,7 @@ def _as_rows(
     if isinstance(prediction, RegressionPrediction):
         shape, has_outputs = prediction.mean.shape, True
         values, mask = np.asarray(aligned(y, shape, "y"), float), as_mask(where, shape)
-        check_finite(values, mask, "y")
+        check_finite_targets(values, mask, "y")
         values = np.where(mask, values, 0)
     else:
         shape, has_outputs = prediction._label_shape, prediction.log_complement is not None

@@ -17,7 +17,7 @@ from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Kind, RegressionTuner, Tuner
-from mcbn_jax.predictor._job import Parts, Rows, like_targets, targets_per_output
+from mcbn_jax.predictor._job import Parts, Rows, target_shaped_field, targets_per_output
 from mcbn_jax.predictor._report import CONFIDENCE
 from mcbn_jax.predictor._scores import Difference, difference, loses_accuracy, of_labels
 from mcbn_jax.predictor._units import Units, for_each_output
@@ -135,7 +135,7 @@ def conclude(
     """The conformal rows are read only once the choice is final, which keeps their guarantee."""
 
     def predict(candidate: Candidate, rows: Rows) -> Prediction:
-        with collecting():  # The tuning rows have given the same ones.
+        with collecting():  # Tuning has raised the same cautions.
             prediction = tuner.predict(candidate.stats, candidate.likelihood, rows.x)
         _check_finite(prediction, rows)
         if units is None or units.is_identity:
@@ -166,7 +166,7 @@ def _compare(prediction: Prediction, standard: Prediction, rows: Rows) -> metric
 
 
 def _check_finite(prediction: Prediction, rows: Rows) -> None:
-    if not np.isfinite(like_targets(prediction)).all(where=rows.mask):
+    if not np.isfinite(target_shaped_field(prediction)).all(where=rows.mask):
         raise ValueError(NOT_FINITE)
 
 

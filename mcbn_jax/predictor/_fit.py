@@ -15,6 +15,7 @@ from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._engine.options import as_options
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
@@ -23,9 +24,8 @@ from mcbn_jax.network import Network
 from mcbn_jax.predictor import _job
 from mcbn_jax.predictor._candidates import Kind, tuner_for
 from mcbn_jax.predictor._choice import Choice, Outcome, choose, conclude
-from mcbn_jax.predictor._job import FEWEST_HELD_OUT, Job, Keywords, Model, rows_needed
+from mcbn_jax.predictor._job import FEWEST_HELD_OUT, Job, Model, RunOptions, rows_needed
 from mcbn_jax.predictor._predictor import Predictor
-from mcbn_jax.predictor._probe import made_up_rows
 from mcbn_jax.predictor._report import Contest, Findings, FitReport, Note, in_words
 from mcbn_jax.predictor._scores import loses_accuracy
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
@@ -113,7 +113,7 @@ def fit(
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 2, "One draw has no spread.")
-    model = Model(net, params, Keywords(mesh=mesh, memory_budget=memory_budget))
+    model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
     job = _job.read(key, model, given, template, batch_size)
     tuner = tuner_for(job)
     units = None if job.units is None else job.units.for_jax()
@@ -146,7 +146,7 @@ def fit(
         level=report._findings.level,
         units=units,
         report=report,
-        _probe=made_up_rows(job.parts.tuning.x, real_rows),
+        _probe=made_up_rows(job.parts.tuning.x, real_rows, count=4),
         columns=job.columns,
     )
 

@@ -34,7 +34,7 @@ from mcbn_jax.sampling import collect_stats, sample_stats
 from mcbn_jax.sampling._batch_stats import check_model
 
 
-class Keywords(TypedDict):
+class RunOptions(TypedDict):
     """What every call that runs the network is given."""
 
     mesh: Mesh | None
@@ -44,7 +44,7 @@ class Keywords(TypedDict):
 class Model(NamedTuple):
     net: Network
     params: Params
-    keywords: Keywords
+    keywords: RunOptions
 
     def rehearse(self, x: Inputs, batch_size: int, likelihood: Likelihood) -> Shapes:
         """The shapes of the prediction for a batch of rows like `x`. It computes nothing."""
@@ -88,9 +88,9 @@ class Training(NamedTuple):
 def _read_training(reader: Reader, given: Given, batch_size: int, is_classifier: bool) -> Training:
     if reader.holds_batches(given.x_train, "x_train"):
         check_unaccompanied(given.y_train, given.where_train, TRAINING)
-        has_targets = given.y_val is None
-        batches = reader.batches(given.x_train, "x_train", labelled=has_targets)
-        if is_classifier or not has_targets:
+        yields_targets = given.y_val is None
+        batches = reader.batches(given.x_train, "x_train", labelled=yields_targets)
+        if is_classifier or not yields_targets:
             return _streamed(batches, batch_size)
         data = gathered(batches, "x_train", functools.partial(loaders.sample, wanted=_MOST_LOADED))
     elif given.y_train is None:
@@ -169,7 +169,7 @@ class Parts(NamedTuple, Generic[_Part]):
     held_out: _Part
 
 
-def like_targets(prediction: Prediction) -> Array:
+def target_shaped_field(prediction: Prediction) -> Array:
     """A part of the prediction that has a value for each target."""
     if isinstance(prediction, RegressionPrediction):
         return prediction.mean
@@ -177,7 +177,7 @@ def like_targets(prediction: Prediction) -> Array:
 
 
 def _target_shape(prediction: Shapes, num_rows: int) -> Shape:
-    return (num_rows, *like_targets(prediction).shape[1:])
+    return (num_rows, *target_shaped_field(prediction).shape[1:])
 
 
 def _validation_rows(data: Data, prediction: Shapes) -> Rows:
@@ -185,7 +185,7 @@ def _validation_rows(data: Data, prediction: Shapes) -> Rows:
     x, y, where = data.x, data.y, data.where
     shape = _target_shape(prediction, length(x))
     if not isinstance(prediction, RegressionPrediction):
-        y = label_codes(y, prediction._num_classes, "y_val")
+        y = label_codes(y, prediction._num_classes, where, "y_val")
     y = np.asarray(as_array(y, "y_val"))
     where = None if where is None else np.asarray(as_array(where, "where"))
     # These check concrete values on the host. Tracing them compiles nothing.
@@ -346,7 +346,9 @@ def read(
     reader = reader_for(model.net, model.params)
     training = _read_training(reader, given, batch_size, is_classifier)
     # The model learned its columns and its outputs in the order of training, so that order counts.
-    val = reader.after(training.data).labelled(given.x_val, given.y_val, given.where, VALIDATION)
+    val = reader.with_columns_of(training.data).labelled(
+        given.x_val, given.y_val, given.where, VALIDATION
+    )
     _check_inputs(model, training.data.x, val.x, batch_size)
 
     prediction = model.rehearse(val.x, batch_size, template)
@@ -367,7 +369,8 @@ def read(
     if training.data.y is None:
         return job
     of_training = model.rehearse(training.data.x, batch_size, template)
-    return job._replace(labelled=_training_rows(training.data, of_training))
+    data = training.data._replace(where=frames.mask_in_order(training.data.where, val.outputs))
+    return job._replace(labelled=_training_rows(data, of_training))
 
 
 def _check_combination(given: Given, is_classifier: bool) -> None:

@@ -178,7 +178,7 @@ class Predictor(Generic[PredictionT]):
         serve_each_size(serve, self._rows(x, "x"), max_rows, mesh)
 
     def _rows(self, x: Inputs, name: str) -> Inputs:
-        return Reader.like(self._probe, self.columns).unread_rows(x, name)
+        return Reader.like(self._probe, self.columns).uncopied_rows(x, name)
 
     def _answer(
         self, x: Inputs, options: Options, cov_limit: int | None = None, checks_values: bool = True

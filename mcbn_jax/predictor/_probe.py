@@ -1,6 +1,5 @@
 """Telling whether a network computes what another did, from its outputs on made-up rows."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -10,13 +9,11 @@ from jaxtyping import Float
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_positive
-from mcbn_jax._data import made_up
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.storage._archive import BadFileError
 from mcbn_jax.storage._codec import stored
 
-_ROWS = 4
 _DRAWS = 2
 _MAX_VALUES = 4096  # Of each array of outputs.
 _STRIDE = 2654435761  # A prime, so that its multiples spread over an array of any shape.
@@ -25,11 +22,6 @@ _TOLERANCE = 1e-4
 _HALF_PRECISION_TOLERANCE = 3e-2
 
 _sample_outputs = jax.jit(sample_outputs, static_argnums=0)
-
-
-def made_up_rows(like: Inputs, real: Sequence[Inputs]) -> Inputs:
-    """The probe: a few rows within the usual values of `like`, which are none of `real`."""
-    return made_up.made_up_rows(like, real, _ROWS)
 
 
 @stored("network_test")

@@ -10,7 +10,7 @@ import numpy as np
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_positive, check_level
-from mcbn_jax._data.rows import as_unread_rows
+from mcbn_jax._data.rows import as_uncopied_rows
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.metrics import ScoreComparison
 from mcbn_jax.network import Network
@@ -59,7 +59,7 @@ def load(
     if tolerance is not None:
         tolerance = float(as_positive(tolerance, "tolerance", zero=True, infinite=True))
     if example is not None:
-        example, _ = as_unread_rows(example, "example")
+        example, _ = as_uncopied_rows(example, "example")
     with _format.reading(path, "predictor", params, max_bytes) as record:
         test: NetworkTest = build(record.fields.pop("network_test"))
         predictor = _checked(build(record, net=net, params=params))
@@ -104,4 +104,4 @@ def _nested_like(example: Inputs, probe: Inputs, needs_example: bool) -> Inputs:
             f"its inputs hold {len(rows)} arrays, but example holds {len(leaves)}. Pass "
             "inputs in the form that the predictor was fitted with."
         )
-    return as_unread_rows(jax.tree.unflatten(structure, rows), "its probe")[0]
+    return as_uncopied_rows(jax.tree.unflatten(structure, rows), "its probe")[0]

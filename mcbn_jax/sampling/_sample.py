@@ -86,7 +86,7 @@ def sample_stats(
     key = as_key(key)
     check_network(net)
     options = as_options(mesh, memory_budget)
-    data = reader_for(net, params).unread_rows(data, "data")
+    data = reader_for(net, params).uncopied_rows(data, "data")
     num_rows = length(data)
     draw_bytes = check_model(net, params, data, "data", batch_size)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
@@ -199,7 +199,7 @@ def sample_and_predict(
     check_network(net)
     reader = reader_for(net, params)
     training = reader.data(data, "data")
-    x = reader.after(training).unread_rows(x, "x")
+    x = reader.with_columns_of(training).uncopied_rows(x, "x")
     stats = sample_stats(
         key,
         net,

@@ -174,7 +174,7 @@ def adapt(
 def _read(
     net: Network, params: Params, stats: Stats, x: Inputs, batch_size: int
 ) -> tuple[Stats, Inputs]:
-    x = reader_for(net, params).unread_rows(x, "x")
+    x = reader_for(net, params).uncopied_rows(x, "x")
     if not is_concrete(params, stats, x):
         raise TypeError(
             "adapt makes choices by the values that it finds, so call it outside jit. The draws "

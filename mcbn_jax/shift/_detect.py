@@ -172,14 +172,16 @@ def _scores(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _S
     if isinstance(test, BatchTest):
         stats = convolutions.call(functools.partial(stats_of_batch, net, params), batch)
         check_architecture(monitor, stats)
-        return _larger_scores(test.metric, test.means, jax.tree.map(lambda leaf: leaf[None], stats))
+        return _max_over_metrics(
+            test.metric, test.means, jax.tree.map(lambda leaf: leaf[None], stats)
+        )
     stats_of = functools.partial(checked_stats_of_row, net, params, monitor)
     by_row = _directions(monitor._rows.metric, jax.vmap(stats_of)(batch))
     means = {path: rows.mean(0, keepdims=True) for path, rows in by_row.items()}
     return _pooled_scores(test.pools, means, monitor.batch_size)
 
 
-def _larger_scores(first: Metric, second: Metric, stats: Stats) -> _Scores:
+def _max_over_metrics(first: Metric, second: Metric, stats: Stats) -> _Scores:
     return jax.tree.map(jnp.maximum, layer_scores(first, stats), layer_scores(second, stats))
 
 
@@ -227,7 +229,7 @@ def fit_batch_test(usual: Usual, batches: Roles) -> BatchTest:
 
 @jax.jit
 def _score_of_batches(metric: Metric, means: Metric, stats: Stats) -> Float[Array, " T"]:
-    return soft_maximum(_larger_scores(metric, means, stats))
+    return soft_maximum(_max_over_metrics(metric, means, stats))
 
 
 def fit_pooled_test(

@@ -16,6 +16,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax._data import loaders
+from mcbn_jax._data.reader import Reader
 from tests.helpers import KEY, close, normal, problem, same
 from tests.predictor import tiny
 from tests.predictor.tiny import LABELS, NET, PARAMS, X_TRAIN, X_VAL, Y_VAL, X, fit
@@ -120,6 +121,29 @@ def test_a_dict_of_columns_is_read_by_name_under_jit():
 def test_a_record_without_a_column_is_refused(form):
     with pytest.raises(ValueError, match=r"x lacks the columns \['b'\]"):
         on_frames().predict(form({"a": 1.0, "c": 2.0, "d": 3.0}))
+
+
+def test_a_key_that_also_names_a_column_does_not_make_a_record():
+    def inputs(x, order):
+        return {"a": x[:, 0], "first": frame(x, order), "second": x}
+
+    reader = Reader(ask=None)
+    training = reader.data(inputs(X, "abc"), "x")
+    val = reader.with_columns_of(training).data(inputs(X, "cab") | {"second": frame(X)}, "x")
+    same(val.x, training.x)
+    assert val.columns == (None, ("a", "b", "c"), ("a", "b", "c"))
+
+
+@pytest.mark.parametrize("label", [0, "a"])
+def test_a_series_beside_one_remembered_column(label):
+    table = pd.DataFrame({label: [1.0, 2.0, 3.0]})
+    reader = Reader.like(np.zeros((1, 1)), ((str(label),),))
+    assert reader.rows(table[label], "x").tolist() == [[1], [2], [3]]
+    assert reader.rows(table.iloc[1], "x").tolist() == [[2]]
+
+
+def test_a_predictor_that_was_fitted_on_arrays_takes_a_series():
+    same(tiny.fitted().predict(frame(X).iloc[0]), tiny.fitted().predict(X[:1]))
 
 
 @pytest.mark.parametrize("num_rows", [1, 2, 4])
@@ -267,6 +291,15 @@ def test_categorical_labels_are_their_codes(y):
     close(prediction.log_prob(y), np.log([0.1, 0.7, 0.6]))
 
 
+def test_categories_that_are_labels_stand_for_themselves():
+    logits = normal(1, 12, 12) - 5
+    prediction, y = mcbn.summarize(logits, mcbn.Categorical()), np.arange(12)
+    same(prediction.log_prob(pd.Series(y).astype(str).astype("category")), prediction.log_prob(y))
+    void, where = pd.Categorical(y - 1), y > 0
+    nll = functools.partial(mcbn.metrics.nll, prediction, where=where)
+    assert nll(void) == nll(y - 1)
+
+
 def test_categories_must_name_every_class():
     prediction = mcbn.summarize(-np.ones((1, 3, 3)), mcbn.Categorical())
     with pytest.raises(ValueError, match="the model has 3 classes"):
@@ -297,6 +330,7 @@ READERS = {
     "inputs": (MANY, lambda x: mcbn.predict(NET, WEIGHTS, ON_DEVICE, x, NOISE)),
     "outputs": (MANY, lambda x: mcbn.sample_outputs(NET, WEIGHTS, ON_DEVICE, x)),
     "weights": (PARAMS["w"], lambda w: mcbn.predict(NET, {"w": w}, ON_DEVICE, MANY, NOISE)),
+    "errors": (PARAMS["w"], lambda w: mcbn.standard_error(NET, {"w": w}, ON_DEVICE, X[:4], NOISE)),
     "samples": (MANY, lambda samples: mcbn.summarize(samples, NOISE)),
     "draws": (MANY, lambda mean: mcbn.recenter({"norm": (mean, mean**2)}, ON_DEVICE)),
     "targets": (MANY[0], lambda y: mcbn.metrics.nll(mcbn.summarize(MANY, NOISE), y)),

@@ -211,7 +211,6 @@ def test_a_request_on_the_device_makes_no_implicit_transfer(on_accelerator, monk
 
 
 def test_a_caller_s_mesh_outlasts_no_call():
-    padding._free_count.cache_clear()
     with jax.set_mesh(jax.make_mesh((4,), ("devices",), devices=jax.devices("cpu"))):
         check(predict(X[:13]), 13)
     assert not predict(X[:13]).mean.committed
