@@ -15,9 +15,8 @@ from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._data.chunks import Padded
 from mcbn_jax._data.loaders import check_batches
 from mcbn_jax._data.reader import Data
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import as_options
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence

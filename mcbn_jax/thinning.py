@@ -17,9 +17,8 @@ from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import check_working_size
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Passes, Query, as_query
 from mcbn_jax._math.densities import binary_unit
 from mcbn_jax._math.moments import Moments

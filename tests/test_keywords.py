@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax._engine.options import Options
+from mcbn_jax._engine.devices import Options
 from tests.helpers import KEY, close, normal, problem
 
 NOISE = mcbn.Gaussian(1.0)
@@ -37,7 +37,7 @@ def test_a_mesh_and_a_budget_are_used_and_change_no_result(run, monkeypatch):
         made.append(Options(*fields))
         return made[-1]
 
-    monkeypatch.setattr("mcbn_jax._engine.options.Options", record)
+    monkeypatch.setattr("mcbn_jax._engine.devices.Options", record)
     close(run(mesh=mesh, memory_budget=2**20), expected, 1e-3)
     assert set(made) == {Options(mesh, 2**20, None)}  # Of every call that drew or predicted.
     with pytest.raises(TypeError, match="mesh must be"):

@@ -1,8 +1,8 @@
-"""Spreading a leading axis over every device of a mesh, whatever its axes and their types."""
+"""Where and how passes run: the options, and spreading a leading axis over any mesh."""
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jaxtyping import Array
 
 from mcbn_jax._base.jax_internals import is_tracer
 from mcbn_jax._base.pytrees import length, take_rows
+from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.tiling import Tile, budget_for
 from mcbn_jax._math.moments import Valid
 
 _Tree = TypeVar("_Tree")
@@ -126,3 +128,37 @@ def deal_map(
     stacked = spread(lambda part, _, whole: function(part, whole), mesh, dealt, whole)
     by_round = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, out_axis + 1), stacked)
     return join(by_round, total, out_axis)
+
+
+class Options(NamedTuple):
+    """`mesh`, `memory_budget` and `tile`, as `predict` documents them. It is a static argument."""
+
+    mesh: Mesh | None
+    memory_budget: int | None
+    tile: Tile | None
+
+    @property
+    def platform(self) -> str:
+        return platform_of(self.mesh)
+
+    @property
+    def budget(self) -> int:
+        """Bytes of temporary memory on each device."""
+        return budget_for(self.memory_budget, self.platform)
+
+    @property
+    def num_devices(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+
+def as_options(
+    mesh: Mesh | None, memory_budget: int | None, tile: tuple[int, int] | None = None
+) -> Options:
+    check_mesh(mesh)
+    if memory_budget is not None:
+        memory_budget = as_count(memory_budget, "memory_budget", why="It is in bytes.")
+    if tile is None:
+        return Options(mesh, memory_budget, None)
+    if not isinstance(tile, tuple | list) or len(tile) != 2:
+        raise TypeError(f"tile must be a pair (draws, rows), but got {tile!r}.")
+    return Options(mesh, memory_budget, Tile(as_count(tile[0], "tile"), as_count(tile[1], "tile")))

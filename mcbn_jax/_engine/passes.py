@@ -19,9 +19,9 @@ from mcbn_jax._base.types import Count, Inputs, Outputs, Params, PyTree, Samples
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine import devices
+from mcbn_jax._engine.devices import Options
 from mcbn_jax._engine.diagnose import final_activation, probe, trace_pass
 from mcbn_jax._engine.loops import fold_tiles, map_any_length, map_tiles, merge_all
-from mcbn_jax._engine.options import Options
 from mcbn_jax._engine.staging import Stages, partition, peak_bytes, staged, undivided, unstaged
 from mcbn_jax._engine.tiling import (
     MIB,

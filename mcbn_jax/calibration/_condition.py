@@ -21,8 +21,8 @@ from mcbn_jax._checks.units import check_unit
 from mcbn_jax._data.chunks import chunks
 from mcbn_jax._data.reader import TRAINING, VALIDATION, ArgumentNames, Data
 from mcbn_jax._data.targets import aligned, as_mask
+from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.tiling import ceil_div, tile_size
 from mcbn_jax._fitting.conditioning import Elements, Search, Sums
 from mcbn_jax._fitting.shares import OBJECTIVES

@@ -16,9 +16,8 @@ from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Sa
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._data.reader import ArgumentNames
 from mcbn_jax._data.targets import Masked, as_labels
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
 from mcbn_jax._fitting import FitInfo, report, temperature
 from mcbn_jax._math.moments import Valid

@@ -17,9 +17,8 @@ from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes, cov_bytes
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import Padded
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import final_activation, reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid

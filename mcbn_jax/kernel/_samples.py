@@ -12,8 +12,8 @@ from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes, check_result_size
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
 from mcbn_jax.likelihoods import Likelihood

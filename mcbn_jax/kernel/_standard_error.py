@@ -11,9 +11,8 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.padding import padded, safe_to_return
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
 from mcbn_jax._math.moments import Norm, Summaries, Valid

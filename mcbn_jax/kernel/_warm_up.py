@@ -14,9 +14,8 @@ from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import Padded, resized
 from mcbn_jax._data.rows import as_rows
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import as_options
 from mcbn_jax._engine.padding import MOST_PADDED_BYTES
 from mcbn_jax._engine.tiling import MIB, capacity_for, size_classes
 from mcbn_jax.kernel._predict import as_cov_limit, predict_padded

@@ -1,15 +1,17 @@
-"""The ways to predict that `fit` chooses among, each calibrated on the tuning rows."""
+"""The ways to predict that `fit` chooses among, each calibrated and scored on the tuning rows."""
 
 import abc
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, cast
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mcbn_jax import calibration
 from mcbn_jax._base.pytrees import length
@@ -17,18 +19,75 @@ from mcbn_jax._base.types import Inputs
 from mcbn_jax._base.warn import Caution, Topic, collecting
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._data.chunks import map_chunks
-from mcbn_jax._engine.options import as_options
+from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax._fitting import shares
-from mcbn_jax._math.densities import normal_log_density
+from mcbn_jax._math.densities import hits, normal_log_density, pick
 from mcbn_jax.kernel import predict, sample_outputs, summarize
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor._job import Job, Model, Rows, piece_size
-from mcbn_jax.predictor._scores import Scores, by_row, of_labels
 from mcbn_jax.predictor._units import Units, for_each_output
+
+
+class Scores(NamedTuple):
+    """Sums over each row's targets. Rows are independent, and the targets within one are not.
+
+    Attributes:
+        nll: The negative log-likelihood.
+        misses: The labels that were misclassified. It is 0 for a regression.
+        counts: The number of targets.
+    """
+
+    nll: Float[np.ndarray, " N"]
+    misses: Float[np.ndarray, " N"]
+    counts: Int[np.ndarray, " N"]
+
+    @property
+    def mean_nll(self) -> float:
+        return float(self.nll.sum() / self.counts.sum())
+
+
+class Difference(NamedTuple):
+    """A mean difference for each target, and its standard error over the rows."""
+
+    mean: float
+    error: float
+
+    def exceeds(self, num_errors: float) -> bool:
+        return self.mean > num_errors * self.error
+
+
+def difference(sums: Float[np.ndarray, " N"], counts: Int[np.ndarray, " N"]) -> Difference:
+    """The mean difference and its error, from each row's sum and its number of targets."""
+    num_rows, total = len(sums), counts.sum()
+    mean = float(sums.sum() / total)
+    squares = ((sums - mean * counts) ** 2).sum() * num_rows / (num_rows - 1)
+    return Difference(mean, math.sqrt(squares) / total)
+
+
+def by_row(nll: np.ndarray, misses: np.ndarray, mask: np.ndarray) -> Scores:
+    """Sums the scores of the elements that `mask` keeps, within each row."""
+    within = tuple(range(1, mask.ndim))
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.where(mask, values, 0).sum(within, np.float64)
+
+    return Scores(total(nll), total(misses), mask.sum(within))
+
+
+def of_labels(prediction: ClassificationPrediction, y: np.ndarray, mask: np.ndarray) -> Scores:
+    """The scores of a classifier, on labels that have been checked."""
+    log_probs, labels = np.asarray(jax.device_get(prediction)._by_class), y.astype(np.intp)
+    return by_row(-pick(log_probs, labels), hits(log_probs, labels) != 1, mask)
+
+
+def loses_accuracy(scores: Scores, standard: Scores) -> bool:
+    """Whether it misses more labels, by over two standard errors."""
+    return difference(scores.misses - standard.misses, scores.counts).exceeds(2)
+
 
 _CONDITIONING_PARAMETERS = 3  # It fits about this many more numbers than the other candidates.
 NOT_FINITE = (

@@ -16,10 +16,19 @@ from mcbn_jax._math.densities import pick
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
-from mcbn_jax.predictor._candidates import NOT_FINITE, Candidate, Kind, RegressionTuner, Tuner
+from mcbn_jax.predictor._candidates import (
+    NOT_FINITE,
+    Candidate,
+    Difference,
+    Kind,
+    RegressionTuner,
+    Tuner,
+    difference,
+    loses_accuracy,
+    of_labels,
+)
 from mcbn_jax.predictor._job import Parts, Rows, target_shaped_field, targets_per_output
 from mcbn_jax.predictor._report import CONFIDENCE
-from mcbn_jax.predictor._scores import Difference, difference, loses_accuracy, of_labels
 from mcbn_jax.predictor._units import Units, for_each_output
 from mcbn_jax.thinning import thin
 

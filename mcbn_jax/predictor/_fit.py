@@ -16,18 +16,17 @@ from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data.made_up import made_up_rows
-from mcbn_jax._engine.options import as_options
+from mcbn_jax._engine.devices import as_options
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.metrics import Comparison
 from mcbn_jax.network import Network
 from mcbn_jax.predictor import _job
-from mcbn_jax.predictor._candidates import Kind, tuner_for
+from mcbn_jax.predictor._candidates import Kind, loses_accuracy, tuner_for
 from mcbn_jax.predictor._choice import Choice, Outcome, choose, conclude
 from mcbn_jax.predictor._job import FEWEST_HELD_OUT, Job, Model, RunOptions, rows_needed
 from mcbn_jax.predictor._predictor import Predictor
 from mcbn_jax.predictor._report import Contest, Findings, FitReport, Note, in_words
-from mcbn_jax.predictor._scores import loses_accuracy
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
 
 _TOO_SMALL = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD

@@ -17,7 +17,7 @@ from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._data.chunks import Padded
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader
-from mcbn_jax._engine.options import Options, as_options
+from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood

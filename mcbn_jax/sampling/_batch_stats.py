@@ -20,9 +20,8 @@ from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.stats import as_stats
-from mcbn_jax._engine.devices import spread_map
+from mcbn_jax._engine.devices import Options, spread_map
 from mcbn_jax._engine.loops import map_tiles
-from mcbn_jax._engine.options import Options
 from mcbn_jax._engine.staging import Program, flatten, peak_bytes, with_fixed_work_done
 from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.network import Network, Stats

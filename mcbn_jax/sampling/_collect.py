@@ -18,9 +18,8 @@ from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES, check_result_si
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import joined
 from mcbn_jax._data.loaders import CUT_INTO_BATCHES, MAX_UNCOUNTED_BATCHES, check_batches
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for, takes_as_one_row
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import (
     NO_DRAWS,

@@ -15,9 +15,8 @@ from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data.arrays import narrowed_rows
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.rows import as_rows
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood

@@ -14,9 +14,8 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.tiling import ceil_div
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood

@@ -16,9 +16,8 @@ from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data import loaders
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.reader import Data, Reader, gathered
-from mcbn_jax._engine.devices import placed
+from mcbn_jax._engine.devices import as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.options import as_options
 from mcbn_jax.centering import running_stats
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree

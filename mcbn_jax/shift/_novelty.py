@@ -15,10 +15,9 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.made_up import made_up_rows
-from mcbn_jax._engine.devices import spread_map
+from mcbn_jax._engine.devices import Options, as_options, spread_map
 from mcbn_jax._engine.diagnose import failure_of
 from mcbn_jax._engine.loops import map_tiles
-from mcbn_jax._engine.options import Options, as_options
 from mcbn_jax._engine.staging import flatten, peak_bytes
 from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.kernel import predict

@@ -9,8 +9,7 @@ from jaxtyping import Int
 from mcbn_jax._base.pytrees import length, num_bytes, take_rows
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._data.arrays import narrowed_rows
-from mcbn_jax._engine.devices import placed
-from mcbn_jax._engine.options import Options
+from mcbn_jax._engine.devices import Options, placed
 from mcbn_jax._engine.tiling import tile_size
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import not_finite, stats_of_batches

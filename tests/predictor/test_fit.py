@@ -6,9 +6,8 @@ import pytest
 from scipy import stats as distributions
 
 import mcbn_jax as mcbn
-from mcbn_jax.predictor._candidates import Candidate, Kind
+from mcbn_jax.predictor._candidates import Candidate, Kind, Scores
 from mcbn_jax.predictor._choice import displaces
-from mcbn_jax.predictor._scores import Scores
 from tests.helpers import KEY, close, normal, same
 from tests.predictor import tiny
 from tests.predictor.tiny import (

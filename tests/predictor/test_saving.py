@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax.predictor._probe import made_up_rows
+from mcbn_jax.predictor._saving import made_up_rows
 from tests.helpers import ROOT, close, normal, same
 from tests.predictor import tiny
 from tests.predictor.tiny import NET, PARAMS, X_TRAIN, X_VAL, X, classifier, fit, fitted

@@ -9,7 +9,7 @@ import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax._data import loaders
-from mcbn_jax._engine.options import as_options
+from mcbn_jax._engine.devices import as_options
 from mcbn_jax.shift import _metric, _usual, detect, novelty
 from mcbn_jax.shift._novelty import stats_of_each_row
 from tests.adapters.subjects import FRAMEWORKS, X
