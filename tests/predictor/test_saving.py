@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax.predictor._saving import made_up_rows
+from mcbn_jax._data.made_up import made_up_rows
 from tests.helpers import ROOT, close, normal, same
 from tests.predictor import tiny
 from tests.predictor.tiny import NET, PARAMS, X_TRAIN, X_VAL, X, classifier, fit, fitted
@@ -61,13 +61,13 @@ def test_the_file_holds_no_weight_and_no_real_value(path):
 def test_made_up_rows_keep_their_types_and_ranges_and_equal_no_real_row():
     rng = np.random.default_rng(0)
     real = {"token": rng.integers(3, 9, (60, 3), np.int32), "flag": rng.random(60) < 0.5}
-    rows = made_up_rows(real, [real])
+    rows = made_up_rows(real, [real], 4)
     assert rows["flag"].dtype == bool and rows["token"].dtype == np.int32
     assert rows["token"].min() >= 3 and rows["token"].max() <= 8
     made_up, known = ({*map(tuple, np.c_[each["token"], each["flag"]])} for each in (rows, real))
     assert len(made_up) > 1 and not made_up & known
     images = normal(30, 4, 4)
-    assert np.all(np.abs(made_up_rows(images, [images]) - images.mean(0)) <= images.std(0))
+    assert np.all(np.abs(made_up_rows(images, [images], 4) - images.mean(0)) <= images.std(0))
 
 
 def test_other_weights_are_refused(path):
