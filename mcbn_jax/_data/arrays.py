@@ -42,7 +42,7 @@ def as_array(value: Any, name: str) -> AnyArray:
             f"{name} must be a rectangular array of numbers, but the {type(value).__name__} given "
             f"is not ({error}). Encode or drop what is not numeric, and pad rows to one length."
         ) from error
-    if array.dtype.kind in "OUSMm":
+    if array.dtype.kind in "OUSMm" or array.dtype.names:
         raise TypeError(f"{name} must hold numbers, not {array.dtype}. Encode it as numbers first.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 

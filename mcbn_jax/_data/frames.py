@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
@@ -54,6 +54,8 @@ def to_numpy(value: object) -> np.ndarray:
     if (series := as_series(value)) is not None:
         return _column(series)
     frame = as_frame(value)
+    if frame is None and hasattr(value, "collect"):
+        raise TypeError("it is lazy, so call .collect() first")
     if frame is None:
         return np.asarray(value)
     dtypes = frame.table.schema.dtypes()
@@ -91,15 +93,25 @@ def mask_in_order(where: Any, wanted: Names | None) -> Any:
     return in_order(where, wanted, "where") if has_those_names else where
 
 
-def is_record(value: object) -> bool:
-    """Whether it has an entry for each column: a mapping, or a Series such as `frame.std()`."""
-    return isinstance(value, Mapping) or dependencies.is_pandas_like_series(value)
+def as_record(value: Any) -> Mapping[Hashable, Any] | None:
+    """The entries of what has one for each column, or None.
+
+    That is a mapping, a named tuple, a structured array, or a Series such as `frame.std()`.
+    """
+    if isinstance(value, Mapping) or dependencies.is_pandas_like_series(value):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        return {field: value[field] for field in value.dtype.names}
+    return None
 
 
-def record_in_order(record: Any, wanted: Names | None, name: str) -> Any:
+def record_in_order(value: Any, wanted: Names | None, name: str) -> Any:
     """A record's entries for the `wanted` columns, as a list. Anything else stays as it is."""
-    if wanted is None or not is_record(record):
-        return record
+    record = as_record(value)
+    if wanted is None or record is None:
+        return value
     entries = [entry for _, entry in record.items()]
     return [entries[position] for position in _positions(_as_names(record.keys()), wanted, name)]
 
@@ -122,17 +134,15 @@ def as_categories(value: Any) -> Categories | None:
     """None unless it is one categorical column whose type fixes the order of the categories."""
     if (frame := as_frame(value)) is not None and len(frame.names) == 1:
         value = frame.table[:, 0].to_native()
-    series = as_series(value)
     if hasattr(pandas := getattr(value, "array", value), "categories"):
         return Categories(list(pandas.categories), np.asarray(pandas.codes))
-    if series is None:
+    arrow = value.combine_chunks() if hasattr(value, "combine_chunks") else value
+    if hasattr(arrow, "dictionary"):
+        return Categories(arrow.dictionary.to_pylist(), np.asarray(arrow.indices.fill_null(-1)))
+    series = as_series(value)
+    if series is None or not isinstance(series.dtype, nw.Enum):
         return None
-    if isinstance(series.dtype, nw.Enum):
-        values = list(series.dtype.categories)
-    elif series.dtype == nw.Categorical and series.implementation.is_pyarrow():
-        values = value.combine_chunks().dictionary.to_pylist()
-    else:
-        return None
+    values = list(series.dtype.categories)
     places = {category: place for place, category in enumerate(values)}
     return Categories(values, np.array([places.get(entry, -1) for entry in series.to_list()], int))
 

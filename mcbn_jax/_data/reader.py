@@ -175,7 +175,7 @@ class Reader:
         return data._replace(y=y, where=frames.mask_in_order(where, outputs), outputs=outputs)
 
     def _in_the_models_form(self, x: Inputs, name: str) -> Inputs:
-        if frames.is_record(x) and frames.as_series(x) is not None and not self.columns:
+        if not self.columns and frames.as_series(x) is not None:
             values = as_array(x, name)
             readings = (values, values[None], values[:, None])
             return next((each for each in readings if self.ask(each) is Reply.TAKES), values)

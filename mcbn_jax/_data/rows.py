@@ -99,12 +99,13 @@ def lined_up(x: Inputs, columns: Columns, name: str) -> Inputs:
 def _in_order(leaf: PyTree, wanted: Names | None, name: str) -> PyTree:
     if wanted is None:
         return leaf
-    if isinstance(leaf, list) and holds_records(leaf, (wanted,)):
-        return as_array([frames.record_in_order(each, wanted, name) for each in leaf], name)
+    if isinstance(leaf, list) and (not leaf or holds_records(leaf, (wanted,))):
+        by_row = [frames.record_in_order(each, wanted, name) for each in leaf]
+        return as_array(by_row, name).reshape(len(leaf), len(wanted))
     is_series = frames.as_series(leaf) is not None
     if is_series and len(wanted) == 1 and not holds_records(leaf, (wanted,)):
         return as_array(leaf, name)[:, None]
-    if frames.is_record(leaf):
+    if frames.as_record(leaf) is not None:
         by_column = as_array(frames.record_in_order(leaf, wanted, name), name)
         return by_column[None] if by_column.ndim == 1 else by_column.swapaxes(0, 1)
     return frames.in_order(leaf, wanted, name)
@@ -112,8 +113,10 @@ def _in_order(leaf: PyTree, wanted: Names | None, name: str) -> PyTree:
 
 def holds_records(node: PyTree, columns: Columns) -> bool:
     """Whether it, or a list's first entry, holds values or columns, one under a remembered name."""
-    record = node[0] if isinstance(node, list) and node else node
-    if not any(columns) or not frames.is_record(record):
+    if not any(columns):
+        return False
+    record = frames.as_record(node[0] if isinstance(node, list) and node else node)
+    if record is None:
         return False
     known = {each for names in columns for each in names or ()}
     # The whole numbers in a Series' index are more likely to count rows than to name columns.

@@ -94,6 +94,8 @@ REQUESTS = {
     "record batch": lambda x: pa.record_batch(columns(x, "bca")),
     "dict of columns": lambda x: {name: v.tolist() for name, v in columns(x, "cba").items()},
     "records": lambda x: frame(x, "cba").to_dict("records"),
+    "named tuples": lambda x: list(frame(x, "cba").itertuples()),
+    "structured array": lambda x: frame(x, "cba").to_records(),
     "list of rows": list,
     "list of series": lambda x: [row for _, row in frame(x, "bac").iterrows()],
     "batch of a loader": lambda x: [frame(x, "cba")],
@@ -102,11 +104,12 @@ REQUESTS = {
 ONE_ROW = {
     "series": lambda x: frame(x, "cba").assign(remark="unused").iloc[0],
     "record": lambda x: frame(x, "cba").iloc[0].to_dict(),
+    "named tuple": lambda x: next(frame(x, "cba").itertuples()),
     "list of one row": list,
 }
 
 
-@pytest.mark.parametrize(("forms", "num_rows"), [(REQUESTS, 3), (ONE_ROW, 1)])
+@pytest.mark.parametrize(("forms", "num_rows"), [(REQUESTS, 3), (ONE_ROW, 1), ({"": list}, 0)])
 def test_a_predictor_serves_every_form_of_request(forms, num_rows):
     expected = on_frames().interval(X[:num_rows])
     for form in forms.values():
@@ -279,6 +282,7 @@ CATEGORICALS = {
     "frame": pd.DataFrame({"pet": pd.Categorical(PETS, ORDER)}),
     "polars": pl.Series(PETS, dtype=pl.Enum(ORDER)),
     "pyarrow": pa.chunked_array([pa.DictionaryArray.from_arrays([1, 0, 0], ORDER)]),
+    "one pyarrow array": pa.array(pd.Categorical(PETS, ORDER)),
     "other numbers": pd.Categorical([20, 10, 10]),
     "labels": pd.Categorical([1, 0, 0], [1, 0]),
 }
