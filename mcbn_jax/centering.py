@@ -10,11 +10,11 @@ import numpy as np
 from mcbn_jax._base.identity import Signature
 from mcbn_jax._base.pytrees import abstract_rows, copy_host_arrays
 from mcbn_jax._base.types import Inputs, Params, PyTree, Shape
-from mcbn_jax._checks.errors import check_network, explained
+from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.stats import as_draws, as_stats
 from mcbn_jax._data.arrays import as_float
 from mcbn_jax._data.loaders import is_loader
-from mcbn_jax._engine.diagnose import reader_for
+from mcbn_jax._engine.diagnose import explaining, reader_for
 from mcbn_jax.network import LayerStats, Network, Stats
 
 # Batch normalization adds about this to a variance, so a feature that varies less counts as dead.
@@ -51,7 +51,7 @@ def running_stats(net: Network, params: Params, x: Inputs) -> Stats:
     x = itertools.islice(x, 1) if is_loader(x) else jax.tree.map(_without_values, x)
     rows = reader_for(net, params).uncopied_rows(x, "x")
     leaves, structure = jax.tree.flatten(abstract_rows(rows, _ROWS))
-    with explained("x", rows):
+    with explaining(net, params, "x", rows):
         stats = _running_stats(net, Signature(structure, tuple(leaves)), params)
     return jax.block_until_ready(stats)  # The owner of weights on the host may change them.
 

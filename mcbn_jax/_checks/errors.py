@@ -1,33 +1,32 @@
 """Refusals of a model, of inputs that it cannot take, and of a missing optional package."""
 
 import importlib
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from mcbn_jax._base.pytrees import shapes
-from mcbn_jax._base.types import Inputs
+from mcbn_jax._base.pytrees import abstract_rows, length, shapes
+from mcbn_jax._base.types import Inputs, Params, Shapes
 from mcbn_jax._data.loaders import CUT_INTO_BATCHES
 from mcbn_jax.network import Network
 
-# No library has a class for shape errors, so they are told by their words.
-_SHAPE_WORDS = re.compile(
-    r"\b(shapes?|dimensions?|ndim|rank|axis|axes|broadcast\w*|reshape|indices|values to unpack)\b",
-    re.IGNORECASE,
-)
-# Keras sets the cause in bold, and lists the shapes of the arguments after any error.
-_KERAS_CAUSE = re.compile("\x1b\\[1m(.*?)\x1b\\[0m", re.DOTALL)
+# By the package that defines a model's class, or one of its bases.
+_ADAPTERS = {
+    "flax.linen": "net = from_linen(module)",
+    "flax.nnx": "net, params = from_nnx(model)",
+    "haiku": "net = from_haiku(transformed)",
+    "equinox": "net, params = from_equinox(model, state)",
+    "keras": "net, params = from_keras(model)",
+    "torch": "net, params = from_torch(module, example)",
+}
 
 
 class ModelError(ValueError):
-    """A refusal that already names its cause and remedy, and so passes through `explained`."""
-
-
-class RowAxisError(ModelError):
-    """The model does not take the first axis of its input for rows."""
+    """A refusal of ours, which names its cause and remedy."""
 
 
 class ArgumentsError(ModelError):
@@ -51,39 +50,98 @@ def no_batch_norm() -> ModelError:
 
 def check_network(net: object) -> None:
     if not isinstance(net, Network):
-        raise TypeError(
-            f"net must be a Network, but got {type(net).__name__}. Make one with "
-            "`net = from_linen(module)` or `net, params = from_nnx(model)`."
-        )
+        raise TypeError(f"net must be a Network, but got {type(net).__name__}. {how_to_adapt(net)}")
 
 
-def missing_row_axis(name: str, rows: Inputs, symptom: str) -> RowAxisError:
-    each = "batch" if name == "batches" else name  # A loader cannot be indexed.
-    return RowAxisError(
-        f"The model cannot take {name} of shape {shapes(rows)} as a batch of rows: {symptom} "
-        f"{name} needs a leading row axis and the features that params were made for. For a "
-        f"single row pass {each}[None]; for rows of one feature, {each}[:, None]."
+def how_to_adapt(model: object) -> str:
+    """A sentence that names the adapter for the model's framework."""
+    for cls in type(model).__mro__:
+        for package, call in _ADAPTERS.items():
+            if f"{cls.__module__}.".startswith(f"{package}."):
+                return f"For this model use `{call}`."
+    return (
+        "Make a network with your framework's adapter, as in `net = from_linen(module)` or "
+        "`net, params = from_torch(module, example)`, or with `from_functions`."
     )
 
 
+class Trial(NamedTuple):
+    """A piece of work, `run(params, rows)`, to repeat on other shapes once it has failed."""
+
+    run: Callable[[Params, Inputs], object]
+    params: Params
+
+    def succeeds(self, rows: Inputs, change: Callable[[Params], Params] = lambda p: p) -> bool:
+        """Whether it can be traced on such rows. A model has no other way to say what it takes."""
+
+        def trace(rows: Inputs) -> None:
+            self.run(change(self.params), rows)
+
+        try:
+            jax.eval_shape(trace, rows)
+        except Exception:
+            return False
+        return True
+
+
 @contextmanager
-def explained(name: str, rows: Inputs) -> Iterator[None]:
-    """Blames a shape error of the model on `rows`. Any other error passes through, with a note."""
+def explained(name: str, rows: Inputs, trial: Trial | None = None) -> Iterator[None]:
+    """Lets an error of the model through with a note, unless `rows` prove to lack an axis.
+
+    Args:
+        name: The user's name for the rows.
+        rows: Those that the model is traced on in the block.
+        trial: What the block does. If it succeeds once the rows have one more axis, the error
+            becomes a `ModelError` that says where to put it.
+    """
     try:
         yield
     except ArgumentsError as error:
         raise ArgumentsError(error.cause, error.remedy, name) from error.__cause__
-    except ModelError:
-        raise
     except Exception as error:
-        if _is_about_shapes(error):
-            symptom = f"it raised {type(error).__name__}: {error}\n"
-            raise missing_row_axis(name, rows, symptom) from error
-        error.add_note(
-            f"mcbn_jax was tracing the model on rows of {name}, of shape {shapes(rows)}, whose "
-            "first axis it takes for the rows."
-        )
+        if trial and (remedies := _axis_remedies(name, rows, trial)):
+            raise ModelError(
+                f"The model cannot take {name} of shape {shapes(rows)} as a batch of rows. "
+                f"{type(error).__name__}: {error}\n{name} needs a leading row axis, and behind it "
+                f"the axes that the model was made for. Pass {' or '.join(remedies)}, after "
+                "np.asarray if it is a list or a frame."
+            ) from error
+        if trial and trial.succeeds(abstract_rows(rows, length(rows)), _first_member):
+            error.add_note(
+                "Every array of params has one axis too many, as in a stacked ensemble. Pass one "
+                "member, as in jax.tree.map(lambda a: a[0], params), or jax.vmap over them."
+            )
+        elif not isinstance(error, ModelError):
+            error.add_note(
+                f"mcbn_jax was tracing the model on some rows of {name}, of shape {shapes(rows)}, "
+                "whose first axis it takes for the rows."
+            )
         raise
+
+
+def _first_member(params: Params) -> Params:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[0], params)
+
+
+def _axis_remedies(name: str, rows: Inputs, trial: Trial) -> list[str]:
+    """Each way to add an axis to `rows` with which the trial succeeds."""
+    each = "batch" if name == "batches" else name  # A loader cannot be indexed.
+    if not hasattr(rows, "shape"):
+        each = f"each array of {each} as array"
+    ways = {0: "[None] for a single row", 1: "[:, None] for rows of one feature"}
+    if any(len(leaf.shape) > 1 for leaf in jax.tree.leaves(rows)):
+        ways[-1] = "[..., None] for rows of one channel"
+    return [each + way for axis, way in ways.items() if trial.succeeds(with_new_axis(rows, axis))]
+
+
+def with_new_axis(rows: Inputs, axis: int) -> Shapes:
+    """The shapes of two rows like those of `np.expand_dims(rows, axis)`."""
+
+    def expanded(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        at = axis % (len(leaf.shape) + 1)
+        return jax.ShapeDtypeStruct((*leaf.shape[:at], 1, *leaf.shape[at:]), leaf.dtype)
+
+    return abstract_rows(jax.tree.map(expanded, rows), 2)
 
 
 @contextmanager
@@ -95,19 +153,6 @@ def suspecting_rows(batches: object, batch: Inputs) -> Iterator[None]:
         if hasattr(batches, "shape") or all(leaf.ndim == 1 for leaf in jax.tree.leaves(batch)):
             error.add_note(f"Does batches yield single rows? {CUT_INTO_BATCHES}")
         raise
-
-
-def _is_about_shapes(error: Exception) -> bool:
-    if "Shape" in type(error).__name__:  # Flax's errors are neither TypeErrors nor ValueErrors.
-        return True
-    is_about_tracing = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-    if is_about_tracing or not isinstance(error, TypeError | ValueError | IndexError):
-        return False
-    in_keras = _KERAS_CAUSE.search(str(error))
-    message = in_keras[1] if in_keras else str(error)
-    if re.search("concrete|static|keyword argument", message, re.IGNORECASE):
-        return False  # Such a message may mention a shape or an axis in passing.
-    return bool(_SHAPE_WORDS.search(message) and re.search(r"\d|\(\)", message))
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -12,6 +12,7 @@ def as_stats(stats: PyTree, name: str = "stats") -> Stats:
     """`Stats`, also from the nested dicts that a checkpoint gives back without a template."""
     if isinstance(stats, Mapping) and not stats:
         raise no_batch_norm()
+    check_keys(stats, name)
     try:
         layers = {
             path: LayerStats(**layer) if isinstance(layer, Mapping) else LayerStats(*layer)
@@ -26,6 +27,15 @@ def as_stats(stats: PyTree, name: str = "stats") -> Stats:
         f"`sample_stats` returns, but got a {type(stats).__name__} that is not. Check the order "
         "of the arguments: net, params, stats."
     )
+
+
+def check_keys(stats: PyTree, name: str = "stats") -> None:
+    """Refuses keys that JAX cannot sort, as it must to pass a dict to a compiled function."""
+    if isinstance(stats, dict) and len({isinstance(key, str) for key in stats}) > 1:
+        raise ModelError(
+            f"{name} has the keys {list(stats)}, of which only some are strings. Name every layer "
+            "by a string, as in str(key)."
+        )
 
 
 def as_draws(stats: PyTree) -> tuple[Stats, int]:
@@ -50,6 +60,5 @@ def check_layers(given: dict[str, Shape], wanted: dict[str, Shape]) -> None:
         raise ModelError(
             f"stats come from another architecture or another `layers=`: for one draw of layer "
             f"{key!r} they hold {given.get(key, 'nothing')}, and this network needs "
-            f"{wanted.get(key, 'nothing')}. Draw them with `sample_stats` from this network. If "
-            "they were, see that x has its row axis: for a single row pass x[None]."
+            f"{wanted.get(key, 'nothing')}. Draw them with `sample_stats` from this network."
         )

@@ -1,6 +1,7 @@
 """Tracing a model on a few rows, to find mistakes in a query before any work is done."""
 
 import functools
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,7 @@ from mcbn_jax._base import jax_internals
 from mcbn_jax._base.identity import Function
 from mcbn_jax._base.pytrees import abstract_rows, length, shapes
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import (
-    ArgumentsError,
-    ModelError,
-    RowAxisError,
-    explained,
-    missing_row_axis,
-)
+from mcbn_jax._checks.errors import ArgumentsError, ModelError, Trial, explained, with_new_axis
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader, Reply
@@ -32,12 +27,20 @@ def _rows_like(x: Inputs, count: int) -> Inputs:
 def trace_pass(net: Network, params: Params, stats: Stats, x: Inputs, num_rows: int) -> Program:
     """One draw of `stats`, on `num_rows` rows like those of `x`."""
     one_draw = jax.tree.map(lambda leaf: leaf[0], stats)
-    with explained("x", x):
-        return flatten(functools.partial(net.apply, params), one_draw, _rows_like(x, num_rows))
+    return flatten(functools.partial(net.apply, params), one_draw, _rows_like(x, num_rows))
 
 
 def probe(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
-    """A checked trace of one pass."""
+    """A checked trace of one pass, whose errors are explained."""
+
+    def trace(params: Params, x: Inputs) -> Program:
+        return _checked_pass(net, params, stats, x)
+
+    with explained("x", x, Trial(trace, params)):
+        return trace(params, x)
+
+
+def _checked_pass(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
     # Any count but `len(x)`, so that one row of N features is not mistaken for N rows.
     rows = 3 if length(x) == 2 else 2
     if not getattr(net.apply, "checks_its_stats", False):
@@ -45,6 +48,13 @@ def probe(net: Network, params: Params, stats: Stats, x: Inputs) -> Program:
     program = trace_pass(net, params, stats, x, rows)
     check_rows(program, rows, "x", x)
     return program
+
+
+def explaining(
+    net: Network, params: Params, name: str, rows: Inputs
+) -> AbstractContextManager[None]:
+    """`explained`, for a block that runs the model on `rows` under their own statistics."""
+    return explained(name, rows, Trial(functools.partial(_with_another_row_count, net), params))
 
 
 def _check_stats(net: Network, params: Params, stats: Stats, batch: Inputs) -> None:
@@ -75,14 +85,15 @@ def _reply(net: Network, params: Params, rows: Inputs) -> Reply:
 
 
 def takes_as_one_row(net: Network, params: Params, batch: Inputs) -> bool:
-    """Whether the model takes this batch, but not its first axis as rows.
+    """Whether the model takes this batch as one row, and not its first axis as rows.
 
     It may take one row's features for rows of a scalar, or an image's lines for rows. That shows
     when the number of rows changes.
     """
-    error = failure_of(_with_another_row_count, net, params, batch)
-    return isinstance(error, RowAxisError) and not failure_of(
-        _with_this_row_count, net, params, batch
+    return (
+        failure_of(_with_another_row_count, net, params, batch) is not None
+        and not failure_of(_with_this_row_count, net, params, batch)
+        and not failure_of(_with_another_row_count, net, params, with_new_axis(batch, 0))
     )
 
 
@@ -116,7 +127,7 @@ def _with_another_row_count(net: Network, params: Params, batch: Inputs) -> None
         return max(jax.tree.leaves(net.apply(params, stats, x)), key=jnp.size)
 
     one_draw = jax.tree.map(lambda leaf: leaf[None], stats)
-    probe(Network(lambda *_: stats, main_output), params, one_draw, batch)
+    _checked_pass(Network(lambda *_: stats, main_output), params, one_draw, batch)
 
 
 def check_rows(program: Program, num_rows: int, name: str, x: Inputs) -> None:
@@ -124,8 +135,10 @@ def check_rows(program: Program, num_rows: int, name: str, x: Inputs) -> None:
     leaves = jax.tree.leaves_with_path(program.shapes)
     without_rows = [(keys, leaf) for keys, leaf in leaves if leaf.shape[:1] != (num_rows,)]
     if len(without_rows) == len(leaves):
-        symptom = f"for {num_rows} rows it gave shape {shapes(program.shapes)}."
-        raise missing_row_axis(name, x, symptom)
+        raise ModelError(
+            f"For {num_rows} rows of {name}, of shape {shapes(x)}, the model gave shape "
+            f"{shapes(program.shapes)}, but its output needs a leading row axis."
+        )
     if without_rows:
         keys, leaf = without_rows[0]
         kept = next(keys for keys, leaf in leaves if leaf.shape[:1] == (num_rows,))
@@ -136,7 +149,10 @@ def check_rows(program: Program, num_rows: int, name: str, x: Inputs) -> None:
             f"net.apply(params, stats, x){jax.tree_util.keystr(kept)})."
         )
     if _convolves_over_rows(program, num_rows):
-        raise missing_row_axis(name, x, "it would convolve along the first axis.")
+        raise ModelError(
+            f"The model would convolve along the first axis of {name}, of shape {shapes(x)}, and "
+            "so mix its rows."
+        )
 
 
 def _convolves_over_rows(program: Program, num_rows: int) -> bool:

@@ -16,7 +16,8 @@ from jaxtyping import Array, Int
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, unsharded
 from mcbn_jax._base.types import Count, Inputs, Outputs, Params, PyTree, Samples, Shape, Shapes
-from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._checks.errors import explained
+from mcbn_jax._checks.stats import as_draws, check_keys
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax._engine import devices
 from mcbn_jax._engine.devices import Options
@@ -68,6 +69,7 @@ class Query(NamedTuple):
 
 def as_query(params: Params, stats: Stats, x: Inputs, mesh: Mesh | None) -> Query:
     """The arguments where `jit` will accept them. `x` has been through a `Reader`."""
+    check_keys(stats)
     rows, _ = as_rows(x, "x")
     return devices.placed(Query(params, stats, rows), mesh)
 
@@ -321,7 +323,8 @@ class Passes:
     def _stages(self, work: _Work, num_rows: int) -> Stages:
         if not jax_internals.can_run_equations():
             return unstaged(functools.partial(self._net.apply, work.params))
-        program = trace_pass(self._net, work.params, work.stats, work.rows.x, num_rows)
+        with explained("x", self._query.x):
+            program = trace_pass(self._net, work.params, work.stats, work.rows.x, num_rows)
         return staged(program, partition(program))
 
     def _cost(self, added: Cost) -> Cost:

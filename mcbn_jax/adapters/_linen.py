@@ -12,7 +12,7 @@ from flax import errors, traverse_util
 from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
-from mcbn_jax._checks.errors import ModelError
+from mcbn_jax._checks.errors import ModelError, how_to_adapt
 from mcbn_jax.adapters._adapter import (
     FLAGS,
     Adapter,
@@ -48,8 +48,8 @@ class Linen(Adapter):
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(
-                f"module must be an instance of flax.linen.Module, but got {module!r:.80}. For an "
-                "NNX model use `from_nnx`."
+                f"module must be an instance of flax.linen.Module, but got {module!r:.80}. "
+                f"{how_to_adapt(module)}"
             )
         self.module = module.clone() if module.scope is None else module.unbind()[0]
         self.method = method.__func__ if inspect.ismethod(method) else method or "__call__"

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Params
-from mcbn_jax._checks.errors import ModelError, no_batch_norm
+from mcbn_jax._checks.errors import ModelError, how_to_adapt, no_batch_norm
 from mcbn_jax.adapters._adapter import (
     Adapter,
     Kwargs,
@@ -54,7 +54,7 @@ class NNX(Adapter):
         if not isinstance(model, nnx.Module):
             raise TypeError(
                 f"model must be an instance of flax.nnx.Module, but got {type(model).__name__}. "
-                "For a linen module use `from_linen`."
+                f"{how_to_adapt(model)}"
             )
         self.graphdef, state = nnx.split(model)
         self.paths = _StatePaths(state)

@@ -17,7 +17,7 @@ from mcbn_jax._base.pytrees import (
     unsharded,
 )
 from mcbn_jax._base.types import Inputs, Params, PyTree
-from mcbn_jax._checks.errors import explained
+from mcbn_jax._checks.errors import Trial, explained
 from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._engine.devices import Options, spread_map
@@ -66,8 +66,11 @@ def check_model(net: Network, params: Params, data: Inputs, name: str, batch_siz
     if not 2 <= rows <= MAX_INDEX:
         rows = 2
 
-    with explained(name, data):
-        return num_bytes(jitted_stats_of_batch.eval_shape(net, params, abstract_rows(data, rows)))
+    def trace(params: Params, data: Inputs) -> Stats:
+        return jitted_stats_of_batch.eval_shape(net, params, abstract_rows(data, rows))
+
+    with explained(name, data, Trial(trace, params)):
+        return num_bytes(trace(params, data))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

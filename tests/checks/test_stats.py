@@ -33,3 +33,16 @@ def test_bad_statistics():
     two_heads = mcbn.from_functions(net.batch_stats, lambda *args: [net.apply(*args)] * 2)
     with pytest.raises(TypeError, match="needs one array of outputs, but got a list"):
         mcbn.predict(two_heads, params, stats, x, NOISE)
+
+
+def test_keys_of_mixed_types_are_refused_by_name():
+    net, params, stats, x, data = problem()
+
+    def mixed(stats):
+        return dict(zip(["a", 1], stats.values(), strict=True))
+
+    with pytest.raises(ValueError, match=r"stats has the keys \['a', 1\]"):
+        mcbn.predict(net, params, mixed(stats), x, NOISE)
+    net = mcbn.from_functions(lambda *args: mixed(problem().net.batch_stats(*args)), net.apply)
+    with pytest.raises(ValueError, match=r"batch_stats has the keys \['a', 1\]"):
+        mcbn.collect_stats(net, params, [data])

@@ -181,7 +181,7 @@ def test_the_model_settles_what_a_batch_holds():
     close(mean([X, X]), (X * X).mean(0))
     close(mean((X, X > 0)), X.mean(0, where=X > 0))
     close(mean([X]), X.mean(0))
-    with pytest.raises(ValueError, match="cannot take batches"):  # It is not taken for targets.
+    with pytest.raises(ValueError, match="rows of batches"):  # It is not taken for targets.
         mean((X, np.ones((100, 7), bool)))
 
 

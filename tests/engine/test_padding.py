@@ -136,7 +136,7 @@ def test_limits_and_messages_count_the_real_rows(compiles):
         predict(X[:12], full_cov=True, max_result_bytes=11 * 16)
     with pytest.raises(ValueError, match="6 draws of 11 rows"):
         mcbn.sample_outputs(NET, PARAMS, STATS, X[:11], max_result_bytes=100)
-    with pytest.raises(ValueError, match=r"x of shape \(11, 5\)"):
+    with pytest.raises(ValueError, match=r"x, of shape \(11, 5\)"):
         predict(normal(11, 5))
 
 

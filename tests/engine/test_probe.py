@@ -11,7 +11,7 @@ from tests.helpers import KEY, close, normal
 def test_an_image_without_its_row_axis_is_not_taken_for_rows():
     model, images = nn.Sequential([nn.Conv(2, (3, 3)), nn.BatchNorm(False)]), normal(4, 5, 7, 2)
     net, params = mcbn.from_linen(model), model.init(KEY, images)
-    with pytest.raises(ValueError, match=r"convolve along the first axis.*x\[None\]"):
+    with pytest.raises(ValueError, match=r"(?s)convolve along the first axis.*x\[None\]"):
         mcbn.sample_outputs(net, params, mcbn.collect_stats(net, params, [images]), images[0])
 
 

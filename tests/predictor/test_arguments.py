@@ -87,7 +87,7 @@ REFUSALS = {
     "Pass inputs only": {"x_train": (X_VAL, Y_VAL)},
     "cannot be lined up with y_val": {"x_val": iter(BATCHES)},
     "x_val lacks the columns": {"x_train": frame(X_TRAIN), "x_val": frame(X_VAL, "ab")},
-    "cannot take x_val": {"x_val": X_VAL[:, 0]},
+    "rows of x_val": {"x_val": X_VAL[:, 0]},
     "Row 9 of x_val": {"x_val": NAN_ROW},
     "too few to fit anything": {"x_val": X_VAL[:7], "y_val": Y_VAL[:7]},
     "y_val has shape": {"y_val": Y_VAL[1:]},
