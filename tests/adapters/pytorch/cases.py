@@ -272,6 +272,122 @@ def indexing():
     }
 
 
+def order_statistics():
+    def spoiled(function):
+        """With ties, and with NaN in some places and all along one line."""
+
+        def case(x):
+            x[:, 0, 0] = math.nan
+            return function(x.round().masked_fill(x > 1.5, math.nan))
+
+        return case
+
+    cases = {"everything": lambda x: (x.median(), x.nanmedian(), x.nan_to_num().median())}
+    for name in ("cumprod", "cummax", "cummin", "logcumsumexp"):
+        cases |= over(getattr(torch, name), grid(dim=[1, -1]))
+    for name in ("median", "nanmedian"):
+        cases |= over(getattr(torch, name), grid(dim=[2, -1], keepdim=[False, True]))
+    edges = torch.tensor([-1.0, 0.0, 0.0, 2.0])
+    cases |= over(torch.bucketize, grid(boundaries=[edges], right=[False, True]))
+    cases["quantile"] = partial(torch.quantile, q=0.3, dim=2)
+    return {
+        **cases,
+        **{f"spoiled {name}": spoiled(case) for name, case in cases.items()},
+        **over(torch.kthvalue, grid(k=[1, 3], dim=[1, -1], keepdim=[False, True])),
+        "integers": lambda x: (x.long().median(1), x.long().cummax(2), (x > -1).cumprod(1)),
+        "searchsorted": lambda x: (
+            torch.searchsorted(x.round().sort().values, -x.round(), side="right"),
+            torch.searchsorted(x, -x, sorter=x.argsort()),
+        ),
+    }
+
+
+def scattering():
+    def scatter_reduce(x, dtype, **options):
+        values = (3 * x).to(dtype)
+        return values.scatter_reduce(1, x.argsort(1)[:, :3, :5] // 2, -values, **options)
+
+    def index_reduce(x, **options):
+        return x.index_reduce(-3, torch.tensor([3, 0, 0, 2]), -x, **options)
+
+    def bags(x, **options):
+        return F.embedding_bag(x[:, 0].argmax(1), table, **options)
+
+    def uneven_bags(x, include_last_offset, **options):
+        offsets = torch.tensor([0, 0, 1, 6, 10][: 4 + include_last_offset])
+        options |= {"offsets": offsets, "include_last_offset": include_last_offset}
+        return F.embedding_bag(x[0, 0].argmax(0), table, **options)
+
+    class Weighted(nn.EmbeddingBag):
+        def forward(self, x):
+            return super().forward(x[:, 0].argmax(1), per_sample_weights=x[:, 1, 0])
+
+    table = torch.randn(7, 3)
+    reduces = {"reduce": ["prod", "mean", "amax", "amin"], "include_self": [False, True]}
+    modes = {"mode": ["sum", "mean", "max"], "padding_idx": [None, -2]}
+    return {
+        **over(scatter_reduce, grid(dtype=[torch.float32, torch.int64], **reduces)),
+        **over(scatter_reduce, grid(dtype=[torch.float32], reduce=["sum"], include_self=[False])),
+        **over(index_reduce, grid(**reduces)),
+        **over(bags, grid(**modes)),
+        **over(uneven_bags, grid(include_last_offset=[False, True], **modes)),
+        **modules(Weighted(7, 3, mode="sum", padding_idx=0)),
+    }
+
+
+def sampling():
+    def sample(x, **options):
+        return F.grid_sample(x, 1.5 * x[:, :2, :5, -2:], **options)
+
+    def volume(x, **options):
+        return F.grid_sample(x[:, None], 1.5 * x[:, None, :2, :5, -3:], **options)
+
+    def thin(x, **options):
+        return F.grid_sample(x[:, :, :1], 1.5 * x[:, :2, :5, -2:], **options)
+
+    def halfway(x, align_corners):
+        places = (4 * x[..., :2]).round() / 4
+        return F.grid_sample(x[..., :5, :4], places, "nearest", align_corners=align_corners)
+
+    def affine(x, **options):
+        flat = F.affine_grid(x[:, 0, :2, :3], x.shape, **options)
+        return flat, F.affine_grid(x[:, 0, :3, :4], x[:, None].shape, **options)
+
+    corners = {"align_corners": [False, True]}
+    edges = {"padding_mode": ["zeros", "border", "reflection"], **corners}
+    return {
+        **over(sample, grid(mode=["bilinear", "nearest", "bicubic"], **edges)),
+        **over(volume, grid(mode=["bilinear", "nearest"], **edges)),
+        **over(thin, grid(padding_mode=["reflection"], **corners)),
+        **over(halfway, grid(**corners)),
+        **over(affine, grid(**corners)),
+    }
+
+
+def fourier():
+    def stft(x, **options):
+        return torch.stft(x.flatten(1), 8, return_complex=True, **options)
+
+    def of_complex(name):
+        function = getattr(torch.fft, name)
+        return lambda x: [function(torch.complex(x, x.cos()), norm=norm) for norm in norms]
+
+    norms, window = ("backward", "ortho", "forward"), torch.hann_window(8)
+    return {
+        **over(stft, grid(window=[window], center=[False, True], normalized=[False, True])),
+        **over(stft, grid(window=[window[:5]], win_length=[5], hop_length=[3], onesided=[False])),
+        **over(torch.fft.rfft, grid(n=[6, 15], dim=[1, -1])),
+        **over(torch.fft.fft2, grid(norm=norms)),
+        **{name: of_complex(name) for name in ("fft", "ifft2", "irfft", "irfft2", "hfft")},
+        "own window": lambda x: stft(x, window=torch.hann_window(8), pad_mode="constant").abs(),
+        "there and back": lambda x: torch.fft.irfft2(torch.fft.rfft2(x), x.shape[1:]),
+        "shift": lambda x: torch.fft.fftshift(torch.fft.ihfft(x), -1),
+        "parts": lambda x: ((z := torch.polar(x.abs(), x[:, :1])).real, z.imag, z.angle()),
+        "pairs": lambda x: torch.view_as_complex(torch.stack([x, -x], -1)).conj() * x,
+        "broadcast": lambda x: torch.complex(x, x[0, 0]),
+    }
+
+
 def in_place():
     def through_a_view(x):
         view = x.view(x.shape[0], -1)[:, 3:20:2]
@@ -316,9 +432,13 @@ def in_place():
 
 
 def products():
-    matrix = torch.randn(11, 3)
+    matrix, cube, bias = torch.randn(11, 3), torch.randn(2, 11, 3), torch.randn(2)
     return {
         **modules(nn.Linear(11, 3), nn.Linear(11, 3, bias=False)),
+        "bilinear": lambda x: (
+            F.bilinear(x, x[..., :3], cube),
+            F.bilinear(x, x[..., :3], cube, bias),
+        ),
         "matmul": lambda x: (x @ matrix, x @ x.mT, x @ matrix[:, 0]),
         "einsum": lambda x: torch.einsum("ncl,ndl->ncd", x, x),
         "addmm": lambda x: torch.addmm(matrix[0], x[:, 0], matrix, beta=0.5, alpha=2),
@@ -345,5 +465,7 @@ GROUPS = {
         each.__name__: Group(SHAPES[2], each)
         for each in (normalization, reductions, rearranging, indexing, in_place)
     },
+    **{each.__name__: Group(SHAPES[2], each) for each in (order_statistics, scattering, sampling)},
+    "fourier": Group(SHAPES[1], fourier),
     "recurrent": Group((2, 3), recurrent),
 }

@@ -14,7 +14,7 @@ from mcbn_jax.adapters._torch.operators import OPERATORS
 from tests.adapters.pytorch.cases import GROUPS
 from tests.helpers import close, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:index_reduce")
 
 
 class Cases(nn.Module):
@@ -54,9 +54,10 @@ def test_values_and_dtypes(name):
     wrong = []
     for case, outputs in expected.items():
         for found, wanted in zip(jax.tree.leaves(actual[case]), tensors(outputs), strict=True):
-            dtype = str(wanted.dtype).removeprefix("torch.").replace("64", "32")
+            dtype = jax.dtypes.canonicalize_dtype(str(wanted.dtype).removeprefix("torch."))
+            values = wanted.to(torch.complex128).numpy(force=True)
             is_alike = (found.shape, found.dtype) == (wanted.shape, dtype)
-            if not (is_alike and np.allclose(found, wanted.float(), rtol=1e-4, atol=2e-5)):
+            if not (is_alike and np.allclose(found, values, rtol=1e-4, atol=2e-5, equal_nan=True)):
                 wrong.append(case)
     assert not wrong
 

@@ -3,6 +3,7 @@
 from mcbn_jax.adapters._torch.operators import (  # noqa: F401
     arrays,
     elementwise,
+    fourier,
     indexing,
     layers,
     reductions,

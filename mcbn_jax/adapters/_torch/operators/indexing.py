@@ -1,11 +1,13 @@
 """Reading and writing parts of an array. In-place operations arrive as the writing ones."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from mcbn_jax.adapters._adapter import stats_dtype
 from mcbn_jax.adapters._torch.operators.registry import NotCovered, Operand, implements
 
 
@@ -119,6 +121,78 @@ def scatter(x: Array, dim: int, index: Array, src: Operand) -> Array:
     return x.at[_positions(index, dim)].set(_cut_like(src, index), wrap_negative_indices=False)
 
 
-@implements("scatter_add")
-def scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
-    return x.at[_positions(index, dim)].add(_cut_like(src, index), wrap_negative_indices=False)
+def _combined(
+    x: Array, key: tuple[int | slice | Array, ...], src: Operand, reduce: str, include_self: bool
+) -> Array:
+    """`x`, with each entry of `src` reduced into the place that `key` gives it."""
+    if reduce == "mean":
+        sums = _combined(x, key, src, "sum", include_self)
+        counts = _combined(jnp.ones(x.shape, int), key, 1, "sum", include_self).astype(x.dtype)
+        return sums / counts if jnp.issubdtype(x.dtype, jnp.inexact) else sums // counts
+    if not include_self:
+        # An extreme may start from any of its own entries.
+        start = {"sum": 0, "prod": 1}.get(reduce, src)
+        x = x.at[key].set(start, wrap_negative_indices=False)
+    part = x.at[key]
+    update = {"sum": part.add, "prod": part.multiply, "amax": part.max, "amin": part.min}[reduce]
+    return update(src, wrap_negative_indices=False)
+
+
+@implements("scatter_add", "scatter_reduce.two")
+def scatter_reduce(
+    x: Array, dim: int, index: Array, src: Array, reduce: str = "sum", include_self: bool = True
+) -> Array:
+    return _combined(x, _positions(index, dim), _cut_like(src, index), reduce, include_self)
+
+
+@implements("index_reduce")
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool = True
+) -> Array:
+    return _combined(x, _on_axis(x, dim, index), source, reduce, include_self)
+
+
+@implements("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Array,
+    indices: Array,
+    offsets: Array,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Array | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Array]:
+    """Only the first result. The others serve PyTorch's backward pass."""
+    vectors = embedding(weight, indices).astype(stats_dtype(weight.dtype))
+    if per_sample_weights is not None:
+        vectors = vectors * per_sample_weights[:, None]
+    num_bags = len(offsets) - include_last_offset
+    bags = jnp.searchsorted(offsets, jnp.arange(len(indices)), side="right") - 1
+    if padding_idx >= 0:
+        bags = jnp.where(indices == padding_idx, num_bags, bags)  # A write there is dropped.
+    empty = jnp.zeros((num_bags, weight.shape[1]), vectors.dtype)
+    return (_combined(empty, (bags,), vectors, ("sum", "mean", "amax")[mode], include_self=False),)
+
+
+@implements("searchsorted.Tensor")
+def search_sorted(
+    edges: Array,
+    x: Array,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    if sorter is not None:
+        edges = jnp.take_along_axis(edges, sorter, -1)
+    search = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    for _ in edges.shape[:-1]:
+        search = jax.vmap(search)
+    return search(edges, x)
+
+
+@implements("bucketize.Tensor")
+def bucketize(x: Array, boundaries: Array, out_int32: bool = False, right: bool = False) -> Array:
+    return search_sorted(boundaries, x, right=right)

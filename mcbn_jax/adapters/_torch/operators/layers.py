@@ -27,6 +27,12 @@ def add_product(x: Array, mat1: Array, mat2: Array, beta: float = 1, alpha: floa
     return product if beta == 0 else product + beta * jax.lax.broadcast_to_rank(x, 2)
 
 
+@implements("bilinear")
+def bilinear(x1: Array, x2: Array, weight: Array, bias: Array | None = None) -> Array:
+    y = jnp.einsum("...i,oij,...j->...o", x1, weight, x2)
+    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
+
+
 @implements("convolution")
 def convolution(
     x: Array,

@@ -1,11 +1,13 @@
 """Reductions, running sums and sorting."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, DTypeLike
 
-from mcbn_jax.adapters._torch.operators.registry import Ints, implements
+from mcbn_jax.adapters._torch.operators.registry import Ints, along, implements
 
 
 def _axes(dim: int | Ints | None) -> tuple[int, ...] | None:
@@ -90,6 +92,29 @@ def cumsum(x: Array, dim: int, dtype: DTypeLike | None = None) -> Array:
     return jnp.cumsum(x, dim)
 
 
+@implements("cumprod", promotes=True)
+def cumprod(x: Array, dim: int, dtype: DTypeLike | None = None) -> Array:
+    return jnp.cumprod(x, dim)
+
+
+@implements("logcumsumexp", promotes=True)
+def logcumsumexp(x: Array, dim: int) -> Array:
+    return jax.lax.cumlogsumexp(x, dim % x.ndim)
+
+
+def running_extreme(function: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:
+    """The extreme so far, and its index. Of equal entries the latest wins, and NaN beats all."""
+    axis = dim % x.ndim
+    is_record = (x == function(x, axis)) | jnp.isnan(x)
+    positions = along(jnp.arange(x.shape[axis]), axis, x.ndim)
+    index = jax.lax.cummax(jnp.where(is_record, positions, 0), axis)
+    return jnp.take_along_axis(x, index, axis), index
+
+
+implements("cummax")(functools.partial(running_extreme, jax.lax.cummax))
+implements("cummin")(functools.partial(running_extreme, jax.lax.cummin))
+
+
 @implements("sort", "sort.stable")
 def sort(
     x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None
@@ -104,3 +129,32 @@ def top_k(
 ) -> tuple[Array, Array]:
     order = jnp.take(jnp.argsort(x, dim, descending=largest), jnp.arange(k), dim)
     return jnp.take_along_axis(x, order, dim), order
+
+
+def _ranked(x: Array, rank: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    """The entry that `rank` others come before, and its index. NaN comes last."""
+    index = jnp.take_along_axis(jnp.argsort(x, dim), rank, dim)
+    value = jnp.take_along_axis(x, index, dim)
+    return (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))
+
+
+@implements("kthvalue")
+def kth_value(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
+    return _ranked(x, jnp.full((1,) * x.ndim, k - 1), dim, keepdim)
+
+
+@implements("median.dim")
+def median(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    """The lower of two middle entries, or the first NaN."""
+    length, count = x.shape[dim], jnp.sum(~jnp.isnan(x), dim, keepdims=True)
+    return _ranked(x, jnp.where(count < length, count, (length - 1) // 2), dim, keepdim)
+
+
+@implements("nanmedian.dim")
+def median_of_numbers(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    count = jnp.sum(~jnp.isnan(x), dim, keepdims=True)
+    return _ranked(x, jnp.where(count > 0, (count - 1) // 2, x.shape[dim] - 1), dim, keepdim)
+
+
+implements("median")(lambda x: median(x.ravel(), 0)[0])
+implements("nanmedian")(lambda x: median_of_numbers(x.ravel(), 0)[0])

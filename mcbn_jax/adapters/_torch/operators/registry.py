@@ -1,7 +1,8 @@
 """The table of operators, and what their families share.
 
 An operator is a function with the arguments of its ATen schema. Its result is cast to the dtype
-that PyTorch gives it, so it need not follow PyTorch's rules of promotion itself.
+that PyTorch gives it, so it need not follow PyTorch's rules of promotion itself. Of several results
+it may leave out the last, if no module can read them.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,7 @@
-"""Pooling and resizing, over the last one to three axes."""
+"""Pooling, resizing and sampling at a grid, over the last one to three axes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mcbn_jax._base.types import PyTree
+from mcbn_jax._base.types import AnyArray, PyTree
 from mcbn_jax.adapters._torch.operators.registry import (
     Ints,
     NotCovered,
@@ -200,8 +201,8 @@ class _Resize(NamedTuple):
 class _Tap(NamedTuple):
     """For each new entry, one old entry that it is made from, and that entry's weight."""
 
-    position: np.ndarray
-    weight: np.ndarray
+    position: AnyArray
+    weight: AnyArray
 
 
 def _resizes(
@@ -243,26 +244,26 @@ def _places(resize: _Resize, align_corners: bool) -> np.ndarray:
     return (np.arange(resize.new_length) + 0.5) * resize.step - 0.5
 
 
-def _linear_taps(resize: _Resize, align_corners: bool) -> list[_Tap]:
-    places = np.maximum(_places(resize, align_corners), 0)
-    left = np.floor(places)
+def _linear_taps(places: AnyArray) -> list[_Tap]:
+    left = places // 1
     return [_Tap(left, 1 - (places - left)), _Tap(left + 1, places - left)]
 
 
-def _cubic_taps(resize: _Resize, align_corners: bool) -> list[_Tap]:
-    places = _places(resize, align_corners)
-    positions = [np.floor(places) + shift for shift in (-1, 0, 1, 2)]
-    return [_Tap(position, _cubic_kernel(np.abs(places - position))) for position in positions]
+def _cubic_taps(places: AnyArray) -> list[_Tap]:
+    def near(distance: AnyArray) -> AnyArray:
+        return (_CUBIC_A + 2) * distance**3 - (_CUBIC_A + 3) * distance**2 + 1
 
+    def far(distance: AnyArray) -> AnyArray:
+        return _CUBIC_A * (distance**3 - 5 * distance**2 + 8 * distance - 4)
 
-def _cubic_kernel(distance: np.ndarray) -> np.ndarray:
-    near = (_CUBIC_A + 2) * distance**3 - (_CUBIC_A + 3) * distance**2 + 1
-    far = _CUBIC_A * (distance**3 - 5 * distance**2 + 8 * distance - 4)
-    return np.where(distance <= 1, near, far)
+    left = places // 1
+    past = places - left
+    weights = far(1 + past), near(past), near(1 - past), far(2 - past)
+    return [_Tap(left + shift, weight) for shift, weight in enumerate(weights, -1)]
 
 
 def interpolate(
-    taps: Callable[[_Resize, bool], list[_Tap]],
+    taps: Callable[[AnyArray], list[_Tap]],
     x: Array,
     output_size: Ints | None,
     align_corners: bool,
@@ -271,7 +272,7 @@ def interpolate(
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotCovered(f"{x.dtype} images, which PyTorch rounds in its own way (cast to float)")
     for resize in _resizes(x, output_size, scale_factors):
-        terms = [_weighted(x, resize.axis, tap) for tap in taps(resize, align_corners)]
+        terms = [_weighted(x, resize.axis, tap) for tap in taps(_places(resize, align_corners))]
         x = functools.reduce(jnp.add, terms)
     return x
 
@@ -280,6 +281,42 @@ def _weighted(x: Array, axis: int, tap: _Tap) -> Array:
     positions = np.clip(tap.position, 0, x.shape[axis] - 1).astype(int)
     weights = along(jnp.asarray(tap.weight, jnp.result_type(x, jnp.float32)), axis, x.ndim)
     return weights * jnp.take(x, positions, axis, mode="clip")
+
+
+@implements("grid_sampler_2d", "grid_sampler_3d", promotes=True)
+def grid_sample(
+    x: Array, grid: Array, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Array:
+    """The last axis of `grid` holds a place from -1 to 1 for each spatial axis, the last first."""
+    mode = ("linear", "nearest", "cubic")[interpolation_mode]
+    padding = ("zeros", "border", "reflection")[padding_mode]
+    margin = 0.0 if align_corners else 0.5  # From the outermost entries to -1 and 1.
+
+    def taps_along(unit: Array, length: int) -> list[_Tap]:
+        span = length - 1 + 2 * margin
+
+        def padded(places: AnyArray) -> AnyArray:
+            if padding == "reflection" and span:
+                places = span - abs((places + margin) % (2 * span) - span) - margin
+            return places if padding == "zeros" else jnp.clip(places, 0, length - 1)
+
+        places = (unit + 1) * (span / 2) - margin
+        if mode == "cubic":  # Only this mode pads each tap, and not the place.
+            return [_Tap(padded(tap.position), tap.weight) for tap in _cubic_taps(places)]
+        if mode == "nearest":
+            return [_Tap(jnp.round(padded(places)), jnp.ones_like(places))]
+        return _linear_taps(padded(places))
+
+    def sample(image: Array, units: Array) -> Array:
+        def term(taps: tuple[_Tap, ...]) -> Array:
+            entries = image.at[:, *(tap.position.astype(int) for tap in taps)]
+            values = entries.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            return values * functools.reduce(jnp.multiply, [tap.weight for tap in taps])[None]
+
+        by_axis = map(taps_along, jnp.unstack(units, axis=-1)[::-1], image.shape[1:])
+        return functools.reduce(jnp.add, map(term, itertools.product(*by_axis)))
+
+    return jax.vmap(sample)(x, grid)
 
 
 for _n in (1, 2, 3):
