@@ -58,7 +58,7 @@ class Network:
     def __post_init__(self) -> None:
         for name, function in vars(self).items():
             if function is not None and not isinstance(function, Watched):
-                object.__setattr__(self, name, Function.of(function))
+                object.__setattr__(self, name, Function(function))
 
 
 def from_functions(

@@ -4,6 +4,10 @@
 but only if it still computes the same. No look at the objects can tell: a model may read a mutable
 config, a closure or a global. So a network remembers the programs that it was traced into. One
 that is built from like objects is traced on the same shapes, and equals it if the programs agree.
+
+Each network runs its own source. Like objects are either the very same, and then change for both
+networks, or they were compared by value, and then a change can be seen. A network that sees one
+parts from its equals before it is traced, so that they never get a program of the changed model.
 """
 
 import abc
@@ -21,7 +25,7 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -32,47 +36,65 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, PyTree, Shape, Shapes
 
 _Source = TypeVar("_Source")
+_Finding = TypeVar("_Finding")
 
 
-class Identity(abc.ABC, Generic[_Source]):
-    """What equal networks share. It compares by identity, and is freed with the last of them.
+@dataclasses.dataclass(eq=False)
+class Traces(Generic[_Finding]):
+    """All that equal networks share. It is freed with the last of them.
 
     Attributes:
-        source: What the latest of them was built from. All of them run it.
+        found: What tracing showed on each signature.
+        first: From a signature without its number of rows, to the first with one that was traced.
     """
 
-    _living: ClassVar[MutableMapping[Hashable, "Identity"]] = weakref.WeakValueDictionary()
+    found: dict["Signature", _Finding] = dataclasses.field(default_factory=dict)
+    first: dict["Signature", "Signature"] = dataclasses.field(default_factory=dict)
+
+
+class Identity(abc.ABC, Generic[_Source, _Finding]):
+    """A source, which equals another for as long as they share their `Traces`."""
+
+    _living: ClassVar[MutableMapping[Hashable, Traces]] = weakref.WeakValueDictionary()
 
     def __init__(self, source: _Source) -> None:
         self.source = source
+        self._first_look: Hashable | None = self._look()
+        key = type(self), self._first_look
+        self._hash = hash(key)  # It outlasts a parting, since `jit` has filed programs under it.
+        known = self._living.get(key)
+        if known is None or not self._agrees_with(known):
+            known = self._living[key] = Traces()
+        self._traces: Traces[_Finding] = known
 
-    @classmethod
-    def of(cls, source: _Source) -> Self:
-        key = (cls, cls._key(source))
-        known = cls._living.get(key)
-        if isinstance(known, cls) and known._has_not_changed(source):
-            known.source = source
-            return known
-        new = cls._living[key] = cls(source)
-        return new
-
-    @staticmethod
-    @abc.abstractmethod
-    def _key(source: _Source) -> Hashable:
-        """Equal for sources that look alike."""
+    def traces(self) -> Traces[_Finding]:
+        """Those of its equals, or its own once the source has changed. Call it before tracing."""
+        if self._first_look is not None and self._first_look != self._look():
+            self._first_look, self._traces = None, Traces()
+        return self._traces
 
     @abc.abstractmethod
-    def _gives_the_same_programs(self, source: _Source) -> bool:
-        """Whether tracing `source` gives every program that has been recorded."""
+    def _look(self) -> Hashable:
+        """Equal for sources that look alike at present."""
 
-    def _has_not_changed(self, source: _Source) -> bool:
+    @abc.abstractmethod
+    def _gives(self, finding: _Finding, signature: "Signature") -> bool:
+        """Whether tracing the source gives the program that was found for this signature."""
+
+    def _agrees_with(self, traces: Traces[_Finding]) -> bool:
         try:
-            return self._gives_the_same_programs(source)
-        except Exception:  # It no longer fits those shapes. Any real fault shows when it is used.
+            return all(self._gives(traces.found[each], each) for each in [*traces.first.values()])
+        except Exception:  # It does not fit those shapes. Any real fault shows when it is used.
             return False
 
-    def __reduce__(self) -> tuple[Callable[[_Source], Self], tuple[_Source]]:
-        return type(self).of, (self.source,)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self._traces is other._traces
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type[Self], tuple[_Source]]:
+        return type(self), (self.source,)
 
 
 class Signature(NamedTuple):
@@ -110,17 +132,14 @@ class Watched:
     """The base of callables that compare through an `Identity`."""
 
 
-class Function(Identity[Callable[..., PyTree]], Watched):
+class Function(Identity[Callable[..., PyTree], str | None], Watched):
     """A user's function of arrays, which records what it computes whenever it is traced."""
 
-    def __init__(self, source: Callable[..., PyTree]) -> None:
-        super().__init__(source)
-        self._programs: dict[Signature, tuple[Signature, str | None]] = {}
-
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        traces = self.traces()
         result = self.source(*args, **kwargs)
         if args and not kwargs and not is_concrete(args):
-            self._record(args)
+            self._record(traces, args)
         return result
 
     def __repr__(self) -> str:
@@ -132,25 +151,22 @@ class Function(Identity[Callable[..., PyTree]], Watched):
             raise AttributeError(name)
         return getattr(self.source, name)
 
-    @staticmethod
-    def _key(source: Callable[..., PyTree]) -> Hashable:
-        return by_value(source)
+    def _look(self) -> Hashable:
+        return by_value(self.source)
 
-    def _record(self, args: tuple[PyTree, ...]) -> None:
+    def _record(self, traces: Traces[str | None], args: tuple[PyTree, ...]) -> None:
         """Keeps one program for all numbers of rows."""
         try:
             any_rows = Signature.of(*args, num_rows=0)
         except TypeError:
             return  # Not all are arrays, so this is the user's own call and no `jit` of ours.
-        if any_rows not in self._programs:
+        if any_rows not in traces.first:
             signature = Signature.of(*args)
-            self._programs[any_rows] = signature, _program(self.source, signature)
+            traces.found[signature] = _program(self.source, signature)
+            traces.first[any_rows] = signature
 
-    def _gives_the_same_programs(self, source: Callable[..., PyTree]) -> bool:
-        return all(
-            program is not None and program == _program(source, signature)
-            for signature, program in list(self._programs.values())
-        )
+    def _gives(self, finding: str | None, signature: Signature) -> bool:
+        return finding is not None and finding == _program(self.source, signature)
 
 
 def _program(function: Callable[..., PyTree], signature: Signature) -> str | None:
@@ -179,7 +195,9 @@ def by_value(value: object) -> Hashable:
 
 
 def _frozen(value: object, met: dict[int, int]) -> Hashable:
-    """`met` numbers the linen modules seen so far, by their `id`."""
+    """`met` numbers the mutable dataclasses seen so far, by their `id`."""
+    if isinstance(value, Identity):
+        return value.traces()
     if isinstance(value, Mapping):
         return type(value), tuple((key, _frozen(item, met)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -189,17 +207,20 @@ def _frozen(value: object, met: dict[int, int]) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        if hasattr(value, "scope"):  # One linen module in two places is not two equal modules.
-            if id(value) in met:
+        names = [field.name for field in dataclasses.fields(value)]
+        if hasattr(value, "scope"):  # A linen module, which is its other fields alone.
+            names = [name for name in names if name != "parent"]
+        else:
+            names += [name for name in getattr(value, "__dict__", ()) if name not in names]
+        if not cast(Any, value).__dataclass_params__.frozen:
+            if id(value) in met:  # One object in two places is not two equal objects.
                 return "shared", met[id(value)]
             met[id(value)] = len(met)
-        fields = (field.name for field in dataclasses.fields(value) if field.name != "parent")
-        return type(value), tuple(_frozen(getattr(value, name, None), met) for name in fields)
+        return type(value), tuple(_frozen(getattr(value, name, None), met) for name in names)
     try:
-        hash(value)
+        return type(value), value, hash(value)  # The hash shows a change in place.
     except TypeError:
         return _ByIdentity(value)
-    return type(value), value
 
 
 def fingerprint(*bodies: Body) -> str:

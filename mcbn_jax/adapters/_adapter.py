@@ -16,7 +16,6 @@ import numpy as np
 from jaxtyping import Array, DTypeLike, Float, Int
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.identity import by_value
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ArgumentsError, ModelError
 from mcbn_jax._engine.devices import spread_axes
@@ -257,7 +256,8 @@ class Adapter(abc.ABC):
                 )
         self._layers = layers
         self.kwargs = {True: dict(train_kwargs or {}), False: dict(eval_kwargs or {})}
-        self.key = (type(self), by_value((built_from, layers, self.kwargs)))
+        self.built_from = built_from, layers, self.kwargs
+        self.key: Hashable = type(self)  # A subclass may add what can never change.
 
     @abc.abstractmethod
     def run(self, params: Params, x: Inputs, tracing: Tracing, slots: dict[str, Slots]) -> Ran:

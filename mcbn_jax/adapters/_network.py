@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from mcbn_jax._base.identity import Identity, Signature, Watched
+from mcbn_jax._base.identity import Identity, Signature, Watched, by_value
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax._data.rows import as_rows
@@ -16,36 +16,29 @@ from mcbn_jax.adapters._plan import Plan, make_plan, still_holds
 from mcbn_jax.network import LayerStats, Network, Stats
 
 
-class Planner(Identity[Adapter]):
+class Planner(Identity[Adapter, Plan]):
     """An adapter, and the plans that have been made for it."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        super().__init__(adapter)
-        self._plans: dict[Signature, Plan] = {}
-        # From a signature without its number of rows, to the first with one that was planned for.
-        self._first: dict[Signature, Signature] = {}
 
     def plan(self, params: Params, batch: Inputs, num_rows: int | None = None) -> Plan:
         """The plan for a batch of this very size, since how a model splits one may depend on it."""
-        signature = Signature.of(params, batch, num_rows=num_rows)
-        if signature not in self._plans:
-            self._plans[signature] = make_plan(self.source, signature)
-            self._first.setdefault(Signature.of(params, batch, num_rows=0), signature)
-        return self._plans[signature]
+        plans, signature = self.traces(), Signature.of(params, batch, num_rows=num_rows)
+        if signature not in plans.found:
+            plans.found[signature] = make_plan(self.source, signature)
+            plans.first.setdefault(Signature.of(params, batch, num_rows=0), signature)
+        return plans.found[signature]
 
     def any_plan(self, params: Params, x: Inputs) -> Plan:
         """A plan for any number of rows like those of `x`."""
-        first = self._first.get(Signature.of(params, x, num_rows=0))
+        plans = self.traces()
+        first = plans.first.get(Signature.of(params, x, num_rows=0))
         # With no batch at hand, it is made for the fewest rows that have a variance.
-        return self._plans[first] if first else self.plan(params, x, num_rows=2)
+        return plans.found[first] if first else self.plan(params, x, num_rows=2)
 
-    @staticmethod
-    def _key(source: Adapter) -> Hashable:
-        return source.key
+    def _look(self) -> Hashable:
+        return self.source.key, by_value(self.source.built_from)
 
-    def _gives_the_same_programs(self, source: Adapter) -> bool:
-        signatures = list(self._first.values())
-        return all(still_holds(self._plans[each], source, each) for each in signatures)
+    def _gives(self, finding: Plan, signature: Signature) -> bool:
+        return still_holds(finding, self.source, signature)
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,7 +109,7 @@ class Replay(_NetworkFunction):
 
 
 def network_of(adapter: Adapter) -> Network:
-    planner = Planner.of(adapter)
+    planner = Planner(adapter)
     return Network(Capture(planner), Replay(planner), Running(planner))
 
 

@@ -1,16 +1,20 @@
 """A network that is built again is today's model, whatever mutable state that is made of."""
 
+import dataclasses
 import functools
 import gc
 import pickle
 import types
 import weakref
 
+import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import mcbn_jax as mcbn
 from tests.helpers import KEY, close, normal, problem
@@ -76,6 +80,114 @@ def test_a_changed_config_is_a_new_network_and_an_unchanged_one_is_not(build, co
     compiles.clear()
     outputs(*again)
     assert again[0] == after[0] and not compiles
+
+
+@dataclasses.dataclass
+class Gain:
+    gain: float = 1.0
+
+    def __call__(self, params, stats, x):
+        return self.activation((x - stats["a"].mean[None]) / jnp.sqrt(stats["a"].var[None] + 1e-5))
+
+    def activation(self, h):
+        return self.gain * h
+
+
+@dataclasses.dataclass
+class DerivedGain:
+    """What it computes with is no field."""
+
+    activation = Gain.activation
+
+    def __post_init__(self):
+        self.gain = 1.0
+
+
+@dataclasses.dataclass
+class Wrapper:
+    function: object
+
+    def __call__(self, *args):
+        return self.function(*args)
+
+
+class InNNX(nnx.Module):
+    def __init__(self, config):
+        self.config, self.norm = config, nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.config.activation(self.norm(x))
+
+
+class InEquinox(eqx.Module):
+    config: Gain
+    norm: eqx.nn.BatchNorm
+
+    def __init__(self, config):
+        self.config, self.norm = config, eqx.nn.BatchNorm(4, "batch", mode="batch")
+
+    def __call__(self, x, state):
+        h, state = self.norm(x, state)
+        return self.config.activation(h), state
+
+
+@hk.transform_with_state
+def haiku_model(x, is_training, config):
+    return config.activation(hk.BatchNorm(False, False, 0.9)(x, is_training))
+
+
+def in_haiku(config):
+    kwargs = {"config": config}
+    net = mcbn.from_haiku(haiku_model, train_kwargs=kwargs, eval_kwargs=kwargs)
+    return net, haiku_model.init(KEY, X, True, config)
+
+
+def wrapped(config):
+    net, params = in_linen(config)
+    return mcbn.from_functions(Wrapper(net.batch_stats), Wrapper(net.apply)), params
+
+
+BUILDS = {
+    "linen": in_linen,
+    "nnx": lambda config: mcbn.from_nnx(InNNX(config)),
+    "haiku": in_haiku,
+    "equinox": lambda config: mcbn.from_equinox(*eqx.nn.make_with_state(InEquinox)(config)),
+    "functions": lambda config: (mcbn.from_functions(batch_stats, config), None),
+    "wrapped": wrapped,
+}
+
+
+@pytest.mark.usefixtures("rank_promotion")
+@pytest.mark.parametrize("changed", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "make"), [*((name, Gain) for name in BUILDS), ("linen", DerivedGain)]
+)
+def test_a_change_to_one_of_two_equal_models_never_reaches_the_other(name, make, changed):
+    configs = make(), make()
+    models = [BUILDS[name](config) for config in configs]
+    stats = mcbn.collect_stats(*models[0], [X])
+    assert models[0][0] == models[1][0]
+
+    jitted = jax.jit(mcbn.sample_outputs)  # It gets the network as a pytree.
+
+    def check(model, num_rows, gain):
+        close(jitted(*model, stats, X[:num_rows])[0], gain * NORMALIZED[:num_rows])
+
+    one_size, another = (1, 2) if changed else (3, 4)  # No equal network has met these.
+    configs[changed].gain = 100.0
+    check(models[1 - changed], one_size, gain=1)
+    check(models[changed], another, gain=100)
+    check(models[1 - changed], another, gain=1)
+    check(BUILDS[name](configs[changed]), one_size, gain=100)
+
+
+def test_a_change_before_the_first_trace_stays_with_its_own_network():
+    configs = Gain(2.0), Gain(2.0)
+    first, second = map(in_linen, configs)
+    configs[0].gain = 3.0
+    close(outputs(*first), 3 * NORMALIZED)
+    close(outputs(*second), 2 * NORMALIZED)
+    close(outputs(*in_linen(Gain(2.0))), 2 * NORMALIZED)
 
 
 def test_an_array_that_is_changed_in_place():
