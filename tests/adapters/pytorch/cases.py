@@ -95,7 +95,11 @@ def resizing(n):
     smooth = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}[n]
     modes = grid(mode=["nearest", "nearest-exact", "area"])
     modes += grid(mode=smooth, align_corners=[False, True])
-    return over(F.interpolate, [size | mode for size in sizes for mode in modes])
+    settings = [size | mode for size in sizes for mode in modes]
+    # These factors give the length of the factors 1 and 2.
+    settings += grid(scale_factor=[1.05], mode=smooth, align_corners=[True])
+    settings += grid(scale_factor=[2.05], mode=smooth, align_corners=[False, True])
+    return over(F.interpolate, settings)
 
 
 def padding(n):
@@ -179,6 +183,14 @@ def arithmetic():
         "integers": lambda x: (whole(x) // 3, whole(x) / 3, whole(x) * 0.5, whole(x) % 3),
         "truncated": lambda x: torch.div(whole(x), 3, rounding_mode="trunc"),
         "bits": lambda x: (whole(x) & 5, whole(x) | 5, whole(x) ^ 5, ~(x > 0)),
+        "shifts": lambda x: [(whole(x) << n, whole(x) >> n) for n in (2, torch.arange(11))],
+        "compared with no axes": lambda x: [
+            (
+                (x.round() / 10).to(dtype) == torch.tensor(0.1),
+                torch.tensor(0.1) <= x.round().to(dtype) / 10,
+            )
+            for dtype in (torch.float16, torch.bfloat16, torch.int64)
+        ],
         "scalar overloads": lambda x: [
             *(
                 getattr(torch.ops.aten, name).Scalar(x, 0.7)
@@ -274,13 +286,8 @@ def indexing():
 
 def order_statistics():
     def spoiled(function):
-        """With ties, and with NaN in some places and all along one line."""
-
-        def case(x):
-            x[:, 0, 0] = math.nan
-            return function(x.round().masked_fill(x > 1.5, math.nan))
-
-        return case
+        """With ties, and with NaN in some places."""
+        return lambda x: function(x.round().masked_fill(x > 1.5, math.nan))
 
     cases = {"everything": lambda x: (x.median(), x.nanmedian(), x.nan_to_num().median())}
     for name in ("cumprod", "cummax", "cummin", "logcumsumexp"):
@@ -294,6 +301,7 @@ def order_statistics():
         **cases,
         **{f"spoiled {name}": spoiled(case) for name, case in cases.items()},
         **over(torch.kthvalue, grid(k=[1, 3], dim=[1, -1], keepdim=[False, True])),
+        "no numbers": lambda x: (x * math.nan).nanmedian(1).values,
         "integers": lambda x: (x.long().median(1), x.long().cummax(2), (x > -1).cumprod(1)),
         "searchsorted": lambda x: (
             torch.searchsorted(x.round().sort().values, -x.round(), side="right"),

@@ -27,6 +27,20 @@ def broadcasting(function: Callable[..., Array]) -> Callable[..., Array]:
     return with_equal_ranks
 
 
+def compare(function: Callable[..., Array], x: Operand, other: Operand) -> Array:
+    """An array of no axes takes the dtype of one with axes, if both are floats or both integers."""
+    if (
+        isinstance(x, jax.Array)
+        and isinstance(other, jax.Array)
+        and bool(x.ndim) != bool(other.ndim)
+    ):
+        for kind in (jnp.floating, jnp.integer):
+            if jnp.issubdtype(x.dtype, kind) and jnp.issubdtype(other.dtype, kind):
+                dtype = x.dtype if x.ndim else other.dtype
+                x, other = x.astype(dtype), other.astype(dtype)
+    return broadcasting(function)(x, other)
+
+
 _SAME_IN_NUMPY = (
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "exp", "exp2",
     "expm1", "floor", "log", "log10", "log1p", "log2", "reciprocal", "round", "sign", "sin", "sinh",
@@ -42,16 +56,19 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "maximum": jnp.maximum,
     "minimum": jnp.minimum,
     "mul.Tensor mul.Scalar": jnp.multiply,
+    "__lshift__.Tensor __lshift__.Scalar": lambda x, bits: x * jnp.power(2, jnp.minimum(bits, 32)),
     "fmod.Tensor fmod.Scalar": jnp.fmod,
     "remainder.Tensor remainder.Scalar": jnp.remainder,
 }
-_LOGIC: dict[str, Callable[..., Array]] = {
+_COMPARISONS: dict[str, Callable[..., Array]] = {
     "eq.Tensor eq.Scalar": jnp.equal,
     "ne.Tensor ne.Scalar": jnp.not_equal,
     "lt.Tensor lt.Scalar": jnp.less,
     "le.Tensor le.Scalar": jnp.less_equal,
     "gt.Tensor gt.Scalar": jnp.greater,
     "ge.Tensor ge.Scalar": jnp.greater_equal,
+}
+_LOGIC: dict[str, Callable[..., Array]] = {
     "isnan": jnp.isnan,
     "isinf": jnp.isinf,
     "logical_not": jnp.logical_not,
@@ -62,10 +79,13 @@ _LOGIC: dict[str, Callable[..., Array]] = {
     "bitwise_and.Tensor bitwise_and.Scalar": jnp.bitwise_and,
     "bitwise_or.Tensor bitwise_or.Scalar": jnp.bitwise_or,
     "bitwise_xor.Tensor bitwise_xor.Scalar": jnp.bitwise_xor,
+    "__rshift__.Tensor __rshift__.Scalar": jnp.right_shift,
     "where.self": jnp.where,
 }
 for _names, _function in _ARITHMETIC.items():
     implements(*_names.split(), promotes=True)(broadcasting(_function))
+for _names, _function in _COMPARISONS.items():
+    implements(*_names.split())(functools.partial(compare, _function))
 for _names, _function in _LOGIC.items():
     implements(*_names.split())(broadcasting(_function))
 

@@ -153,7 +153,7 @@ def median(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
 @implements("nanmedian.dim")
 def median_of_numbers(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
     count = jnp.sum(~jnp.isnan(x), dim, keepdims=True)
-    return _ranked(x, jnp.where(count > 0, (count - 1) // 2, x.shape[dim] - 1), dim, keepdim)
+    return _ranked(x, jnp.maximum(count - 1, 0) // 2, dim, keepdim)
 
 
 implements("median")(lambda x: median(x.ravel(), 0)[0])

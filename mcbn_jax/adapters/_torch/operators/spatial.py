@@ -206,14 +206,18 @@ class _Tap(NamedTuple):
 
 
 def _resizes(
-    x: Array, output_size: Ints | None, scale_factors: Sequence[float] | None
+    x: Array, output_size: Ints | None, scale_factors: Sequence[float] | None, shortcuts: Ints
 ) -> Iterator[_Resize]:
-    """How each axis is resized. A factor sets the step even where the length is rounded down."""
+    """How each axis is resized. A factor sets the step even where the length is rounded down.
+
+    `shortcuts` are the ratios of lengths for which some of PyTorch's kernels ignore the factor.
+    """
     for axis, new_length in enumerate(output_size or (), 2):
         yield _Resize(axis, x.shape[axis], new_length, x.shape[axis] / new_length)
     for axis, factor in enumerate(scale_factors or (), 2):
         length, new_length = x.shape[axis], int(x.shape[axis] * factor)
-        if new_length != length * factor and new_length in (length, 2 * length) and length > 1:
+        is_special = new_length in [length * each for each in shortcuts]
+        if is_special and new_length != length * factor and length > 1:
             raise NotCovered(
                 f"scale_factor={factor} on {length} entries, which some of PyTorch's kernels take "
                 f"for {new_length // length} and others do not (pass size= instead)"
@@ -225,9 +229,12 @@ def nearest(
     offset: float, x: Array, output_size: Ints | None, scale_factors: Sequence[float] | None
 ) -> Array:
     """`offset` is 0 for the mode `nearest`, and a half for `nearest-exact`."""
-    for axis, length, new_length, step in _resizes(x, output_size, scale_factors):
-        # In float32, since PyTorch's rounding decides which entry is nearest.
-        places = (np.arange(new_length, dtype=np.float32) + offset) * np.float32(step)
+    resizes = list(_resizes(x, output_size, scale_factors, shortcuts=(1, 2)))
+    # PyTorch's rounding decides which entry is nearest. Its kernel for small images has 32 bits.
+    is_small_image = len(resizes) == 2 and sum(each.new_length for each in resizes) <= 128
+    real = np.float64 if x.dtype == np.float64 and not is_small_image else np.float32
+    for axis, length, new_length, step in resizes:
+        places = ((np.arange(new_length, dtype=real) + offset) * real(step)).astype(np.float32)
         positions = np.minimum(places.astype(int), length - 1)
         times = new_length // length
         if np.array_equal(positions, np.arange(length).repeat(times)):
@@ -271,7 +278,7 @@ def interpolate(
 ) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotCovered(f"{x.dtype} images, which PyTorch rounds in its own way (cast to float)")
-    for resize in _resizes(x, output_size, scale_factors):
+    for resize in _resizes(x, output_size, scale_factors, shortcuts=() if align_corners else (1,)):
         terms = [_weighted(x, resize.axis, tap) for tap in taps(_places(resize, align_corners))]
         x = functools.reduce(jnp.add, terms)
     return x
