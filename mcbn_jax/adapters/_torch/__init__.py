@@ -36,6 +36,7 @@ from mcbn_jax.adapters._torch.copies import (
 from mcbn_jax.adapters._torch.export import check_one_row, export
 from mcbn_jax.adapters._torch.graph import NUM_ROWS, Graph, Hook, layer_call, on_own_statistics
 from mcbn_jax.adapters._torch.interface import Interface, ParamsFormat
+from mcbn_jax.adapters._torch.overflow import guarded
 from mcbn_jax.adapters._torch.training import BatchNormCall, TrainingCall
 from mcbn_jax.adapters._torch.watching import watch
 
@@ -138,7 +139,7 @@ class Torch(Adapter):
             if host_state() != before and trace().digest() != graph.digest():
                 raise self.still_random()
             check_one_row(self._skeleton, self._interface)
-        return graph
+        return guarded(graph, list(map(jax_dtype, self._interface.dtypes)))
 
     def _try_operators(self) -> None:
         """Traces the graph, so that an option that is not covered is refused at once."""

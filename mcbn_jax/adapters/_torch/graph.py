@@ -157,6 +157,8 @@ def _compute(step: OperatorCall, args: PyTree, kwargs: dict[str, PyTree]) -> PyT
         result = operator.function(*args, **kwargs)
     except NotCovered as option:
         raise not_covered([f"{describe(step.operator, step.caller)}, with {option}"]) from None
+    except ModelError:
+        raise
     except OverflowError as error:
         raise ModelError(
             f"A number is too large for 32 bits in {describe(step.operator, step.caller)} "

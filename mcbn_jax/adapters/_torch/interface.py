@@ -54,7 +54,7 @@ class Interface(NamedTuple):
         return tuple(torch.zeros((num_rows, *shape), dtype=dtype) for shape, dtype in pairs)
 
     def arrays(self, x: Inputs) -> list[Array]:
-        """The arrays of `x` in the module's dtypes. It refuses rows unlike the example's."""
+        """The arrays of `x`, which the graph casts. It refuses rows unlike the example's."""
         arrays, structure = jax.tree.flatten(x)
         if structure != self.structure:
             raise ArgumentsError(
@@ -96,7 +96,7 @@ def _like_the_example(array: Array, row_shape: Shape, dtype: np.dtype) -> Array:
         raise ModelError(
             f"An input is {array.dtype}, where the example had {dtype}. Cast it to that dtype."
         )
-    return array.astype(dtype)
+    return array
 
 
 def _plain(outputs: object) -> Outputs:

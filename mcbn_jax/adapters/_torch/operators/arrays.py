@@ -29,10 +29,12 @@ def copy(x: Array, src: Array, non_blocking: bool = False) -> Array:
 
 
 def _held(value: Number, dtype: DTypeLike | None) -> Number:
-    """The value, unless PyTorch holds it in 64 bits and it would be infinite in 32."""
-    is_narrow = jax.dtypes.canonicalize_dtype(dtype or float) == jnp.float32
-    if is_narrow and isinstance(value, float) and _LARGEST < abs(value) < math.inf:
+    """The value, unless PyTorch holds it in 64 bits and it would be lost in 32."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype or type(value))
+    if dtype == jnp.float32 and isinstance(value, float) and _LARGEST < abs(value) < math.inf:
         raise OverflowError(f"{value:.3g} would be infinite")
+    if dtype == jnp.int32 and isinstance(value, int | float) and not -(2**31) <= value < 2**31:
+        raise OverflowError(f"{value} would wrap around")
     return value
 
 
@@ -63,6 +65,10 @@ def scalar(value: Number, dtype: DTypeLike | None = None) -> Array:
 
 @implements("arange.start_step")
 def arange(start: Number, end: Number, step: Number = 1, dtype: DTypeLike | None = None) -> Array:
+    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        entries = range(start, end, step)
+        for extreme in (*entries[:1], *entries[-1:]):
+            _held(extreme, int)
     return jnp.arange(start, end, step)
 
 
