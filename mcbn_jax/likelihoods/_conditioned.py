@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import field
-from typing import Self
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ from mcbn_jax.likelihoods._regression import Gaussian, Heteroscedastic, Regressi
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import RegressionPrediction
 
+_Unary: TypeAlias = Callable[[Array], Array]
+
 _FIT_FIELDS = tuple(each.name for each in dataclasses.fields(Posterior))
 _POSITIVE = ("unit", "precisions", "novelty_precisions", "novelty_limits", "novelty_edge")
 _NOT_NEGATIVE = ("plain_scales", "scales", "novelty_scale")
@@ -41,20 +44,49 @@ _REFIT = "Pass the draws that `calibration.condition` was given, or call it agai
 
 @jax.jit
 def checksums(stats: Stats) -> Float[Array, "T 2"]:
-    """Two numbers that tell each draw from any other, and that rounding hardly moves."""
+    """Two numbers that tell each draw from any other, and that no platform's rounding moves much.
+
+    A TPU's logarithm is off by more than draws may differ, so they come from arithmetic alone.
+    """
+    return _mixed(stats, _sqrt, _log, _arcsinh)
+
+
+@jax.jit
+def _match(stats: Stats, wanted: Float[Array, "T 2"]) -> Bool[Array, ""]:
+    """Files of version 2 hold what the functions of their own platform gave."""
+    both = jnp.stack([checksums(stats), _mixed(stats, jnp.sqrt, jnp.log, jnp.arcsinh)])
+    return (jnp.abs(both - wanted[None]) <= _TOLERANCE).all((1, 2)).any()
+
+
+def _mixed(stats: Stats, sqrt: _Unary, log: _Unary, arcsinh: _Unary) -> Float[Array, "T 2"]:
+    """Fixed mixtures of each unit's mean and variance, on scales that are free of units."""
     layers = jax.lax.stop_gradient(unsharded([stats[path] for path in sorted(stats)]))
     means = jnp.concatenate([each.mean.reshape(len(each.mean), -1) for each in layers], axis=1)
     var = jnp.concatenate([each.var.reshape(len(each.var), -1) for each in layers], axis=1)
     var += _EPSILON
     num_units = means.shape[1]
     signs = np.cos(_GOLDEN_ANGLE * np.arange(num_units) ** 2) / math.sqrt(num_units)
-    parts = jnp.stack([jnp.arcsinh(means / jnp.sqrt(var)), jnp.log(var)], axis=1)
+    parts = jnp.stack([arcsinh(means / sqrt(var)), log(var)], axis=1)
     return jnp.matmul(parts, signs.astype(parts.dtype), precision="highest")
 
 
-@jax.jit
-def _match(stats: Stats, wanted: Float[Array, "T 2"]) -> Bool[Array, ""]:
-    return (jnp.abs(checksums(stats) - wanted) <= _TOLERANCE).all()
+def _sqrt(x: Array) -> Array:
+    """The platform's, after a step of Newton's method, which squares its error."""
+    root = jnp.sqrt(x)
+    return (root + x / root) / 2
+
+
+def _log(x: Array) -> Array:
+    """By `log m = 2 (z + z³/3 + ...)` for the mantissa m, where `|z| = |m - 1| / (m + 1) ≤ 1/3`."""
+    mantissa, exponent = jnp.frexp(x)
+    z = (mantissa - 1) / (mantissa + 1)
+    series = sum(z**power / power for power in range(1, 17, 2))
+    return 2 * series + math.log(2) * exponent.astype(x.dtype)
+
+
+def _arcsinh(x: Array) -> Array:
+    scale = jnp.maximum(jnp.abs(x), 1)  # So that no square overflows.
+    return jnp.sign(x) * _log(jnp.abs(x) + scale * _sqrt((x / scale) ** 2 + (1 / scale) ** 2))
 
 
 class Conditioned(Posterior, Likelihood[RegressionPrediction]):
