@@ -115,17 +115,24 @@ def is_split(array: AnyArray) -> bool:
     return not isinstance(array, np.ndarray) and not array.is_fully_replicated
 
 
-def is_in_host_memory(array: AnyArray) -> bool:
-    """Whether NumPy can stand in for JAX, without a transfer and with no change of type."""
+def survives_numpy(array: AnyArray) -> bool:
+    """Whether it can go to NumPy and back, with no change of its type or its layout."""
     if isinstance(array, np.ndarray):
         return True
     if not isinstance(array.dtype, np.dtype) or array.weak_type:  # A random key is no NumPy array.
         return False
-    return _is_whole_on_a_cpu(array.sharding)
+    return _platform_if_whole(array.sharding) is not None
+
+
+def is_in_host_memory(array: AnyArray) -> bool:
+    """Whether NumPy can stand in for JAX, without a transfer and with no change of type."""
+    if isinstance(array, np.ndarray):
+        return True
+    return survives_numpy(array) and _platform_if_whole(array.sharding) == "cpu"
 
 
 @functools.lru_cache(maxsize=64)
-def _is_whole_on_a_cpu(sharding: jax.sharding.Sharding) -> bool:
+def _platform_if_whole(sharding: jax.sharding.Sharding) -> str | None:
     is_whole = sharding.is_fully_replicated and sharding.is_fully_addressable
     device: Any = next(iter(sharding.device_set))
-    return is_whole and device.platform == "cpu"
+    return device.platform if is_whole else None

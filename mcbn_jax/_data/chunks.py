@@ -1,7 +1,8 @@
 """Cutting rows into chunks of one size, padding them, and joining the results.
 
 In JAX each of those is a small program, compiled for each size. For arrays on a CPU, NumPy does the
-work in its place. On an accelerator padding and trimming stay there, and the small programs run.
+work in its place. On an accelerator the small programs run, except for requests, which come in
+every size. Those go to NumPy and back, by explicit transfers.
 """
 
 import functools
@@ -14,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from mcbn_jax._base.jax_internals import put_like
-from mcbn_jax._base.pytrees import is_concrete, is_in_host_memory, length, take_rows
+from mcbn_jax._base.pytrees import is_concrete, is_in_host_memory, length, survives_numpy, take_rows
 from mcbn_jax._base.types import AnyArray
 
 _Tree = TypeVar("_Tree")
@@ -38,19 +39,18 @@ class Padded(NamedTuple, Generic[_Tree]):
         """Other arrays for the same rows."""
         return Padded(arrays, self.num_real, self.axis)
 
-    def trimmed(self) -> _Tree:
-        """The arrays without the padding."""
+    def trimmed(self, *, via_host: bool = True) -> _Tree:
+        """The arrays without the padding. With `via_host`, a new size compiles nothing."""
         if self.num_real is None:
             return self.arrays
         leaves, structure = jax.tree.flatten(self.arrays)
         if leaves[0].shape[self.axis] == self.num_real:
             return self.arrays
-        if not all(map(is_in_host_memory, leaves)):
+        values = _on_host(leaves, via_host)
+        if values is None:
             return _trimmed_on_device(self.arrays, self.num_real, self.axis)
         real = (slice(None),) * self.axis + (slice(self.num_real),)
-        return jax.tree.unflatten(
-            structure, [_like(leaf, np.asarray(leaf)[real]) for leaf in leaves]
-        )
+        return jax.tree.unflatten(structure, map(_like, leaves, (each[real] for each in values)))
 
 
 def chunks(rows: _Tree, size: int) -> Iterator[Padded[_Tree]]:
@@ -76,17 +76,25 @@ def joined(parts: Sequence[_Tree], total: int) -> _Tree:
     return jax.tree.map(lambda *leaves: concatenate(leaves)[:total], *parts)
 
 
-def resized(rows: _Tree, num_rows: int) -> _Tree:
-    """The first `num_rows` rows. If there are fewer, the last one is repeated."""
+def resized(rows: _Tree, num_rows: int, *, via_host: bool = False) -> _Tree:
+    """The first `num_rows` rows, or all and repeats of the last. `via_host` is as in `trimmed`."""
 
     def resize(leaf: AnyArray) -> AnyArray:
         if leaf.shape[0] == num_rows:
             return leaf
-        if is_in_host_memory(leaf):
-            return _like(leaf, _resized_on_host(np.asarray(leaf), num_rows))
-        return _resized_on_device(leaf, num_rows)
+        values = _on_host([leaf], via_host)
+        if values is None:
+            return _resized_on_device(leaf, num_rows)
+        return _like(leaf, _resized_on_host(values[0], num_rows))
 
     return jax.tree.map(resize, rows)
+
+
+def _on_host(arrays: list[AnyArray], may_transfer: bool) -> list[np.ndarray] | None:
+    """Their values for NumPy, or None if they are to stay where they are."""
+    if all(map(is_in_host_memory, arrays)):
+        return list(map(np.asarray, arrays))
+    return jax.device_get(arrays) if may_transfer and all(map(survives_numpy, arrays)) else None
 
 
 def _like(array: AnyArray, values: np.ndarray) -> AnyArray:

@@ -70,7 +70,7 @@ def padded(query: Query) -> Query:
     """The query at its capacity."""
     first = jax.tree.leaves(query.x)[0]
     num_rows = first.shape[0]
-    x = resized(query.x, capacity_for(num_rows))
+    x = resized(query.x, capacity_for(num_rows), via_host=True)
     return Query(query.params, query.stats, x, _count(num_rows, first))
 
 

@@ -61,7 +61,7 @@ def sample_outputs(
     rehearse(functools.partial(_sample_outputs, net, options, limit), params, stats, x)
     query = as_query(params, stats, x, mesh)
     samples = run_padded(_sample_outputs, net, (options, limit), query)
-    return samples._replace(axis=1).trimmed()
+    return samples._replace(axis=1).trimmed(via_host=False)  # They are T times a prediction.
 
 
 @jit(0, 1, 2)

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from mcbn_jax._base.jax_internals import is_eager
-from mcbn_jax._base.pytrees import is_in_host_memory, is_split
+from mcbn_jax._base.pytrees import is_split, survives_numpy
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_INDEX, MAX_RESULT_BYTES
@@ -90,7 +90,7 @@ def serve_each_size(serve: _Serve, x: Inputs, max_rows: int, mesh: Mesh | None) 
     max_rows = as_count(max_rows, "max_rows", maximum=MAX_INDEX)
     example = placed(_as_example(x), mesh)
     for sizes in size_classes(max_rows):
-        results = jax.block_until_ready(serve(resized(example, sizes[0])))
+        results = jax.block_until_ready(serve(resized(example, sizes[0], via_host=True)))
         if results[0].num_real is not None:
             _pad_and_trim(example, results, sizes)
         elif len(sizes) > 1:
@@ -110,12 +110,12 @@ def _as_example(x: Inputs) -> Inputs:
 
 
 def _pad_and_trim(example: Inputs, results: Sequence[Padded], sizes: range) -> None:
-    """On an accelerator each size has small programs for these two steps."""
+    """For what NumPy cannot hold, such as random keys, each size has programs for these steps."""
     leaves = jax.tree.leaves((example, [result.arrays for result in results]))
-    if all(map(is_in_host_memory, leaves)):
+    if all(map(survives_numpy, leaves)):
         return
     for num_rows in sizes:
-        resized(resized(example, num_rows), capacity_for(num_rows))
+        resized(resized(example, num_rows, via_host=True), capacity_for(num_rows), via_host=True)
         for result in results:
             result._replace(num_real=num_rows).trimmed()
 

@@ -200,9 +200,9 @@ def test_this_jax_has_the_quick_way_to_put_an_array(monkeypatch):
 
 @pytest.mark.parametrize("on_accelerator", [False, True])
 def test_a_request_on_the_device_makes_no_implicit_transfer(on_accelerator, monkeypatch):
-    if on_accelerator:  # There NumPy must not touch the arrays at all.
+    if on_accelerator:  # There `np.asarray` would be an implicit transfer.
         monkeypatch.setattr(chunks, "is_in_host_memory", lambda array: False)
-        monkeypatch.setattr(chunks, "np", types.SimpleNamespace(ndarray=np.ndarray))
+        monkeypatch.setattr(chunks, "np", types.SimpleNamespace(ndarray=np.ndarray, empty=np.empty))
     net = new_network()
     params, stats, x, noise = jax.device_put((PARAMS, STATS, X[:11], NOISE))
     with jax.transfer_guard("disallow"):

@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 import mcbn_jax as mcbn
 from mcbn_jax._data import chunks
 from mcbn_jax._engine import padding
-from mcbn_jax.kernel import _warm_up
 from tests.engine.test_padding import NET, NOISE, SAMPLES, STATS, new_network
 from tests.helpers import close
 from tests.predictor.tiny import PARAMS, X, classifier, fitted, network
@@ -33,8 +32,7 @@ def test_no_request_up_to_the_size_compiles(compiles, monkeypatch):
 )
 def test_a_predictor(make, method, on_accelerator, compiles, monkeypatch):
     if on_accelerator:
-        for module in (chunks, _warm_up):
-            monkeypatch.setattr(module, "is_in_host_memory", lambda array: False)
+        monkeypatch.setattr(chunks, "is_in_host_memory", lambda array: False)
     predictor = dataclasses.replace(make(), net=new_network())
     expected = jax.device_get(jax.jit(getattr(predictor, method))(X[:11]))
     predictor.warm_up(jax.device_put(X[:2]), max_rows=11)
@@ -45,6 +43,33 @@ def test_a_predictor(make, method, on_accelerator, compiles, monkeypatch):
         result = getattr(predictor, method)(x)
         close(result, jax.tree.map(lambda leaf, rows=num_rows: leaf[:rows], expected))
     assert not compiles
+
+
+def test_an_accelerator_compiles_nothing_for_the_sizes_between_capacities(compiles, monkeypatch):
+    monkeypatch.setattr(chunks, "is_in_host_memory", lambda array: False)
+    net = new_network()
+    params, stats, noise = jax.device_put((PARAMS, STATS, NOISE))
+    compiles.clear()
+    mcbn.warm_up(net, params, stats, jax.device_put(X[:1]), noise, max_rows=64)
+    assert len(compiles) == len([*range(9), 32, 128])
+    compiles.clear()
+    for num_rows in range(65):
+        x = jax.device_put(X[:num_rows])
+        with jax.transfer_guard("disallow"):
+            prediction = mcbn.predict(net, params, stats, x, noise)
+        assert isinstance(prediction.mean, jax.Array)
+        close(prediction.mean, SAMPLES[:, :num_rows].mean(0))
+    assert not compiles
+
+
+def test_inputs_that_numpy_cannot_hold_are_warmed_up_too(compiles):
+    def weakly_typed(num_rows):
+        return jax.numpy.full((num_rows, X.shape[1]), 0.5)
+
+    net, x = new_network(), weakly_typed(10)
+    mcbn.warm_up(net, PARAMS, STATS, weakly_typed(1), NOISE, max_rows=10)
+    compiles.clear()
+    assert len(mcbn.predict(net, PARAMS, STATS, x, NOISE).mean) == 10 and not compiles
 
 
 @pytest.mark.filterwarnings("error")
