@@ -94,6 +94,15 @@ def test_the_running_statistics_give_the_inference_call(subject):
     close(mcbn.sample_outputs(net, params, standard, X)[0], subject.inference(X))
 
 
+def test_the_running_statistics_outlast_donated_weights(subject):
+    net, params = wrapped(subject)
+    donated = jax.tree.map(jnp.copy, params)
+    standard = mcbn.running_stats(net, donated, X)
+    for leaf in jax.tree.leaves(donated):
+        leaf.delete()
+    same(standard, mcbn.running_stats(net, params, X))
+
+
 def test_the_tiled_kernel_is_a_loop_over_apply(subject):
     net, params = wrapped(subject)
     stats, apply = sampled(net, params), jax.jit(net.apply)
