@@ -1,7 +1,7 @@
 """Reading and writing parts of an array. In-place operations arrive as the writing ones."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -134,8 +134,9 @@ def _combined(
         start = {"sum": 0, "prod": 1}.get(reduce, src)
         x = x.at[key].set(start, wrap_negative_indices=False)
     part = x.at[key]
-    update = {"sum": part.add, "prod": part.multiply, "amax": part.max, "amin": part.min}[reduce]
-    return update(src, wrap_negative_indices=False)
+    updates: dict[str, Callable[..., Array]]
+    updates = {"sum": part.add, "prod": part.multiply, "amax": part.max, "amin": part.min}
+    return updates[reduce](src, wrap_negative_indices=False)
 
 
 @implements("scatter_add", "scatter_reduce.two")

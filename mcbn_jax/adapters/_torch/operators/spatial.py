@@ -232,7 +232,9 @@ def nearest(
     resizes = list(_resizes(x, output_size, scale_factors, shortcuts=(1, 2)))
     # PyTorch's rounding decides which entry is nearest. Its kernel for small images has 32 bits.
     is_small_image = len(resizes) == 2 and sum(each.new_length for each in resizes) <= 128
-    real = np.float64 if x.dtype == np.float64 and not is_small_image else np.float32
+    real: type[np.floating] = (
+        np.float64 if x.dtype == np.float64 and not is_small_image else np.float32
+    )
     for axis, length, new_length, step in resizes:
         places = ((np.arange(new_length, dtype=real) + offset) * real(step)).astype(np.float32)
         positions = np.minimum(places.astype(int), length - 1)
@@ -304,7 +306,7 @@ def grid_sample(
 
         def padded(places: AnyArray) -> AnyArray:
             if padding == "reflection" and span:
-                places = span - abs((places + margin) % (2 * span) - span) - margin
+                places = span - jnp.abs((places + margin) % (2 * span) - span) - margin
             return places if padding == "zeros" else jnp.clip(places, 0, length - 1)
 
         places = (unit + 1) * (span / 2) - margin
