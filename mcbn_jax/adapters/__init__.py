@@ -4,7 +4,6 @@ Every adapter keeps one contract: `apply(params, batch_stats(params, b), b)` is 
 training-mode output on `b` with dropout off, and the user's model is left as it was.
 """
 
-import dataclasses
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -204,6 +203,7 @@ def from_torch(
     module: "torch.nn.Module",
     example: Inputs,
     *,
+    class_axis: int | None = None,
     layers: Layers = None,
     output: str | int | None = None,
     reorder_kernels: bool = False,
@@ -216,6 +216,8 @@ def from_torch(
         module: The module, in either mode and on any device. It is left as it was.
         example: Some rows in the module's own layout, of which only the shapes and dtypes are used.
             A tuple is passed as several arguments, and a dict as keywords.
+        class_axis: Where the module's outputs have their classes: 1 for a segmentation network's
+            `[N, C, H, W]`. It is moved last, where likelihoods read it, in each output that has it.
         layers: As in `from_linen`. A prefix may be written with dots, as `"layer4.1"`.
         output: The key or the position of the one output to keep, such as `"logits"` for a Hugging
             Face model. By default, all are kept.
@@ -237,11 +239,8 @@ def from_torch(
     require("torch", "torch")
     from mcbn_jax.adapters._torch import Torch
 
-    adapter = Torch(module, example, output, layers, reorder_kernels)
-    net = network_of(adapter)
-    if not adapter.has_running_stats:
-        net = dataclasses.replace(net, running_stats=None)
-    return net, adapter.snapshot(module)
+    adapter = Torch(module, example, output, layers, reorder_kernels, class_axis)
+    return adapter.network(), adapter.snapshot(module)
 
 
 def _detached(state: Params) -> Params:

@@ -135,7 +135,7 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         _check_dependence(outputs, apply(params, jax.tree.map(lambda s: 2 * s + 1, stats), batch))
         if expected is not None:
             reference = _given_reference(expected, outputs)
-        elif planner and net.apply == Replay(planner):
+        elif isinstance(net.apply, Replay) and net.apply.planner is planner:
             with explained("batch", batch):
                 reference = training_reference(planner, params, batch)
         else:

@@ -4,8 +4,9 @@ Its training call is never translated. It is watched in PyTorch, to see which la
 statistics and on what, and it is run there for `check`.
 """
 
+import re
 from collections.abc import Collection, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ import torch
 from jaxtyping import Array
 
 from mcbn_jax._base.types import Inputs, Outputs, Params
+from mcbn_jax._checks.stats import as_stats
+from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._adapter import (
     Adapter,
     Layers,
@@ -23,8 +26,10 @@ from mcbn_jax.adapters._adapter import (
     StateEntry,
     Tracing,
 )
+from mcbn_jax.adapters._network import Replay, network_of
 from mcbn_jax.adapters._torch.copies import (
     Skeleton,
+    guarding,
     host_state,
     jax_dtype,
     path_of,
@@ -33,18 +38,19 @@ from mcbn_jax.adapters._torch.copies import (
     undisturbed,
     weights,
 )
-from mcbn_jax.adapters._torch.export import check_one_row, export
+from mcbn_jax.adapters._torch.export import export
 from mcbn_jax.adapters._torch.graph import NUM_ROWS, Graph, Hook, layer_call, on_own_statistics
 from mcbn_jax.adapters._torch.interface import Interface, ParamsFormat
 from mcbn_jax.adapters._torch.overflow import guarded
 from mcbn_jax.adapters._torch.training import BatchNormCall, TrainingCall
 from mcbn_jax.adapters._torch.watching import watch
+from mcbn_jax.network import Network, Stats
 
 
 class Torch(Adapter):
     remedies = Remedies(
         dropout="Have it follow `self.training`, as in F.dropout(x, p, self.training)",
-        training="Pass `self.training` to F.batch_norm",
+        training="Pass `self.training` to F.batch_norm, and have `train()` reach the layers",
     )
 
     def __init__(
@@ -54,15 +60,16 @@ class Torch(Adapter):
         output: str | int | None,
         layers: Layers,
         reorder_kernels: bool,
+        class_axis: int | None,
     ) -> None:
         super().__init__(None, _with_slashes(layers))
         with undisturbed():
             self._skeleton = Skeleton(module)
-        self._interface = Interface.of(module, example, output)
-        originals = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        watched = watch(self._skeleton, self._interface, NUM_ROWS, self.selects, originals)
+        self._interface = Interface.of(module, example, output, class_axis)
+        with guarding(module) as originals:
+            watched = watch(self._skeleton, self._interface, NUM_ROWS, self.selects, originals)
+            self._graph = self._inference_graph(module)
         self._watched = {NUM_ROWS: watched}
-        self._graph = self._inference_graph()
         self._try_operators()
         kernels = self._graph.kernels if reorder_kernels else []
         reordered = tuple(name for name in kernels if name not in self._skeleton.buffers)
@@ -76,10 +83,12 @@ class Torch(Adapter):
         copies = {name: to_numpy(weight, name) for name, weight in weights(module).items()}
         return self._format.params(copies)
 
-    @property
-    def has_running_stats(self) -> bool:
+    def network(self) -> Network:
+        net = network_of(self)
         layers = [each for each in self._graph.normalizations if each.path is not None]
-        return all(layer.running_mean is not None for layer in layers)
+        has_running_stats = all(layer.running_mean is not None for layer in layers)
+        running_stats = net.running_stats if has_running_stats else None
+        return Network(net.batch_stats, _Replay(net.apply.planner), running_stats)
 
     def state(self, params: Params) -> Iterator[StateEntry]:
         layers = self._graph.normalizations
@@ -107,7 +116,7 @@ class Torch(Adapter):
     def own_training(
         self, params: Params, batch: Inputs, stochastic: Collection[str]
     ) -> OwnTraining:
-        """Runs a copy that holds `params` in PyTorch, so through none of our operators."""
+        """Runs the user's own module on `params`, so through neither our copy nor our operators."""
         params, inputs = self._format.weights(params), self._interface.arrays(batch)
 
         def tensors() -> list[torch.Tensor]:
@@ -117,20 +126,33 @@ class Torch(Adapter):
             is_frozen = path not in stochastic and call.running_mean is not None
             return torch.nn.functional.batch_norm(*call._replace(training=not is_frozen))
 
-        with undisturbed():
-            module = self._skeleton.filled(lambda name, old: to_torch(params[name], old.dtype))
-            trained = TrainingCall(module, self.selects).run(self._interface, tensors, batch_norm)
-        outputs = jax.tree.map(
-            lambda leaf: to_numpy(leaf, "an output") if isinstance(leaf, torch.Tensor) else None,
-            trained.outputs,
-        )
-        return trained._replace(outputs=outputs)
+        def value(name: str, old: torch.Tensor) -> torch.Tensor:
+            return to_torch(params[name], old.dtype)
 
-    def _inference_graph(self) -> Graph:
-        def trace() -> Graph:
-            return export(
-                self._skeleton.with_zeros(nullcontext()), self._interface, self.still_random
+        lent: AbstractContextManager[torch.nn.Module]
+        notes: tuple[str, ...]
+        original = self._skeleton.original
+        if original is None:
+            lent = nullcontext(self._skeleton.filled(value))
+            notes = ("the module itself, which is gone or has other parts; a copy stood in",)
+        else:
+            lent, notes = self._skeleton.borrowing(original, value), ()
+        with undisturbed(), lent as module:
+            trained = TrainingCall(module, self.selects).run(self._interface, tensors, batch_norm)
+            outputs = jax.tree.map(
+                lambda leaf: to_numpy(leaf, "an output") if torch.is_tensor(leaf) else None,
+                trained.outputs,
             )
+        return OwnTraining(outputs, trained.left_out + notes)
+
+    def _inference_graph(self, module: torch.nn.Module) -> Graph:
+        held = weights(module)
+
+        def value(name: str, old: torch.Tensor) -> torch.Tensor:
+            return held[name].detach().to("cpu", copy=True)
+
+        def trace() -> Graph:
+            return export(self._skeleton, self._interface, value, self.still_random)
 
         with undisturbed():
             before = host_state()
@@ -138,7 +160,6 @@ class Torch(Adapter):
             # A draw from Python or NumPy would stay in the graph as a constant.
             if host_state() != before and trace().digest() != graph.digest():
                 raise self.still_random()
-            check_one_row(self._skeleton, self._interface)
         return guarded(graph, list(map(jax_dtype, self._interface.dtypes)))
 
     def _try_operators(self) -> None:
@@ -162,6 +183,24 @@ class Torch(Adapter):
             tracing.note(call.path, layer_call(x, call.live), x)
         read = {name: jnp.sum(params[name]) for name in watched.buffers_read}
         return [read.get(name, params[name]) for name in watched.buffers_behind_outputs]
+
+
+class _Replay(Replay):
+    """Also takes draws that were made with another wrapper around the module, or with none."""
+
+    def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
+        stats = as_stats(stats)
+        plan = self.planner.any_plan(params, as_rows(x, "x")[0])
+        keys = [key for path in plan.stochastic for key in plan.stats_keys(path)]
+        given = {_unwrapped(key): layer for key, layer in stats.items()}
+        if len(given) == len(stats) and sorted(given) == sorted(map(_unwrapped, keys)):
+            stats = {key: given[_unwrapped(key)] for key in keys}
+        return super().__call__(params, stats, x)
+
+
+def _unwrapped(path: str) -> str:
+    """Without what `DataParallel`, `DistributedDataParallel` and `torch.compile` add."""
+    return re.sub(r"\b(module|_orig_mod)/", "", path)
 
 
 def _with_slashes(layers: Layers) -> Layers:

@@ -1,20 +1,23 @@
-"""Exports a module's inference call for any number of rows, and reads it into a `Graph`."""
+"""Exports a module's inference call, and reads it into a `Graph`."""
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import jax
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export.graph_signature import InputKind, OutputKind
 
 from mcbn_jax._base.types import PyTree
 from mcbn_jax._checks.errors import ModelError
 from mcbn_jax.adapters._torch.copies import (
+    Filling,
     Intercepting,
     Skeleton,
     jax_dtype,
     layer_path,
+    set_inference_mode,
     to_numpy,
     weights,
 )
@@ -31,12 +34,9 @@ from mcbn_jax.adapters._torch.graph import (
 )
 from mcbn_jax.adapters._torch.interface import Interface
 from mcbn_jax.adapters._torch.operators import OPERATORS
+from mcbn_jax.adapters._torch.rows import check_row_by_row, other_paths, paths_unlike_two
+from mcbn_jax.adapters._torch.training import batch_norm_call
 
-# PyTorch's conditions on the number of rows are tried on these, and around the numbers in them.
-_TRIED = (*range(2, 34), 64, 100, 127, 128, 256, 1000, 1024, 4097)
-_MOST_ROWS = 2**24  # Conditions on more are about the sizes that PyTorch's kernels can index.
-# With these, a module may give a single row back the axis that `squeeze()` took from it.
-_RESHAPES = {"__getitem__", "reshape", "squeeze", "unsqueeze", "unsqueeze_", "view"}
 _BATCH_NORMS = {
     "_native_batch_norm_legit_no_training",
     "_native_batch_norm_legit_functional",
@@ -54,47 +54,93 @@ def _operator_name(target: Callable[..., object]) -> str:
 
 
 def export(
-    module: torch.nn.Module, interface: Interface, still_random: Callable[[str], ModelError]
+    skeleton: Skeleton,
+    interface: Interface,
+    values: Filling,
+    still_random: Callable[[str], ModelError],
 ) -> Graph:
-    """The graph of a module's inference call, for any number of rows.
+    """The graph of a module's inference call: for any number of rows, or else for one at a time.
 
     Args:
-        module: A private copy, which is put in inference mode.
+        skeleton: The module's.
         interface: How to call it.
+        values: Its weights, with which to test that one row at a time gives the same.
         still_random: Makes the refusal of a random operator, from a sentence that names it.
     """
-    structures = []
-
-    class Flat(torch.nn.Module):
-        def forward(self, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-            outputs, structure = jax.tree.flatten(interface.call(self.module, tensors))
-            _check_tensors(outputs)
-            structures.append(structure)
-            return outputs
-
-    root = Flat()
-    root.module = module
-    root.eval()
-    inputs = interface.zeros(NUM_ROWS)
-    any_rows = tuple({0: torch.export.Dim.AUTO} for _ in inputs)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about PyTorch's insides, or about our copy.
-            program = torch.export.export(root, (inputs,), dynamic_shapes=(any_rows,), strict=False)
-            _check_any_number_of_rows(program, type(module).__name__)
-            program = program.run_decompositions(_decompositions())
+        exported = _trace(skeleton, interface, NUM_ROWS)
+        suspects = other_paths(exported.program)
+        if suspects == []:
+            exported = _decomposed(exported)
+            suspects = other_paths(exported.program)
+    except ModelError:
+        raise
+    except Exception:  # Much code cannot take a symbol for a size. Any other fault comes again.
+        suspects = None
+    if suspects is None:  # The number is hidden in plain integers, so others can only be tried.
+        suspects = [3, *paths_unlike_two(skeleton, interface, (8, 64, 256, 1024))]
+    else:  # An export passes over a branch such as `if x.shape[0] == 1` unseen.
+        suspects += paths_unlike_two(skeleton, interface, (1,))
+    if not suspects:
+        return _Translator(exported, still_random).graph()
+
+    try:
+        exported = _decomposed(_trace(skeleton, interface, 1))
     except ModelError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"torch.export cannot trace the inference call of {type(module).__name__}: "
-            f"{type(error).__name__}: {cause}\nThe usual cause is Python code that reads a "
-            "tensor's values, as `if x.sum() > 0` and `x.numpy()` do. Use tensor operations there, "
-            "such as torch.where."
+            f"torch.export cannot trace the inference call of {skeleton.name}, for any number of "
+            f"rows or for one: {type(error).__name__}: {cause}\nThe usual cause is Python code "
+            "that reads a tensor's values, as `if x.sum() > 0` and `x.numpy()` do. Use tensor "
+            "operations there, such as torch.where."
         ) from error
-    _check_any_number_of_rows(program, type(module).__name__)
-    return _Translator(program, root, still_random).graph(structures[-1])
+    graph = _Translator(exported, still_random).graph()
+    return graph._replace(row_shapes=check_row_by_row(skeleton, interface, values, suspects))
+
+
+class _Exported(NamedTuple):
+    """A program, the module that was exported with the user's as `module`, and its outputs."""
+
+    program: torch.export.ExportedProgram
+    root: torch.nn.Module
+    structure: jax.tree_util.PyTreeDef
+
+
+def _trace(skeleton: Skeleton, interface: Interface, num_rows: int) -> _Exported:
+    """Exports a copy. The number of rows is a symbol, unless it is 1."""
+    structures = []
+
+    class Flat(torch.nn.Module):
+        def forward(self, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+            with Intercepting(_for_any_batch):
+                outputs, structure = jax.tree.flatten(interface.call(self.module, tensors))
+            _check_tensors(outputs)
+            structures.append(structure)
+            return outputs
+
+    root = Flat()
+    root.module = skeleton.with_zeros(nullcontext())
+    set_inference_mode(root.module)
+    inputs = interface.zeros(num_rows)
+    sizes = None if num_rows == 1 else (tuple({0: torch.export.Dim.AUTO} for _ in inputs),)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about PyTorch's insides, or about our copy.
+        program = torch.export.export(root, (inputs,), dynamic_shapes=sizes, strict=False)
+    return _Exported(program, root, structures[-1])
+
+
+def _for_any_batch(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
+    """Calls a function, past the refusal by `F.batch_norm` of the statistics of a single row."""
+    call = batch_norm_call(function, args, kwargs)
+    return function(*args, **kwargs) if call is None else call.unchecked()
+
+
+def _decomposed(exported: _Exported) -> _Exported:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return exported._replace(program=exported.program.run_decompositions(_decompositions()))
 
 
 def _decompositions() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
@@ -114,77 +160,12 @@ def _check_tensors(outputs: list[object]) -> None:
         )
 
 
-def _check_any_number_of_rows(program: torch.export.ExportedProgram, name: str) -> None:
-    """Refuses a program that holds for some numbers of rows only."""
-    inputs = set(program.graph_signature.user_inputs)
-    sizes = [node.meta["val"].shape[0] for node in program.graph.nodes if node.name in inputs]
-    if not all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in sizes):
-        raise _specializes(name, "it fixes their number, as `len(x)` and a few operators do")
-
-    environment = sizes[0].node.shape_env
-    asserted = [each for group in environment.deferred_runtime_asserts.values() for each in group]
-    # The symbols as they were made, before PyTorch found any two of them equal.
-    symbols = {size.node._expr for size in sizes} | {size.node.expr for size in sizes}
-    for condition in dict.fromkeys(each.expr for each in [*environment.guards, *asserted]):
-        if not condition.free_symbols <= symbols:
-            continue
-        numbers = [abs(int(atom)) for atom in condition.atoms() if atom.is_Integer]
-        around = [number + step for number in numbers for step in (-1, 0, 1)]
-        for num_rows in [*_TRIED, *(each for each in around if 2 <= each <= _MOST_ROWS)]:
-            if not condition.xreplace(dict.fromkeys(symbols, num_rows)):
-                raise _specializes(name, f"it takes another path for {num_rows} rows than for 2")
-
-
-def check_one_row(skeleton: Skeleton, interface: Interface) -> None:
-    """Refuses a branch such as `if x.shape[0] == 1`, which an export passes over unseen."""
-    fake = FakeTensorMode(allow_non_fake_inputs=True)
-
-    def calls(num_rows: int) -> list[str]:
-        """The names of the functions that compute a tensor."""
-        names = []
-
-        def record(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
-            result = function(*args, **kwargs)
-            if isinstance(result, torch.Tensor) and function.__name__ not in _RESHAPES:
-                names.append(function.__name__)
-            return result
-
-        module = skeleton.with_zeros(fake).eval()  # A new one, since a first call may fill a cache.
-        with fake:
-            inputs = interface.zeros(num_rows)
-            with Intercepting(record):
-                interface.call(module, inputs)
-        return names
-
-    try:
-        is_alike = calls(1) == calls(2)
-    except Exception:
-        # The module's own code may raise anything for one row. Then no result can differ.
-        return
-    if not is_alike:
-        raise _specializes(skeleton.name, "it takes another path for 1 row than for 2")
-
-
-def _specializes(name: str, cause: str) -> ModelError:
-    return ModelError(
-        f"{name} specializes on the number of rows in its inference call: {cause}. MCBN needs one "
-        "computation for any number. Read the number as `x.shape[0]`, and use it for shapes alone."
-    )
-
-
 class _Translator:
-    """Reads an exported program into a `Graph`, which holds nothing of PyTorch's.
+    """Reads an exported program into a `Graph`, which holds nothing of PyTorch's."""
 
-    `root` is the module that was exported, and holds the user's as `module`.
-    """
-
-    def __init__(
-        self,
-        program: torch.export.ExportedProgram,
-        root: torch.nn.Module,
-        still_random: Callable[[str], ModelError],
-    ) -> None:
-        self.program, self.root, self.still_random = program, root, still_random
+    def __init__(self, exported: _Exported, still_random: Callable[[str], ModelError]) -> None:
+        self.program, root, self.output_structure = exported
+        self.root, self.still_random = root, still_random
         first_names = {id(each): name for name, each in root.module.named_modules()}
         every_module = root.module.named_modules(prefix="module", remove_duplicate=False)
         self.module_names = {name: first_names[id(each)] for name, each in every_module}
@@ -192,7 +173,7 @@ class _Translator:
         self.weights: dict[Ref, str] = {}
         self.from_rows: set[torch.fx.Node] = set()
 
-    def graph(self, output_structure: jax.tree_util.PyTreeDef) -> Graph:
+    def graph(self) -> Graph:
         signature = self.program.graph_signature
         nodes = {node.name: node for node in self.program.graph.nodes}
         inputs = [nodes[name] for name in signature.user_inputs]
@@ -228,7 +209,7 @@ class _Translator:
             weights=self.weights,
             constants=constants,
             steps=tuple(map(self._step, calls)),
-            outputs=jax.tree.unflatten(output_structure, self._plain(outputs)),
+            outputs=jax.tree.unflatten(self.output_structure, self._plain(outputs)),
         )
 
     def _check_operators(self, calls: list[torch.fx.Node]) -> None:

@@ -1,5 +1,6 @@
 """A module's inference call as a list of steps, and running it in JAX."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ NUM_ROWS = 2
 """How many rows a module is exported with. PyTorch would take a size of 0 or 1 to be fixed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Ref:
     """Stands for an input, a weight, a constant or a step's result, by its number."""
 
@@ -51,7 +52,7 @@ class Normalization(NamedTuple):
 
 
 class ResultType(NamedTuple):
-    """The type that PyTorch gives one result of a step, for `NUM_ROWS` rows."""
+    """The type that PyTorch gives one result of a step, for the rows that were exported."""
 
     shape: Shape
     dtype: np.dtype
@@ -78,7 +79,7 @@ class OperatorCall(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """The inference call, for any number of rows.
+    """The inference call.
 
     Attributes:
         inputs: One for each array of the rows.
@@ -86,6 +87,8 @@ class Graph(NamedTuple):
         constants: The other tensors that it reads, such as integer buffers.
         steps: In order.
         outputs: The module's outputs, with a `Ref` in the place of each array.
+        row_shapes: None if the steps hold for any number of rows. Otherwise they are for one, and
+            this is the shape of a row of each output.
     """
 
     inputs: tuple[Ref, ...]
@@ -93,6 +96,7 @@ class Graph(NamedTuple):
     constants: dict[Ref, np.ndarray]
     steps: tuple[OperatorCall, ...]
     outputs: Outputs
+    row_shapes: tuple[Shape, ...] | None = None
 
     @property
     def normalizations(self) -> list[Normalization]:
@@ -123,18 +127,56 @@ class Graph(NamedTuple):
         values |= {value: jnp.asarray(params[name]) for value, name in self.weights.items()}
         values |= {value: jnp.asarray(constant) for value, constant in self.constants.items()}
 
-        def read(tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda leaf: values[leaf] if type(leaf) is Ref else leaf, tree)
-
+        if self.row_shapes is not None:
+            return self._run_row_by_row(values, normalize, self.row_shapes)
         for step in self.steps:
             if step.operator == BATCH_NORM:
-                values[step.target] = (normalize(read(step.args)),)
-                continue
-            result = _compute(step, read(step.args), read(step.kwargs))
-            if len(inputs[0]) == NUM_ROWS:
-                _check_shapes(step, result)
-            values[step.target] = result
-        return read(self.outputs)
+                values[step.target] = (normalize(_read(values, step.args)),)
+            else:
+                values[step.target] = _compute(step, values, len(inputs[0]) == NUM_ROWS)
+        return _read(values, self.outputs)
+
+    def _run_row_by_row(
+        self,
+        values: dict[Ref, PyTree],
+        normalize: Callable[[Normalization], Array],
+        row_shapes: Sequence[Shape],
+    ) -> Outputs:
+        """Maps each step over the rows, but for the normalizations, which get all rows at once."""
+        num_rows = len(values[self.inputs[0]])
+        by_row = {value: values.pop(value)[:, None] for value in self.inputs}
+
+        def for_one_row(step: OperatorCall, own: dict[Ref, PyTree]) -> PyTree:
+            return _compute(step, values | own, checks_shapes=True)
+
+        for step in self.steps:
+            operands = jax.tree.leaves((step.args, step.kwargs))
+            own = [each for each in operands if type(each) is Ref and each in by_row]
+            if step.operator == BATCH_NORM and own:
+                if own != [step.args.x]:
+                    raise not_covered([f"{describe(BATCH_NORM, step.caller)}, with weights by row"])
+                x = by_row[step.args.x]
+                call = _read(values, step.args._replace(x=x.reshape(-1, *x.shape[2:])))
+                by_row[step.target] = (normalize(call).reshape(x.shape),)
+            elif step.operator == BATCH_NORM:
+                values[step.target] = (normalize(_read(values, step.args)),)
+            elif own:
+                mapped = jax.vmap(functools.partial(for_one_row, step))
+                by_row[step.target] = mapped({each: by_row[each] for each in own})
+            else:
+                values[step.target] = for_one_row(step, {})
+
+        def output(value: Ref, shape: Shape) -> Array:
+            if value in by_row:
+                return by_row[value].reshape(num_rows, *shape)
+            return jnp.broadcast_to(values[value].reshape(shape), (num_rows, *shape))
+
+        outputs, structure = jax.tree.flatten(self.outputs)
+        return jax.tree.unflatten(structure, map(output, outputs, row_shapes))
+
+
+def _read(values: Mapping[Ref, PyTree], tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: values[leaf] if type(leaf) is Ref else leaf, tree)
 
 
 def not_covered(what: Sequence[str]) -> ModelError:
@@ -149,7 +191,8 @@ def describe(operator: str, caller: str) -> str:
     return f"the operator `{operator}`, in {place}"
 
 
-def _compute(step: OperatorCall, args: PyTree, kwargs: dict[str, PyTree]) -> PyTree:
+def _compute(step: OperatorCall, values: Mapping[Ref, PyTree], checks_shapes: bool) -> PyTree:
+    args, kwargs = _read(values, (step.args, step.kwargs))
     operator = OPERATORS[step.operator]
     if operator.promotes:
         args, kwargs = _promoted((args, kwargs), step.results[0].dtype)
@@ -169,6 +212,8 @@ def _compute(step: OperatorCall, args: PyTree, kwargs: dict[str, PyTree]) -> PyT
         raise not_covered([f"{describe(step.operator, step.caller)}, {cause}"]) from error
     if not step.results:
         return result
+    if checks_shapes:
+        _check_shapes(step, result)
     arrays, structure = jax.tree.flatten(result)
     cast = [array.astype(each.dtype) for array, each in zip(arrays, step.results, strict=False)]
     return jax.tree.unflatten(structure, cast)
@@ -188,7 +233,7 @@ def _promoted(tree: PyTree, dtype: np.dtype) -> PyTree:
 def _check_shapes(step: OperatorCall, result: PyTree) -> None:
     """Refuses shapes other than PyTorch's, which show an option that we read differently."""
     wanted = [each.shape for each in step.results]
-    found = [array.shape for array in jax.tree.leaves(result)] if wanted else []
+    found = [array.shape for array in jax.tree.leaves(result)]
     if found != wanted[: len(found)]:
         cause = f"with arguments for which it gives the shapes {found} in place of {wanted}"
         raise not_covered([f"{describe(step.operator, step.caller)}, {cause}"])

@@ -1,7 +1,7 @@
 """A module's inputs, outputs and weights, in the form in which the user passes and gets them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -11,14 +11,20 @@ import numpy as np
 import torch
 from jaxtyping import Array
 
-from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, Shape
+from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ArgumentsError, ModelError
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._adapter import arguments
-from mcbn_jax.adapters._torch.copies import jax_dtype
+from mcbn_jax.adapters._torch.copies import Intercepting, jax_dtype
 
 # A reordered kernel has a name of its own, since its shape alone may not tell it from PyTorch's.
 _SUFFIX = ".reordered"
+_UNTRACEABLE = {
+    "_pack_padded_sequence": "`pack_padded_sequence`, whose shapes depend on the lengths. Run the "
+    "layer on the padded sequences, and pick or mask its outputs by their lengths",
+    "cond": "`torch.cond`, which takes one branch for all rows. Use torch.where",
+    "while_loop": "`torch.while_loop`. Use a loop of fixed length",
+}
 
 
 class Interface(NamedTuple):
@@ -29,15 +35,25 @@ class Interface(NamedTuple):
         row_shapes: The shape of one row of each.
         dtypes: The dtype in which the module takes each.
         output: The key or the position of the only output to return, if any.
+        class_axis: The axis of the outputs that is moved last, if any.
     """
 
     structure: jax.tree_util.PyTreeDef
     row_shapes: tuple[Shape, ...]
     dtypes: tuple[torch.dtype, ...]
     output: str | int | None
+    class_axis: int | None = None
 
     @classmethod
-    def of(cls, module: torch.nn.Module, example: Inputs, output: str | int | None) -> Self:
+    def of(
+        cls,
+        module: torch.nn.Module,
+        example: Inputs,
+        output: str | int | None,
+        class_axis: int | None,
+    ) -> Self:
+        if isinstance(class_axis, bool) or not isinstance(class_axis, int | np.integer | None):
+            raise TypeError(f"class_axis must be an axis such as 1, but got {class_axis!r}.")
         if not isinstance(output, str | int | None):
             raise TypeError(
                 f"output must be a key such as 'logits', or a position, but got {output!r}."
@@ -47,7 +63,19 @@ class Interface(NamedTuple):
         rows, _ = as_rows(example, "example")
         arrays, structure = jax.tree.flatten(rows)
         dtypes = jax.tree.leaves(jax.tree.map(partial(_input_dtype, module), rows, example))
-        return cls(structure, tuple(array.shape[1:] for array in arrays), tuple(dtypes), output)
+        row_shapes = tuple(array.shape[1:] for array in arrays)
+        return cls(structure, row_shapes, tuple(dtypes), output, class_axis)
+
+    def first_alone(self) -> Self | None:
+        """That of `example[0]`, if the example is a tuple or a list of several parts."""
+        parts = self.structure.unflatten(self.dtypes)
+        if not isinstance(parts, list | tuple) or len(parts) < 2:
+            return None
+        first = jax.tree.structure(parts[0])
+        kept = slice(first.num_leaves)
+        return self._replace(
+            structure=first, row_shapes=self.row_shapes[kept], dtypes=self.dtypes[kept]
+        )
 
     def zeros(self, num_rows: int) -> tuple[torch.Tensor, ...]:
         pairs = zip(self.row_shapes, self.dtypes, strict=True)
@@ -68,8 +96,39 @@ class Interface(NamedTuple):
     def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Outputs:
         """Calls the module, and returns its outputs as a pytree of tensors."""
         x = jax.tree.unflatten(self.structure, tensors)
-        outputs = _plain(module(**x) if isinstance(x, dict) else module(*arguments(x)))
-        return outputs if self.output is None else _chosen(outputs, self.output)
+        with Intercepting(_on_the_cpu):
+            outputs = _plain(module(**x) if isinstance(x, dict) else module(*arguments(x)))
+        if self.output is not None:
+            outputs = _chosen(outputs, self.output)
+        return outputs if self.class_axis is None else _classes_last(outputs, self.class_axis)
+
+
+def _on_the_cpu(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
+    """Calls a function of PyTorch's with the CPU for any device that the module remembers."""
+    name = function.__name__
+    if name in _UNTRACEABLE:
+        raise ModelError(f"from_torch does not cover {_UNTRACEABLE[name]}.")
+    if name in ("cuda", "xpu", "pin_memory"):
+        return args[0]
+    if name in ("to", "_parse_to"):
+        args = ["cpu" if type(each) in (str, int, torch.device) else each for each in args]
+    if kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": "cpu"}
+    return function(*args, **kwargs)
+
+
+def _classes_last(outputs: Outputs, axis: int) -> Outputs:
+    """Moves that axis last, in each output that has it beside the rows."""
+
+    def has_it(leaf: object) -> bool:
+        return isinstance(leaf, torch.Tensor) and 0 < abs(axis) < leaf.ndim
+
+    if not any(map(has_it, jax.tree.leaves(outputs))):
+        raise ModelError(
+            f"No output has the axis class_axis={axis} beside its rows, which are axis 0. For "
+            "logits of shape [N, C, H, W], pass class_axis=1."
+        )
+    return jax.tree.map(lambda leaf: leaf.movedim(axis, -1) if has_it(leaf) else leaf, outputs)
 
 
 def _input_dtype(module: torch.nn.Module, array: AnyArray, given: object) -> torch.dtype:

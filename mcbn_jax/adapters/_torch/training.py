@@ -33,6 +33,11 @@ class BatchNormCall(NamedTuple):
     momentum: float = 0.1
     eps: float = 1e-5
 
+    def unchecked(self) -> torch.Tensor:
+        """The call's result, whatever the size of the batch."""
+        x, mean, var, weight, bias, *options = self
+        return torch.batch_norm(x, weight, bias, mean, var, *options, False)
+
 
 class _StopAtDraw(Exception):
     """Stops the call at a draw that has no plain mean, to start again with that module off.
@@ -45,10 +50,10 @@ class _StopAtDraw(Exception):
 
 
 class TrainingCall:
-    """The training call of a private copy of a module.
+    """The training call of a module that is a private copy, or borrowed.
 
     Args:
-        module: The copy. It gets hooks and other modes.
+        module: It gets hooks and other modes.
         selects: Whether `layers=` includes a path.
     """
 
@@ -84,7 +89,7 @@ class TrainingCall:
         """
 
         def intercept(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
-            call = _batch_norm_call(function, args, kwargs)
+            call = batch_norm_call(function, args, kwargs)
             if call is None:
                 return function(*args, **kwargs)
             caller = self._names[id(self._stack[-1])]
@@ -143,7 +148,7 @@ def _freeze_instance_norm(layer: _InstanceNorm, path: str, selects: Callable[[st
     layer.training = False
 
 
-def _batch_norm_call(
+def batch_norm_call(
     function: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> BatchNormCall | None:
     """The call's arguments, if the function is a batch normalization."""

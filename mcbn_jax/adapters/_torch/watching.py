@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mcbn_jax._base.types import PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
-from mcbn_jax.adapters._torch.copies import Skeleton, undisturbed
+from mcbn_jax.adapters._torch.copies import Skeleton, not_private, undisturbed
 from mcbn_jax.adapters._torch.interface import Interface
 from mcbn_jax.adapters._torch.training import BatchNormCall, TrainingCall
 
@@ -55,7 +55,9 @@ def watch(
     `originals` are the `id`s of the user's own tensors, which the copy must not reach.
     """
 
-    def attempt(tensors: contextlib.AbstractContextManager[object]) -> TrainingOutline:
+    def attempt(
+        tensors: contextlib.AbstractContextManager[object], interface: Interface = interface
+    ) -> TrainingOutline:
         module = skeleton.with_zeros(tensors)
         training = TrainingCall(module, selects)
         buffers = {name: module.get_buffer(name) for name in skeleton.buffers}
@@ -64,6 +66,13 @@ def watch(
                 interface, lambda: flow.start(interface.zeros(num_rows)), flow.batch_norm
             )
         return flow.report(trained.outputs)
+
+    def takes(other: Interface) -> bool:
+        try:
+            attempt(contextlib.nullcontext(), other)
+        except Exception:  # A module has no other way to say what it takes.
+            return False
+        return True
 
     with undisturbed():
         try:
@@ -77,6 +86,11 @@ def watch(
         try:
             return attempt(contextlib.nullcontext())
         except Exception as error:
+            if (first := interface.first_alone()) and takes(first):
+                raise ModelError(
+                    f"{skeleton.name} takes example[0], but not all of example ({error!r}). If "
+                    "that is a batch of (inputs, targets), pass the inputs alone."
+                ) from error
             error.add_note(
                 f"mcbn_jax was running the training call of a copy of {skeleton.name}, on "
                 f"{num_rows} rows like those of example. A tuple is passed as several arguments, "
@@ -143,10 +157,7 @@ class _Flow(TorchDispatchMode):
 
     def _check_private(self, tree: PyTree) -> None:
         if any(id(tensor) in self._originals for tensor in _tensors(tree)):
-            raise ModelError(
-                "A copy of the module still uses the original's weights, through a closure, a hook "
-                "or a global, as with `self.f = lambda x: self.layer(x)`. Use a method there."
-            )
+            raise not_private("uses the original's tensors")
 
 
 def _tensors(tree: PyTree) -> list[torch.Tensor]:

@@ -234,9 +234,10 @@ def test_what_is_no_usable_module_is_refused():
         mcbn.from_torch(Module(Module.block), X[:, :2])
 
 
-def test_a_closure_over_the_original_is_refused_before_it_changes_it():
-    module = Module(lambda _, x: module.norm(x))
-    with pytest.raises(ValueError, match="still uses the original's weights"):
+def test_a_way_to_the_original_is_refused_before_it_changes_it():
+    module = Module(lambda _, x: owner().norm(x))
+    owner = weakref.ref(module)
+    with pytest.raises(ValueError, match="still uses the original's tensors"):
         mcbn.from_torch(module, X)
     assert module.norm.num_batches_tracked == 0
 
@@ -244,7 +245,6 @@ def test_a_closure_over_the_original_is_refused_before_it_changes_it():
 @pytest.mark.parametrize(
     ("after", "message"),
     [
-        (lambda y: y.view(len(y), -1), "Module specializes on the number of rows"),
         (lambda y: y if y.shape[0] < 50 else -y, "Module specializes .* for 64 rows"),
         (lambda y: -y if y.shape[0] % 5 == 0 else y, "Module specializes .* for 5 rows"),
         (lambda y: -y if y.shape[0] == 777 else y, "Module specializes .* for 777 rows"),
