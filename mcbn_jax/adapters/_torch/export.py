@@ -34,8 +34,12 @@ from mcbn_jax.adapters._torch.graph import (
 )
 from mcbn_jax.adapters._torch.interface import Interface
 from mcbn_jax.adapters._torch.operators import OPERATORS
-from mcbn_jax.adapters._torch.rows import check_row_by_row, other_paths, paths_unlike_two
-from mcbn_jax.adapters._torch.training import batch_norm_call
+from mcbn_jax.adapters._torch.rows import (
+    check_row_by_row,
+    other_paths,
+    paths_unlike_two,
+    without_values,
+)
 
 _BATCH_NORMS = {
     "_native_batch_norm_legit_no_training",
@@ -114,7 +118,7 @@ def _trace(skeleton: Skeleton, interface: Interface, num_rows: int) -> _Exported
 
     class Flat(torch.nn.Module):
         def forward(self, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-            with Intercepting(_for_any_batch):
+            with Intercepting(without_values):
                 outputs, structure = jax.tree.flatten(interface.call(self.module, tensors))
             _check_tensors(outputs)
             structures.append(structure)
@@ -129,12 +133,6 @@ def _trace(skeleton: Skeleton, interface: Interface, num_rows: int) -> _Exported
         warnings.simplefilter("ignore")  # They are about PyTorch's insides, or about our copy.
         program = torch.export.export(root, (inputs,), dynamic_shapes=sizes, strict=False)
     return _Exported(program, root, structures[-1])
-
-
-def _for_any_batch(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
-    """Calls a function, past the refusal by `F.batch_norm` of the statistics of a single row."""
-    call = batch_norm_call(function, args, kwargs)
-    return function(*args, **kwargs) if call is None else call.unchecked()
 
 
 def _decomposed(exported: _Exported) -> _Exported:

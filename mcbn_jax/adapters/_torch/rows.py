@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from mcbn_jax._base.types import PyTree, Shape
 from mcbn_jax._checks.errors import ModelError
@@ -18,6 +20,24 @@ _MOST_ROWS = 2**24  # Conditions on more are about the sizes that PyTorch's kern
 _MOST_VALUES = 2**24  # In the inputs of a call that is run for a test.
 # With these, a module may give a single row back the axis that `squeeze()` took from it.
 _RESHAPES = {"__getitem__", "reshape", "squeeze", "unsqueeze", "unsqueeze_", "view"}
+_READS = {"__bool__", "__index__", "__int__", "item", "tolist", "unbind"}
+
+
+def without_values(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
+    """Calls a function of PyTorch's in a trace, in which only the module's constants have values.
+
+    Python may read those that are integers or flags, as TabNet does to tell its kinds of columns.
+    And `F.batch_norm` may take a single row.
+    """
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    are_known = all(type(each) is torch.Tensor and not each.is_floating_point() for each in tensors)
+    if function.__name__ in _READS and are_known:
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            result = function(*args, **kwargs)
+            if not any(getattr(leaf, "ndim", 0) for leaf in tree_leaves(result)):
+                return result
+    call = batch_norm_call(function, args, kwargs)
+    return function(*args, **kwargs) if call is None else call.unchecked()
 
 
 def other_paths(program: torch.export.ExportedProgram) -> list[int] | None:
@@ -53,7 +73,7 @@ def paths_unlike_two(skeleton: Skeleton, interface: Interface, tried: Iterable[i
         names = []
 
         def record(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
-            result = function(*args, **kwargs)
+            result = without_values(function, args, kwargs)
             if isinstance(result, torch.Tensor) and function.__name__ not in _RESHAPES:
                 names.append(function.__name__)
             return result

@@ -237,6 +237,15 @@ def test_code_may_fix_the_number_of_rows(forward, num_seen):
     close(outputs[0], in_mode(module, False, x))
 
 
+def test_python_may_read_a_constant_tensor_of_flags():
+    def forward(self, x):
+        columns = [x[:, i] if kept else -x[:, i] for i, kept in enumerate(self.kept)]
+        return self.block(torch.stack(columns, 1))
+
+    module = Module(forward, kept=torch.tensor([True, False, True]))
+    exact(module, in_mode(module, True, X))
+
+
 def test_a_fixed_number_of_rows_needs_no_running_statistics():
     norm = nn.BatchNorm1d(3, track_running_stats=False)
     module = Module(lambda s, x: s.block(x.view(len(x), 3)), norm=norm)
