@@ -17,6 +17,7 @@ from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader, Reply
 from mcbn_jax._engine.loops import zeros
 from mcbn_jax._engine.staging import Program, Recorder, Value, Varies, flatten
+from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
 from mcbn_jax.network import Network, Stats
 
 
@@ -171,10 +172,15 @@ def _convolves_over_rows(program: Program, num_rows: int) -> bool:
 
 
 def final_activation(output: Value) -> str | None:
-    """'softmax' or 'sigmoid', if that is the last thing done to `output`."""
+    """'sigmoid' or 'softmax', if that is the last thing done to `output`.
+
+    `CHANNELS_FIRST` comes before 'softmax', since it is then the fault to mend first.
+    """
     step = _source(output).step
     if step is None:
         return None
+    if step.name != jax_internals.SIGMOID and _has_channels_first(output):
+        return CHANNELS_FIRST
     body = step.equation.called(custom_gradient=True)
     if body and len(step.outputs) == 1:
         (inner_output,) = Recorder().record(body, step.inputs)
@@ -188,10 +194,35 @@ def final_activation(output: Value) -> str | None:
     return None
 
 
+def _has_channels_first(output: Value) -> bool:
+    """Whether it has that name, or comes element by element from a value that has."""
+    pending, seen = [output], set()
+    while pending:
+        value = pending.pop()
+        if _is_named(value):
+            return True
+        step = value.step
+        if step is None or step.equation.only_moves or any(step.equation.bodies()):
+            continue
+        if all(value.type.shape == () or len(value.type.shape) > 2 for value in step.inputs):
+            alike = {value for value in step.inputs if value.type.shape == output.type.shape}
+            pending += alike - seen
+            seen |= alike
+    return False
+
+
+def _is_named(value: Value) -> bool:
+    if value.step is None or any(value.step.equation.bodies()):
+        return False
+    return any(mark.name == CHANNELS_FIRST for mark in value.step.equation.marks())
+
+
 def _source(value: Value) -> Value:
-    """The value before any steps that only move or convert it."""
+    """The value before any steps that only move, name or convert it."""
     while value.step and (
-        value.step.equation.only_moves or value.step.name == jax_internals.CONVERT
+        value.step.equation.only_moves
+        or value.step.name == jax_internals.CONVERT
+        or _is_named(value)
     ):
         value = value.step.inputs[0]
     return value

@@ -31,6 +31,8 @@ from mcbn_jax.likelihoods._protocol import ONE, Likelihood, check_outputs, not_o
 from mcbn_jax.likelihoods._reducers import LogMeanExp, Mean
 from mcbn_jax.predictions import ClassificationPrediction
 
+CHANNELS_FIRST = "channels first"
+"""What an adapter names an output whose last axis is one that a convolution slides along."""
 # Up to this temperature, a logit that saturation has lost moves no probability by more than 3e-4.
 _HARMLESS_TEMPERATURE = 2
 _IF_THEY_ARE_LOGITS = (
@@ -146,7 +148,14 @@ class Classification(Likelihood[ClassificationPrediction]):
     def _check_model(self, shapes: Shapes, activation: str | None) -> None:
         if not hasattr(shapes, "dtype"):
             raise not_one_array(self, shapes)
-        if self.from_logits and activation:
+        if activation == CHANNELS_FIRST:
+            if isinstance(self, Categorical):
+                raise ModelError(
+                    f"The model's outputs have their channels first, as {shapes.shape[1:]} for a "
+                    "row, but Categorical takes the last axis for the classes. Pass class_axis=1 "
+                    "to from_torch, or class_axis=-1 if the positions are the classes."
+                )
+        elif self.from_logits and activation:
             finding = f"The model ends in a {activation}, so its outputs are probabilities"
             raise ModelError(self._not_logits(finding, activation))
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import torch
 from jaxtyping import Array
 
+from mcbn_jax._base import jax_internals
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._data.rows import as_rows
@@ -26,7 +27,7 @@ from mcbn_jax.adapters._adapter import (
     StateEntry,
     Tracing,
 )
-from mcbn_jax.adapters._network import Replay, network_of
+from mcbn_jax.adapters._network import Capture, Planner, Replay, Running
 from mcbn_jax.adapters._torch.copies import (
     Skeleton,
     guarding,
@@ -41,9 +42,11 @@ from mcbn_jax.adapters._torch.copies import (
 from mcbn_jax.adapters._torch.export import export
 from mcbn_jax.adapters._torch.graph import NUM_ROWS, Graph, Hook, layer_call, on_own_statistics
 from mcbn_jax.adapters._torch.interface import Interface, ParamsFormat
+from mcbn_jax.adapters._torch.layout import has_channels_first
 from mcbn_jax.adapters._torch.overflow import guarded
 from mcbn_jax.adapters._torch.training import BatchNormCall, TrainingCall
 from mcbn_jax.adapters._torch.watching import watch
+from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
 from mcbn_jax.network import Network, Stats
 
 
@@ -68,8 +71,12 @@ class Torch(Adapter):
         self._interface = Interface.of(module, example, output, class_axis)
         with guarding(module) as originals:
             watched = watch(self._skeleton, self._interface, NUM_ROWS, self.selects, originals)
-            self._graph = self._inference_graph(module)
+            graph = self._inference_graph(module)
+        self._graph = guarded(graph, list(map(jax_dtype, self._interface.dtypes)))
         self._watched = {NUM_ROWS: watched}
+        self._channels_first = jax.tree.map(
+            lambda output: class_axis is None and has_channels_first(graph, output), graph.outputs
+        )
         self._try_operators()
         kernels = self._graph.kernels if reorder_kernels else []
         reordered = tuple(name for name in kernels if name not in self._skeleton.buffers)
@@ -84,11 +91,11 @@ class Torch(Adapter):
         return self._format.params(copies)
 
     def network(self) -> Network:
-        net = network_of(self)
+        planner = Planner(self)
         layers = [each for each in self._graph.normalizations if each.path is not None]
         has_running_stats = all(layer.running_mean is not None for layer in layers)
-        running_stats = net.running_stats if has_running_stats else None
-        return Network(net.batch_stats, _Replay(net.apply.planner), running_stats)
+        running_stats = Running(planner) if has_running_stats else None
+        return Network(Capture(planner), _Replay(planner), running_stats)
 
     def state(self, params: Params) -> Iterator[StateEntry]:
         layers = self._graph.normalizations
@@ -107,7 +114,7 @@ class Torch(Adapter):
             return Ran(self._report_training(params, num_rows, tracing), {})
         hook = Hook(tracing, slots)
         if num_rows:
-            return Ran(self._graph.run(params, inputs, hook), hook.slots)
+            return Ran(self._marked(self._graph.run(params, inputs, hook)), hook.slots)
         # With no rows, a shape such as (0, -1) would be ambiguous.
         one_row = [jnp.zeros((1, *array.shape[1:]), array.dtype) for array in inputs]
         outputs = self._graph.run(params, one_row, hook)
@@ -145,6 +152,14 @@ class Torch(Adapter):
             )
         return OwnTraining(outputs, trained.left_out + notes)
 
+    def _marked(self, outputs: Outputs) -> Outputs:
+        """Names the outputs that have their channels first, for `Categorical` to refuse them."""
+
+        def mark(output: Array, is_first: bool) -> Array:
+            return jax_internals.mark(output, CHANNELS_FIRST) if is_first else output
+
+        return jax.tree.map(mark, outputs, self._channels_first)
+
     def _inference_graph(self, module: torch.nn.Module) -> Graph:
         held = weights(module)
 
@@ -160,7 +175,7 @@ class Torch(Adapter):
             # A draw from Python or NumPy would stay in the graph as a constant.
             if host_state() != before and trace().digest() != graph.digest():
                 raise self.still_random()
-        return guarded(graph, list(map(jax_dtype, self._interface.dtypes)))
+        return graph
 
     def _try_operators(self) -> None:
         """Traces the graph, so that an option that is not covered is refused at once."""

@@ -161,7 +161,7 @@ class Graph(NamedTuple):
             elif step.operator == BATCH_NORM:
                 values[step.target] = (normalize(_read(values, step.args)),)
             elif own:
-                mapped = jax.vmap(functools.partial(for_one_row, step))
+                mapped = jax.vmap(functools.partial(for_one_row, step), axis_size=num_rows)
                 by_row[step.target] = mapped({each: by_row[each] for each in own})
             else:
                 values[step.target] = for_one_row(step, {})
