@@ -196,7 +196,7 @@ def final_activation(output: Value) -> str | None:
 
 def _has_channels_first(output: Value) -> bool:
     """Whether it has that name, or comes element by element from a value that has."""
-    pending, seen = [output], set()
+    pending, seen = [output], {output}
     while pending:
         value = pending.pop()
         if _is_named(value):

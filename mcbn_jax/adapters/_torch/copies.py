@@ -19,7 +19,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mcbn_jax._base.types import AnyArray, PyTree
 from mcbn_jax._checks.errors import ModelError
@@ -76,7 +76,7 @@ class Skeleton:
     @property
     def original(self) -> torch.nn.Module | None:
         """The user's module, as long as it exists and has the same parts."""
-        module = self._original and self._original()
+        module = None if self._original is None else self._original()
         if module is None or _shapes(module) != self.shapes:
             return None
         names = [[name for name, _ in each.named_modules()] for each in (module, self._module)]
@@ -166,7 +166,8 @@ def _on_one_device(module: torch.nn.Module) -> torch.nn.Module:
         elif isinstance(part, DistributedDataParallel):
             part.__class__ = _Undistributed
         elif isinstance(part, torch.nn.SyncBatchNorm):
-            part.__class__ = with_hook(type(part), _Unsynchronized)
+            cls: type = type(part)
+            part.__class__ = with_hook(cls, _Unsynchronized)
     return module
 
 
@@ -308,8 +309,12 @@ def _restoring(objects: Sequence[object]) -> Iterator[list[object]]:
             if new or len(container) != len(held):
                 written += new
                 container.clear()
-                refill = container.update if isinstance(container, dict | set) else container.extend
-                refill(held if isinstance(container, dict) else held.values())
+                if isinstance(container, dict):
+                    container.update(held)
+                elif isinstance(container, set):
+                    container.update(held.values())
+                else:
+                    container.extend(held.values())
 
 
 @contextmanager
@@ -318,7 +323,7 @@ def guarding(module: torch.nn.Module) -> Iterator[set[int]]:
     originals = _copy(module, _placeholder).originals
     with _restoring(originals) as written:
         yield {id(each) for each in originals if isinstance(each, torch.Tensor)}
-    if any(isinstance(leaf, torch.Tensor) for leaf in torch.utils._pytree.tree_leaves(written)):
+    if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(written)):
         raise not_private("writes to the original")
 
 

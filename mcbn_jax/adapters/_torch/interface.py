@@ -72,7 +72,7 @@ class Interface(NamedTuple):
         if not isinstance(parts, list | tuple) or len(parts) < 2:
             return None
         first = jax.tree.structure(parts[0])
-        kept = slice(first.num_leaves)
+        kept = slice(len(jax.tree.leaves(parts[0])))
         return self._replace(
             structure=first, row_shapes=self.row_shapes[kept], dtypes=self.dtypes[kept]
         )
