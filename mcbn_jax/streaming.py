@@ -12,6 +12,7 @@ from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete
 from mcbn_jax._base.types import Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network, suspecting_rows
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.stats import check_keys
 from mcbn_jax._data.chunks import Padded
 from mcbn_jax._data.loaders import check_batches
 from mcbn_jax._data.reader import Data
@@ -101,6 +102,7 @@ def predict_batches(
     check_network(net)
     options = as_options(mesh, memory_budget)
     heads = as_likelihood(likelihood)._for_draws(stats)
+    check_keys(stats)
     check_batches(batches)
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
     # Host arrays would be sent again with every batch.

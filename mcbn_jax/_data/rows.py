@@ -41,7 +41,7 @@ def as_uncopied_rows(tree: Inputs, name: str) -> tuple[Inputs, int]:
     if not lengths or () in lengths:
         raise ValueError(
             f"{name} needs a leading row axis on every array, but has shape {shapes(rows)}. "
-            f"For a single row pass {name}[None]."
+            f"For a single row pass {name}[None], or [{name}] if it is a Python number."
         )
     if len(lengths) > 1:
         raise ValueError(

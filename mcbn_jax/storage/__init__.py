@@ -7,6 +7,7 @@ import os
 from typing import Protocol, runtime_checkable
 
 from mcbn_jax._base.types import Params
+from mcbn_jax._checks.stats import check_keys
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
@@ -49,6 +50,7 @@ def save(
         Gaussian(tau=4, variance_scale=1)
     """
     if not isinstance(stats, _SavesItself):
+        check_keys(stats)
         _draws.check_concrete(stats, likelihood, params)
         draws = _draws.StoredDraws(_draws.for_saving(stats, likelihood), likelihood)
         record = describe(draws, "draws")

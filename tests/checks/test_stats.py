@@ -35,14 +35,19 @@ def test_bad_statistics():
         mcbn.predict(two_heads, params, stats, x, NOISE)
 
 
-def test_keys_of_mixed_types_are_refused_by_name():
+def test_keys_of_mixed_types_are_refused_by_name(tmp_path):
     net, params, stats, x, data = problem()
 
     def mixed(stats):
         return dict(zip(["a", 1], stats.values(), strict=True))
 
-    with pytest.raises(ValueError, match=r"stats has the keys \['a', 1\]"):
-        mcbn.predict(net, params, mixed(stats), x, NOISE)
+    for call in (
+        lambda stats: mcbn.predict(net, params, stats, x, NOISE),
+        lambda stats: mcbn.predict_batches(net, params, stats, [x], NOISE),
+        lambda stats: mcbn.save(tmp_path / "file", stats),
+    ):
+        with pytest.raises(ValueError, match=r"stats has the keys \['a', 1\]"):
+            call(mixed(stats))
     net = mcbn.from_functions(lambda *args: mixed(problem().net.batch_stats(*args)), net.apply)
     with pytest.raises(ValueError, match=r"batch_stats has the keys \['a', 1\]"):
         mcbn.collect_stats(net, params, [data])
