@@ -151,3 +151,8 @@ def test_it_finds_ignored_statistics():
     net = mcbn.from_functions(lambda _, b: {"a": (b.mean(0), b.var(0))}, lambda _, stats, x: x)
     with pytest.raises(ValueError, match="do not depend on the statistics"):
         mcbn.check(net, None, X)
+
+
+def test_a_batch_needs_its_row_axis():
+    with pytest.raises(ValueError, match=r"row axis.*batch\[None\]"):
+        mcbn.check(*problem().args[:2], problem().x[0])

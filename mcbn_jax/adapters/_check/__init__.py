@@ -15,7 +15,7 @@ from mcbn_jax._checks.errors import check_network, explained
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._data.arrays import as_array
-from mcbn_jax._engine.diagnose import check_rows, reader_for
+from mcbn_jax._engine.diagnose import check_rows, explaining, reader_for
 from mcbn_jax._engine.staging import flatten
 from mcbn_jax.adapters._check.gaps import (
     check_independence,
@@ -106,18 +106,17 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
 
     @jax.jit
     def batch_stats(params: Params, batch: Inputs) -> Stats:
-        with explained("batch", batch):
-            return as_stats(net.batch_stats(params, batch), "The result of batch_stats")
+        return as_stats(net.batch_stats(params, batch), "The result of batch_stats")
 
     @jax.jit
     def apply(params: Params, stats: Stats, x: Inputs) -> Outputs:
-        with explained("batch", batch):
-            return net.apply(params, stats, x)
+        return net.apply(params, stats, x)
 
     with jax.default_matmul_precision("highest"):
-        stats = batch_stats(params, batch)
-        program = flatten(functools.partial(apply, params), stats, batch)
-        check_rows(program, num_rows, "batch", batch)
+        with explaining(net, params, "batch", batch):
+            stats = batch_stats(params, batch)
+            program = flatten(functools.partial(apply, params), stats, batch)
+            check_rows(program, num_rows, "batch", batch)
         outputs = apply(params, stats, batch)
         plan = planner.plan(params, batch) if planner else None
         cancelling = _warn_of_cancellation(plan, stats) if plan else []
