@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import require
 from mcbn_jax.adapters._adapter import Kwargs, Layers
@@ -94,7 +95,7 @@ def from_nnx(
 
     from mcbn_jax.adapters._nnx import NNX
 
-    return network_of(NNX(model, train_kwargs, eval_kwargs, layers)), _detached(nnx.state(model))
+    return network_of(NNX(model, train_kwargs, eval_kwargs, layers)), _snapshot(nnx.state(model))
 
 
 def from_haiku(
@@ -160,7 +161,7 @@ def from_equinox(
     from mcbn_jax.adapters._equinox import Equinox
 
     net = network_of(Equinox(model, state, layers))
-    return net, (equinox.filter(model, equinox.is_array), _detached(state))
+    return net, _snapshot((equinox.filter(model, equinox.is_array), state))
 
 
 def from_keras(model: "keras.Layer", *, layers: Layers = None) -> tuple[Network, Params]:
@@ -243,9 +244,15 @@ def from_torch(
     return adapter.network(), adapter.snapshot(module)
 
 
-def _detached(state: Params) -> Params:
-    """The same arrays in new containers.
+def _snapshot(state: Params) -> Params:
+    """Copies of the arrays, in new containers.
 
-    The user's next training step would change NNX's Variables, and invalidate Equinox's `State`.
+    The user's next training step may donate the arrays. It also changes NNX's Variables, and
+    invalidates Equinox's `State`.
     """
-    return jax.tree.map(lambda leaf: leaf, state)
+
+    def copy(leaf: object) -> object:
+        is_on_a_device = isinstance(leaf, jax.Array) and is_concrete(leaf)
+        return jax.device_put(leaf, may_alias=False) if is_on_a_device else leaf
+
+    return jax.tree.map(copy, copy_host_arrays(state))

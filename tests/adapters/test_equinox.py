@@ -108,3 +108,11 @@ def test_only_an_unbound_axis_is_blamed_on_a_hand_written_layer(last, error, wor
     net, params = mcbn.from_equinox(*eqx.nn.make_with_state(eqx.nn.Sequential)(stack))
     with pytest.raises(error, match=words):
         net.batch_stats(params, normal(4, 3))
+
+
+def test_params_outlast_a_training_step_that_donates_the_model():
+    norm = eqx.nn.BatchNorm(3, "batch", mode="batch")
+    model, state = eqx.nn.make_with_state(eqx.nn.Sequential)([norm])
+    _, params = mcbn.from_equinox(model, state)
+    eqx.filter_jit(lambda *both: both, donate="all")(model, state)
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(params))

@@ -234,3 +234,14 @@ def test_dropout_without_a_mode_raises_flax_s_own_error():
     model = nnx.Sequential(nnx.Dropout(0.5, deterministic=None, rngs=nnx.Rngs(0)), norm())
     with pytest.raises(ValueError, match=r"^No `deterministic` argument"):
         mcbn.collect_stats(*mcbn.from_nnx(model), [X])
+
+
+def test_params_outlast_a_training_step_that_donates_the_model():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+    model, x = nnx.Sequential(*layers), jnp.eye(3)
+    net, params = mcbn.from_nnx(model)
+    before = jax.device_get(net.batch_stats(params, x))
+    nnx.jit(lambda model: model(x), donate_argnums=0)(model)
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(params))
+    close(net.batch_stats(params, x), before)
