@@ -3,6 +3,7 @@
 # ruff: noqa: NPY002
 import collections
 import copy
+import functools
 import itertools
 import pickle
 import random
@@ -205,6 +206,10 @@ class _Copy(NamedTuple):
         if isinstance(value, types.FunctionType) and id(value) not in self.memo:
             self.memo[id(value)] = value  # A function may refer to itself.
             self.memo[id(value)] = self._rebound(value)
+        if type(value) is functools.partial and id(value) not in self.memo:
+            function = self.counterpart(value.func)
+            if function is not value.func:
+                self.memo[id(value)] = functools.partial(function, *value.args, **value.keywords)
         return self.memo.get(id(value), value)
 
     def _rebound(self, function: types.FunctionType) -> types.FunctionType:
@@ -278,7 +283,8 @@ def _copy(module: torch.nn.Module, value: Filling) -> _Copy:
         ) from error
     for container in _containers(memo[id(each)] for each in copied.originals):
         for key, item in list(_items(container)):
-            if isinstance(item, types.FunctionType) and not isinstance(container, set):
+            is_function = isinstance(item, types.FunctionType | functools.partial)
+            if is_function and not isinstance(container, set):
                 container[key] = copied.counterpart(item)
     return copied
 

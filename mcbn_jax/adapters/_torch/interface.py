@@ -112,6 +112,10 @@ def _on_the_cpu(function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -
         return args[0]
     if name in ("to", "_parse_to"):
         args = ["cpu" if type(each) in (str, int, torch.device) else each for each in args]
+    if name == "type" and len(args) > 1:  # As in `x.type(torch.cuda.FloatTensor)`.
+        x, kind = args[:2]
+        is_name = isinstance(kind, str)
+        return x.type(kind.replace(".cuda", "") if is_name else getattr(kind, "dtype", kind))
     if kwargs.get("device") is not None:
         kwargs = {**kwargs, "device": "cpu"}
     return function(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Modules as people write them: hooks, caches, devices, wrappers and a fixed number of rows."""
 
 import copy
+import functools
 import gc
 import sys
 import types
@@ -84,7 +85,13 @@ def by_another_closure(module):
     return lambda *arguments: inner(*arguments)
 
 
-@pytest.mark.parametrize("hook", [by_closure, by_default, by_global, by_another_closure])
+def by_partial(module):
+    return functools.partial(lambda name, layer, inputs, y: setattr(module, name, y), "feature")
+
+
+@pytest.mark.parametrize(
+    "hook", [by_closure, by_default, by_global, by_another_closure, by_partial]
+)
 def test_a_hook_may_leave_a_feature_for_forward_to_read(hook):
     module = with_feature()
     module.dense.register_forward_hook(hook(module))
@@ -151,6 +158,7 @@ def test_check_uses_the_modes_and_weights_that_the_network_was_made_with():
 
 def test_remembered_devices_are_ignored():
     def forward(self, x):
+        x = x.type("torch.cuda.DoubleTensor").type(torch.cuda.FloatTensor)
         ones = torch.ones(3, device=self.device) * torch.tensor(1.0).cuda()
         return self.block(x.to(self.device).to("cuda:1", torch.float32).to(device=0)) * ones
 
