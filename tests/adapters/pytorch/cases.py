@@ -431,12 +431,17 @@ def in_place():
         new[:, 0], new[:, 1:] = x[:, 0, 0, 0], 2
         return new, like.copy_(x[:, :1]), x.fill_(3)
 
+    def windows(x):
+        table = torch.arange(40.0).view(4, 1, 10).clone()
+        table.unfold(0, 2, 2)[..., 0].neg_()
+        return x + table
+
     def without_gradients(x):
         with torch.no_grad():
             return x.div_(2)
 
     each = (through_a_view, seen_by_a_view, assigned, masked, halves, filled, without_gradients)
-    return {function.__name__: function for function in each}
+    return {function.__name__: function for function in (*each, windows)}
 
 
 def products():

@@ -157,3 +157,13 @@ def test_an_input_that_does_not_fit_the_examples_dtype_is_never_cast(dtype, beyo
     net, params = mcbn.from_torch(module, torch.tensor(fitting).to(dtype))
     close(jax.jit(round_trip)(net, params, fitting), in_mode(module, True, fitting), 1e-4)
     assert_refused_or_nan(net, params, fitting, beyond * fitting, "does not fit .* the example")
+
+
+def test_a_write_to_windows_that_leave_entries_out_is_refused():
+    def forward(self, x):
+        scale = torch.ones(3)
+        scale.unfold(0, 2, 2).mul_(2)
+        return self.block(x) * scale
+
+    with pytest.raises(ValueError, match=r"in-place write to windows of `unfold`.*a clone"):
+        mcbn.from_torch(Module(forward), normal(2, 3))

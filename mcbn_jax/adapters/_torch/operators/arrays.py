@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike
 
-from mcbn_jax.adapters._torch.operators.registry import Ints, Number, implements
+from mcbn_jax.adapters._torch.operators.registry import Ints, NotCovered, Number, implements
 
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _LARGEST = float(jnp.finfo(jnp.float32).max)
@@ -114,6 +114,18 @@ def unfold(x: Array, dimension: int, size: int, step: int) -> Array:
     starts = np.arange(0, x.shape[axis] - size + 1, step)
     windows = jnp.take(x, starts[:, None] + np.arange(size), axis, mode="clip")
     return jnp.moveaxis(windows, axis + 1, -1)
+
+
+@implements("unfold_backward")
+def put_windows(windows: Array, input_sizes: Ints, dim: int, size: int, step: int) -> Array:
+    """Stands for a write to `unfold`'s view. The export loses the entries outside the windows."""
+    axis = dim % len(input_sizes)
+    if windows.shape[axis] * size != input_sizes[axis]:
+        raise NotCovered(
+            "an in-place write to windows of `unfold` that leave entries out (write to a clone of "
+            "the windows, or to a slice of the tensor)"
+        )
+    return jnp.moveaxis(windows, -1, axis + 1).reshape(input_sizes)
 
 
 @implements("constant_pad_nd")
