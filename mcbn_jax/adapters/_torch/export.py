@@ -89,7 +89,7 @@ def export(
         return _Translator(exported, still_random).graph()
 
     try:
-        exported = _decomposed(_trace(skeleton, interface, 1))
+        exported = _trace(skeleton, interface, 1)
     except ModelError:
         raise
     except Exception as error:
@@ -100,6 +100,11 @@ def export(
             "that reads a tensor's values, as `if x.sum() > 0` and `x.numpy()` do. Use tensor "
             "operations there, such as torch.where."
         ) from error
+    try:
+        exported = _decomposed(exported)
+    except RuntimeError as error:  # As for a write to a view whose entries overlap.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise not_covered([f"a call that PyTorch cannot decompose ({cause})"]) from error
     graph = _Translator(exported, still_random).graph()
     return graph._replace(row_shapes=check_row_by_row(skeleton, interface, values, suspects))
 

@@ -339,6 +339,9 @@ def scattering():
         **over(index_reduce, grid(**reduces)),
         **over(bags, grid(**modes)),
         **over(uneven_bags, grid(include_last_offset=[False, True], **modes)),
+        "as in training": lambda x: torch.ops.aten._embedding_bag(
+            table, x[0, 0].argmax(0), torch.tensor([0, 4])
+        )[0],
         **modules(Weighted(7, 3, mode="sum", padding_idx=0)),
     }
 

@@ -159,11 +159,15 @@ def test_an_input_that_does_not_fit_the_examples_dtype_is_never_cast(dtype, beyo
     assert_refused_or_nan(net, params, fitting, beyond * fitting, "does not fit .* the example")
 
 
-def test_a_write_to_windows_that_leave_entries_out_is_refused():
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [(2, "in-place write to windows of `unfold`.*a clone"), (1, "cannot decompose.*cloning")],
+)
+def test_a_write_to_windows_that_leave_entries_out_or_overlap_is_refused(step, message):
     def forward(self, x):
-        scale = torch.ones(3)
-        scale.unfold(0, 2, 2).mul_(2)
-        return self.block(x) * scale
+        y = self.block(x)
+        y.unfold(1, 2, step)[..., 0].mul_(2)
+        return y
 
-    with pytest.raises(ValueError, match=r"in-place write to windows of `unfold`.*a clone"):
+    with pytest.raises(ValueError, match=message):
         mcbn.from_torch(Module(forward), normal(2, 3))
