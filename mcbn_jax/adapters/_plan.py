@@ -197,8 +197,8 @@ def _compare_calls(adapter: Adapter, training: TracedCall, inference: TracedCall
                 path,
                 f"is called {_describe(wanted)} in training, but {_describe(given)} in inference, "
                 "so inference cannot reproduce what it trained on",
-                "Call it alike in both (for ghost batch norm, call it once in both and draw with "
-                "the ghost batches' size)",
+                "Call it alike in both (for ghost batch norm, draw with the ghost batches' size, "
+                "and see that such a batch is not split)",
             )
         if path in live and wanted != given:
             raise refusal(
