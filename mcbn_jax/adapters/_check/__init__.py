@@ -120,7 +120,11 @@ def check(net: Network, params: Params, batch: Inputs, *, expected: Outputs = No
         outputs = apply(params, stats, batch)
         plan = planner.plan(params, batch) if planner else None
         cancelling = _warn_of_cancellation(plan, stats) if plan else []
-        _check_finite(batch, stats, outputs)
+        if not _is_finite(batch, stats, outputs):
+            net.apply(params, net.batch_stats(params, batch), batch)  # Eagerly it may say why.
+            raise ValueError(
+                "batch, or the model's result for it, is not finite. Look for NaN in both."
+            )
 
         epsilon = coarsest_epsilon(program)
         reversed_stats = batch_stats(params, take_rows(batch, slice(None, None, -1)))
@@ -158,13 +162,10 @@ def _next_float(array: Array) -> np.ndarray:
     return np.nextafter(host, host.dtype.type(np.inf))
 
 
-def _check_finite(batch: Inputs, stats: Stats, outputs: Outputs) -> None:
-    """Refuses NaN anywhere, and infinity except in an output, where it may be a masked logit."""
+def _is_finite(batch: Inputs, stats: Stats, outputs: Outputs) -> bool:
+    """An output may be infinite, as a masked logit is."""
     is_finite = all(np.isfinite(on_host(leaf)).all() for leaf in jax.tree.leaves((batch, stats)))
-    if not is_finite or any(np.isnan(on_host(leaf)).any() for leaf in jax.tree.leaves(outputs)):
-        raise ValueError(
-            "batch, or the model's result for it, is not finite. Look for NaN in both."
-        )
+    return is_finite and not any(np.isnan(on_host(leaf)).any() for leaf in jax.tree.leaves(outputs))
 
 
 def _check_dependence(outputs: Outputs, under_other_stats: Outputs) -> None:

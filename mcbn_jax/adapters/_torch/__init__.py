@@ -4,6 +4,7 @@ Its training call is never translated. It is watched in PyTorch, to see which la
 statistics and on what, and it is run there for `check`.
 """
 
+import functools
 import re
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,7 @@ from jaxtyping import Array
 
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.types import Inputs, Outputs, Params
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.stats import as_stats
 from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._adapter import (
@@ -74,9 +76,13 @@ class Torch(Adapter):
             graph = self._inference_graph(module)
         self._graph = guarded(graph, list(map(jax_dtype, self._interface.dtypes)))
         self._watched = {NUM_ROWS: watched}
-        self._channels_first = jax.tree.map(
-            lambda output: class_axis is None and has_channels_first(graph, output), graph.outputs
-        )
+        ends_in_space = jax.tree.map(functools.partial(has_channels_first, graph), graph.outputs)
+        self._channels_first = jax.tree.map(lambda ends: ends and class_axis is None, ends_in_space)
+        if class_axis == 1 and any(jax.tree.leaves(ends_in_space)):
+            warn(
+                "class_axis=1 names an axis that a convolution slides along, such as the height. "
+                "If the module moves its classes last itself, leave out class_axis."
+            )
         self._try_operators()
         kernels = self._graph.kernels if reorder_kernels else []
         reordered = tuple(name for name in kernels if name not in self._skeleton.buffers)

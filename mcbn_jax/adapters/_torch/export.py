@@ -98,7 +98,8 @@ def export(
             f"torch.export cannot trace the inference call of {skeleton.name}, for any number of "
             f"rows or for one: {type(error).__name__}: {cause}\nThe usual cause is Python code "
             "that reads a tensor's values, as `if x.sum() > 0` and `x.numpy()` do. Use tensor "
-            "operations there, such as torch.where."
+            "operations there, such as torch.where. If it cannot take a single row, write "
+            "x.size(0) for len(x)."
         ) from error
     try:
         exported = _decomposed(exported)
@@ -286,7 +287,11 @@ def _results(node: torch.fx.Node) -> tuple[ResultType, ...]:
     value = node.meta.get("val")
     parts = value if isinstance(value, list | tuple) else [value]
     return tuple(
-        ResultType(tuple(map(_exported_size, part.shape)), jax_dtype(part.dtype))
+        ResultType(
+            tuple(map(_exported_size, part.shape)),
+            jax_dtype(part.dtype),
+            part.dtype == torch.float64,
+        )
         for part in parts
         if isinstance(part, torch.Tensor)
     )

@@ -56,6 +56,7 @@ class ResultType(NamedTuple):
 
     shape: Shape
     dtype: np.dtype
+    is_double: bool  # Whether PyTorch has float64 there, whatever JAX has.
 
 
 class OperatorCall(NamedTuple):

@@ -1,6 +1,6 @@
 """Adds steps to a graph that catch a value which its type cannot hold here, but can in PyTorch.
 
-That befalls an input that is cast to the example's dtype, and integers that JAX computes in 32
+That befalls an input that is cast to the example's dtype, and whole numbers that JAX computes in 32
 bits. A concrete value is refused. A traced one sets a flag, which makes NaN of all outputs and
 batch statistics, whatever row it came from: within a graph, no axis is known to be the rows.
 """
@@ -27,6 +27,7 @@ _GROWING = _SCATTERS | {
     "mm", "bmm", "addmm", "linear", "bilinear", "convolution", "avg_pool1d", "avg_pool2d",
     "avg_pool3d",
 }  # fmt: skip
+_REMAINDERS = {"remainder", "fmod"}
 _CAST_ARGUMENT = {"_to_copy": 0, "copy": 1}
 
 
@@ -50,20 +51,31 @@ def guarded(graph: Graph, input_dtypes: Sequence[np.dtype]) -> Graph:
         add("guard.cast", given, dtype, target=cast)
 
     is_narrow = jax.dtypes.canonicalize_dtype(np.int64) == np.int32
+    doubles = {step.target for step in graph.steps if any(each.is_double for each in step.results)}
     for step in graph.steps:
         if step.operator == BATCH_NORM and step.args.path is not None:
             step = step._replace(args=step.args._replace(x=add("guard.spoil", flag, step.args.x)))
         steps.append(step)
-        if not is_narrow or [each.dtype for each in step.results] != [np.int32]:
+        if not is_narrow:
             continue
-        if step.operator in _CAST_ARGUMENT:
-            found = add("guard.needs_64_bits", step.args[_CAST_ARGUMENT[step.operator]])
-        elif step.operator.partition(".")[0] in _GROWING:
+        operand = step.args[_CAST_ARGUMENT.get(step.operator, 0)] if step.args else None
+        is_integer = [each.dtype for each in step.results] == [np.int32]
+        is_integer_cast = is_integer and step.operator in _CAST_ARGUMENT
+        family = step.operator.partition(".")[0]
+        if (
+            (is_integer_cast or family in _REMAINDERS)
+            and type(operand) is Ref
+            and operand in doubles
+        ):
+            found = add("guard.lacks_units", operand)
+        elif is_integer_cast:
+            found = add("guard.needs_64_bits", operand)
+        elif is_integer and family in _GROWING:
             found = add("guard.has_wrapped", step.target, step.operator, step.args, step.kwargs)
         else:
             continue
         message = (
-            f"An integer is too large for 32 bits in {describe(step.operator, step.caller)}. "
+            f"A number is too large for 32 bits in {describe(step.operator, step.caller)}. "
             f"Compute with smaller ones, or {USE_64_BITS} before from_torch."
         )
         flag = add("guard.flag", flag, found, message)
@@ -95,6 +107,12 @@ def _needs_64_bits(x: Array) -> Array | None:
         return _is_lost(x, np.dtype(np.int32))
     x = x.astype(jnp.float32)
     return ((x >= 2.0**31) | (x < -(2.0**31))) & (abs(x) < 2.0**63)
+
+
+@implements("guard.lacks_units")
+def _lacks_units(x: Array) -> Array:
+    """Where float32 has lost the last digits that a remainder or an index of a float64 reads."""
+    return (abs(x) > 2.0**24) & (abs(x) < 2.0**63)
 
 
 @implements("guard.has_wrapped")

@@ -94,7 +94,7 @@ def watch(
             error.add_note(
                 f"mcbn_jax was running the training call of a copy of {skeleton.name}, on "
                 f"{num_rows} rows like those of example. A tuple is passed as several arguments, "
-                "and a dict as keywords."
+                "and a dict as keywords. For an example of one row pass example[None]."
             )
             raise
 

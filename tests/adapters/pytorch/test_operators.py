@@ -120,6 +120,7 @@ def assert_refused_or_nan(net, params, fitting, beyond, message):
     [
         lambda ids: ids * 1000003,
         lambda ids: ids**3,
+        lambda ids: (ids.double() * 10007 % 97).long(),
         lambda ids: ids << 20,
         lambda ids: (ids + 1).cumprod(1),
         lambda ids: ids @ torch.full((3, 3), 2**19),
@@ -132,6 +133,12 @@ def test_integers_that_outgrow_32_bits_never_wrap(function):
     net, params = mcbn.from_torch(module, SMALL)
     close(jax.jit(round_trip)(net, params, SMALL), in_mode(module, True, SMALL), 1e-4)
     assert_refused_or_nan(net, params, SMALL, SMALL + 3000, "too large for 32 bits.*jax_enable_x64")
+
+
+def test_check_names_the_integer_that_is_too_large():
+    net, params = mcbn.from_torch(of_integers(lambda ids: ids * 1000003), SMALL)
+    with pytest.raises(ValueError, match="too large for 32 bits"):
+        mcbn.check(net, params, SMALL + 3000)
 
 
 def test_such_integers_are_right_in_64_bits():

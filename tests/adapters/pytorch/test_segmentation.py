@@ -149,3 +149,8 @@ def test_whatever_takes_a_network_and_a_likelihood_refuses_channels_first(channe
     stats = mcbn.sample_stats(KEY, net, params, IMAGES, batch_size=4, num_samples=8)
     with pytest.raises(ValueError, match="class_axis=1"):
         USES[name](net, params, stats, mcbn.Categorical())
+
+
+def test_moving_the_classes_twice_draws_a_warning():
+    with pytest.warns(UserWarning, match="leave out class_axis"):
+        mcbn.from_torch(segmenting(lambda y: y.permute(0, 2, 3, 1)), IMAGES, class_axis=1)
