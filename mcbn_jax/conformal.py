@@ -29,6 +29,10 @@ from mcbn_jax.predictions import ClassificationPrediction, Prediction, Regressio
 __all__ = ["fit", "interval", "label_sets"]
 
 _ROUNDINGS = 8  # The error that a few operations can add up to, in units of a float's `eps`.
+# How far a network's outputs may differ between two programs, such as those for requests of two
+# sizes, in the same units.
+_LOGIT_ROUNDINGS = 512
+_MEAN_ROUNDINGS = 48
 # A score of the form `-log p` is above this at any precision. A threshold between 1 and this
 # admits every label, and so does a larger one in code that tests `1 - probs <= threshold` itself.
 _LEAST_LOG_SCORE = 13
@@ -41,7 +45,8 @@ def fit(
 
     The score is `|y - mean| / std` for regression, and `1 - probs[y]` for classification. Where
     a probability is too small for that to rank it, below about 1e-6 in float32, the score is
-    `-log probs[y]`, which is above 13. `label_sets` reads both kinds of threshold.
+    `-log probs[y]`, which is above 13. `label_sets` reads both kinds of threshold. Where targets
+    of a regression tie with the threshold, it rises by the network's rounding, to hold them all.
 
     Args:
         prediction: The prediction on the calibration rows.
@@ -88,12 +93,25 @@ def _counts_on_device(where: Array, shape: Shape, width: int) -> Int[Array, " wi
 def _rank(counts: AnyArray, most: int, level: float | Scalar) -> AnyArray:
     """`ceil((n + 1) * level)` for each count, exactly: in floats 0.07 * 100 is more than 7."""
     if not is_concrete(level):
-        return jnp.ceil((jnp.asarray(counts) + 1) * level * (1 - 2**-23)).astype(int)
+        return _traced_rank(jnp.asarray(counts), jnp.asarray(level, float))
     exact = Fraction(str(np.asarray(level)[()])).limit_denominator(10**9)
     if is_concrete(counts):
         return np.array([math.ceil((n + 1) * exact) for n in counts.tolist()])
     ranks = -(-np.arange(1, most + 2) * exact.numerator // exact.denominator)
     return jnp.asarray(ranks)[counts]
+
+
+def _traced_rank(counts: Int[Array, " width"], level: Scalar) -> Int[Array, " width"]:
+    """The rank in integers: exact for a level of up to six decimals, and never too low."""
+    # The barrier keeps the compiler from multiplying by an inverse, which is inexact.
+    million = jax.lax.optimization_barrier(jnp.asarray(1e6))
+    nearest = jnp.round(level * million)
+    millionths = nearest.astype(int) + (level > nearest / million)
+    # Three digits at a time, so that no product passes 2³¹.
+    thousands, ones = jnp.divmod(counts + 1, 1000)
+    millions, thousands = jnp.divmod(thousands, 1000)
+    carried = (ones * millionths + 999) // 1000
+    return millions * millionths + (thousands * millionths + carried + 999) // 1000
 
 
 @jit(3)
@@ -109,8 +127,27 @@ def _score_at(
     scores = jnp.where(mask, scores, jnp.inf).reshape(-1, width)
     ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
     threshold = ordered[jnp.maximum(rank, 1) - 1, jnp.arange(width)]
+    if isinstance(prediction, RegressionPrediction):
+        threshold = _past_ties(threshold, scores, prediction)
     threshold = jnp.where(jnp.isnan(scores).any(0), jnp.nan, threshold)
     return threshold[0] if width == 1 else threshold, jnp.isnan(threshold).any()
+
+
+def _past_ties(
+    threshold: Float[Array, " width"],
+    scores: Float[Array, "n width"],
+    prediction: RegressionPrediction,
+) -> Float[Array, " width"]:
+    """The threshold, raised so that a group which ties with it stays inside in any program."""
+    fields = prediction.mean, prediction.std, scores
+    mean, std, fixed = (jax.lax.stop_gradient(each).reshape(scores.shape) for each in fields)
+    eps = jnp.finfo(scores.dtype).eps
+    # A mean is a sum of terms as large as the means' spread. The cap is for a spread from outliers.
+    spread = mean.std(0, keepdims=True, where=jnp.isfinite(fixed))
+    of_terms = jnp.fmin(_MEAN_ROUNDINGS * eps * spread / std, 1e-3 * fixed)
+    rounding = of_terms + eps * (_MEAN_ROUNDINGS * fixed + jnp.abs(mean) / std)
+    is_tied = jnp.isfinite(rounding) & (jnp.abs(fixed - threshold[None]) <= rounding)
+    return threshold + jnp.where(is_tied.sum(0) > 1, rounding.max(0, where=is_tied, initial=0), 0)
 
 
 def _complement(log_probs: Array) -> Array:
@@ -170,6 +207,9 @@ def label_sets(
 ) -> Bool[Array, "N ... C"]:
     """The labels with `1 - probs <= threshold`. A set may be empty.
 
+    A label within the network's rounding of the threshold is in, so that the labels which tie with
+    it are in whatever the size of the request.
+
     A threshold above 13, which `fit` gives where `1 - probs` saturates, bounds `-log probs`.
     `Bernoulli` gains a last axis for the labels 0 and 1. A NaN probability rules nothing out.
 
@@ -191,6 +231,7 @@ def label_sets(
 def _label_sets(
     prediction: ClassificationPrediction, threshold: AnyArray
 ) -> Bool[Array, "N ... C"]:
-    log_probs = prediction._by_class
+    eps = jnp.finfo(jnp.result_type(prediction.log_probs, jnp.float32)).eps
+    log_probs = prediction._by_class * (1 - _LOGIT_ROUNDINGS * eps) + _ROUNDINGS * eps
     scores = jnp.where(threshold > _LEAST_LOG_SCORE, -log_probs, _complement(log_probs))
     return ~(scores > threshold)
