@@ -5,7 +5,7 @@ import html
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -28,6 +28,8 @@ _MAX_GROUPS = 4096  # Grouping adds about 1% of noise to the width of an interva
 _ELEMENTS_AT_ONCE = 2**20
 _MAX_LEVEL = 0.9999
 _RESAMPLES_AT_ONCE = 250
+_ROWS_FOR_SWING = 32
+_UNSEEN = 3  # One sample in twenty holds none of a kind of label of which this many are expected.
 
 
 class ScoreComparison(NamedTuple):
@@ -197,7 +199,8 @@ def compare(
     Beyond 4,096 rows, that many random groups of rows are resampled, which bounds the work.
 
     If one score is infinite, so are the difference and its interval; if both are, those are NaN.
-    An output that `where` keeps in fewer than two rows has an interval of NaN.
+    An output that `where` keeps in fewer than two rows has an interval of NaN. It warns where a
+    few labels of a kind that the rows lack, such as of a rare class, would reverse a verdict.
     It computes in float64 on the host, and so does not work under `jit`. Its result passes through.
 
     Args:
@@ -240,6 +243,8 @@ def compare(
         return ScoreComparison(*(part[number].squeeze()[()] for part in by_score))
 
     scores = {name: score(number) for number, name in enumerate(names)}
+    if isinstance(prediction, ClassificationPrediction):
+        _warn_of_unseen_labels(take_rows(rows, kept[:_ROWS_FOR_SWING]), sums, scores["nll"])
     return Comparison(scores, take_rows(columns, -1), len(kept), level)
 
 
@@ -321,6 +326,29 @@ def _kept_rows(mask: np.ndarray) -> np.ndarray:
             "NaN. Pass some dozens of rows."
         )
     return kept
+
+
+def _warn_of_unseen_labels(some: _Rows, sums: _GroupSums, nll: ScoreComparison) -> None:
+    """Warns of a verdict on the NLL that rests on what the rows lack, which no resample can show.
+
+    An output's swing is what one label would gain the loser, if it were of the loser's best class.
+    """
+    winner = np.atleast_1d(1 * (nll.high < 0) - 1 * (nll.low > 0))  # 0 without a verdict.
+    by_class = (
+        cast(ClassificationPrediction, each)._by_class for each in (some.other, some.prediction)
+    )
+    with np.errstate(invalid="ignore"):
+        gains = np.nan_to_num(winner[:, None] * np.subtract(*by_class), posinf=0, neginf=0)
+        leads = winner * (sums.other - sums.value)[:, : len(winner)]
+    best = np.where(some.mask, gains.max(-1), 0).reshape(-1, len(winner))
+    swing = best.sum(0, np.float64) / np.maximum(some.mask.reshape(best.shape).sum(0), 1)
+    lead, seen_against = leads.sum(0), -np.minimum(leads, 0).sum(0)
+    if np.any(np.maximum(lead, seen_against) < _UNSEEN * swing):
+        warn(
+            f"Hardly any label in y speaks for the prediction with the higher NLL, and {_UNSEEN} "
+            "more that did would reverse the result, so the intervals are too sure. Pass more "
+            "rows, with some dozens of each rare class."
+        )
 
 
 def _sums(rows: _Rows, kept: np.ndarray) -> tuple[list[str], _GroupSums]:
