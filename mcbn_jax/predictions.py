@@ -127,9 +127,10 @@ class RegressionPrediction:
             The prediction in the new units.
 
         Raises:
-            ValueError: If the result does not fit JAX's float type: a variance would overflow or
+            ValueError: If the units do not fit JAX's float type: a variance would overflow or
                 underflow, or `offset` is so large that rounding the mean rivals the standard
-                deviation. Under `jit` the result is not checked.
+                deviation. A row that overflows by its own size comes out infinite. Under `jit` the
+                result is not checked.
 
         Examples:
             >>> standardized = mcbn.summarize([[0.5]], mcbn.Gaussian(tau=4.0))

@@ -62,7 +62,8 @@ def fit(
     The result does not depend on the targets' units. It is always finite: `1 / tau` stays within
     a factor of 1e8 of the squared mean absolute error, and the scale within 1e4 of 1. Reaching a
     bound raises a warning, or under `jit` shows in `info.at_bound`. In float32, errors of a size
-    outside 1e-17 to 1e17 are refused, or under `jit` give NaN.
+    outside 2e-19 to 5e18 are refused, or under `jit` give NaN. An eager call warns of a few rows
+    whose errors outweigh all others, and names them.
 
     Args:
         samples: Outputs of shape [T, N, ...], from `sample_outputs` on rows not trained on.

@@ -11,28 +11,26 @@ from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._data.arrays import USE_64_BITS, RangeError, as_array, narrowed
 
-_ROOM = 100  # Room for values that are smaller or larger than the typical one.
+
+def _smallest(dtype: np.dtype, room: float) -> float:
+    """About `room` times 1e-19 for float32. The largest size is its inverse."""
+    return room * math.sqrt(jnp.finfo(dtype).tiny)
 
 
-def _smallest(dtype: np.dtype) -> float:
-    """About 1e-17 for float32. The largest size is its inverse."""
-    return _ROOM * math.sqrt(jnp.finfo(dtype).tiny)
-
-
-def is_out_of_range(size: Float[AnyArray, "..."]) -> Bool[AnyArray, "..."]:
-    """Whether values of this typical size cannot be squared. It is False for 0, inf and NaN."""
-    smallest = _smallest(size.dtype)
+def is_out_of_range(size: Float[AnyArray, "..."], room: float) -> Bool[AnyArray, "..."]:
+    """Whether values within a factor `room` of this size cannot be squared. 0, inf and NaN pass."""
+    smallest = _smallest(size.dtype, room)
     is_ordinary = (size > 0) & (size < np.inf)
     return is_ordinary & ((size < smallest) | (size > 1 / smallest))
 
 
-def check_unit(size: Float[AnyArray, "..."], what: str, remedy: str) -> None:
+def check_unit(size: Float[AnyArray, "..."], what: str, remedy: str, room: float = 100) -> None:
     if not is_concrete(size):
         return
     size = np.asarray(size)
-    found = size[is_out_of_range(size)]
+    found = size[is_out_of_range(size, room)]
     if found.size:
-        smallest = _smallest(size.dtype)
+        smallest = _smallest(size.dtype, room)
         raise RangeError(
             f"{what} have a size of about {found[0]:.0e}, but {size.dtype} holds variances only "
             f"for sizes from {smallest:.0e} to {1 / smallest:.0e}. {remedy}, or {USE_64_BITS}."
@@ -80,7 +78,11 @@ def is_far_from_limits(new_mean: Array, new_var: Array, offset: Array) -> Bool[A
 def check_rescaling(
     mean: np.ndarray, var: np.ndarray, scale: np.ndarray, offset: np.ndarray, dtype: np.dtype
 ) -> None:
-    """Refuses a result that `dtype` cannot hold, by computing it from float64 `mean` and `var`."""
+    """Refuses units in which `dtype` cannot hold the result, from float64 `mean` and `var`.
+
+    An overflow is the fault of its larger factor. If that is a row's own value, the row is left to
+    come out infinite.
+    """
     if not mean.size:
         return
     width = num_outputs(mean.shape)
@@ -89,8 +91,8 @@ def check_rescaling(
     with np.errstate(over="ignore", under="ignore"):
         new_mean = mean * scale
         new_var = var * scale * scale
-        overflows = np.isfinite(mean) & (np.abs(new_mean + offset) > precision.max)
-    overflows |= np.isfinite(var) & (new_var > precision.max)
+    overflows = (np.abs(new_mean + offset) > precision.max) & (np.abs(mean) <= np.abs(scale))
+    overflows |= (new_var > precision.max) & (np.sqrt(np.abs(var)) <= np.abs(scale))
     underflows = (var >= precision.tiny) & (new_var < precision.tiny)
     if overflows.any() or underflows.any():
         fate = "a mean or a variance infinite" if overflows.any() else "a variance zero"

@@ -14,8 +14,9 @@ from mcbn_jax._base.types import ArrayLike, Samples, Scalar
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.units import check_unit, is_out_of_range
 from mcbn_jax._data.targets import Targets, masked_mean, read_values
-from mcbn_jax._fitting import Bounds
+from mcbn_jax._fitting import Bounds, outliers
 from mcbn_jax._fitting.newton import Point, minimize
+from mcbn_jax._fitting.outliers import Outliers
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments
 from mcbn_jax.likelihoods._protocol import as_samples
@@ -25,6 +26,7 @@ OBJECTIVES = ("nll", "crps", "mixture")
 _NOISE_RANGE = math.log(1e8)  # Either way from the squared mean absolute error.
 _SCALE_RANGE = math.log(1e4)
 _LEAST_SPREAD = 1e-10  # Below this variance, in the same units, the draws count as equal.
+_ROOM = 2  # The search is in units of the errors, so only its result must fit a float.
 # Where the search may start: a total variance in those units, and the share of it that is noise.
 _TOTALS = (10, 1.5, 0.2, 0.01)
 _NOISE_SHARES = (0.02, 0.5, 0.98)
@@ -35,6 +37,7 @@ _NO_SPREAD = (
     "the draws' spread does not follow these errors, so the fit drops it, and with it any "
     "widening away from the data; a scale of 1 would keep that"
 )
+_PAST_FLOATS = "the noise is past what a float holds; rescale the targets and the outputs alike"
 _TOO_LITTLE_SPREAD = "the draws vary far less than the errors; draw them with a smaller batch size"
 
 
@@ -99,16 +102,17 @@ def residuals(
     targets = read_values(y, shape, where, name)
     if not math.prod(shape):
         raise ValueError(f"{name} has no rows, so there is nothing to fit. Pass validation data.")
-    data, unit = _residuals(samples, targets, likelihood, objective == "mixture")
-    check_unit(unit, f"The errors in {name}", "Rescale the targets and the outputs alike")
+    data, unit, found = _residuals(samples, targets, likelihood, objective == "mixture")
+    outliers.warn_of(found.rows, name)
+    check_unit(unit, f"The errors in {name}", "Rescale the targets and the outputs alike", _ROOM)
     return data
 
 
 @quick_jit(3)
 def _residuals(
     samples: Samples, targets: Targets, likelihood: Regression, keep_draws: bool
-) -> tuple[Residuals, Float[Array, " D"]]:
-    """The residuals, whose unit is NaN if it is out of range, and the unit as it was found."""
+) -> tuple[Residuals, Float[Array, " D"], Outliers]:
+    """The residuals, whose unit is NaN if out of range, the unit as it was found, and outliers."""
     samples = unsharded(samples)
     y, mask = targets.as_values(jax.tree.leaves(samples)[0].shape[1:])
     means, noise = likelihood._components(samples)
@@ -137,7 +141,12 @@ def _residuals(
         y.reshape(-1, width),
         mask.reshape(-1, width),
     )
-    return data._replace(unit=jnp.where(is_out_of_range(data.unit), jnp.nan, data.unit)), data.unit
+    errors = jnp.where(mask, y - means.mean(0), 0)
+    by_row = len(jnp.atleast_1d(y)), -1, width
+    sizes = (each / jnp.sqrt(noise.mean(0)) for each in (errors, means.std(0)))
+    found = Outliers.of(*(each.reshape(by_row) for each in sizes))
+    unit = jnp.where(is_out_of_range(data.unit, _ROOM), jnp.nan, data.unit)
+    return data._replace(unit=unit), data.unit, found
 
 
 @quick_jit(1)
@@ -171,7 +180,8 @@ def _fit_one(data: Residuals, objective: str, fit_scale: bool) -> Fit:
     best_loss = data.in_target_units(loss(point, data), objective)
     # At the ends of its range the noise, or its inverse τ, may be past what a float holds.
     least = 2 * jnp.finfo(data.unit.dtype).tiny
-    noise = jnp.clip(jnp.exp(log_noise) * data.unit**2, least, 1 / least)
+    wanted = jnp.exp(log_noise) * data.unit**2
+    noise = jnp.clip(wanted, least, 1 / least)
     return Fit(
         noise_scale=noise / typical_noise,
         inverse_noise_scale=typical_noise / noise,
@@ -179,6 +189,7 @@ def _fit_one(data: Residuals, objective: str, fit_scale: bool) -> Fit:
         loss=best_loss,
         bounds={
             _NO_NOISE: noise_at_end,
+            _PAST_FLOATS: ~noise_at_end & ((wanted < least) | (wanted > 1 / least)),
             _EQUAL_DRAWS: fit_scale & ~draws_vary,
             _NO_SPREAD: scale_at_end & (log_scale < 0),
             _TOO_LITTLE_SPREAD: scale_at_end & (log_scale > 0),

@@ -24,6 +24,7 @@ from mcbn_jax._data.targets import aligned, as_mask
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import ceil_div, tile_size
+from mcbn_jax._fitting import outliers
 from mcbn_jax._fitting.conditioning import Elements, Search, Sums
 from mcbn_jax._fitting.shares import OBJECTIVES
 from mcbn_jax.kernel import sample_outputs
@@ -93,7 +94,8 @@ def condition(
     b and c, and how much of the mean's correction to apply. Away from the data the variance is at
     least that of the plain fit, and an output keeps the plain fit if validation shows no gain.
 
-    The rows are streamed once, so the memory follows T², not their number. It runs outside `jit`.
+    The rows are streamed once, into T² sums and two numbers each. It warns of a few rows whose
+    errors outweigh all others, and names them. It runs outside `jit`.
 
     Args:
         net: The network. It returns one array, or `(mean, variance)`.
@@ -215,13 +217,20 @@ def _searches(
 def _stream(
     evaluate: Callable[[Inputs], Samples], data: _Labelled, size: int
 ) -> Iterator[list[Elements]]:
-    """The elements of each output, for `size` rows at a time. A short chunk is padded to `size`."""
+    """The elements of each output, for `size` rows at a time. It ends by warning of outliers."""
+    worst = []
     for number, chunk in enumerate(chunks(data.x, size)):
         rows = number * size + np.arange(chunk.num_real or size)
-        yield _by_output(jax.device_get(evaluate(chunk.arrays)), data, rows)
+        elements, errors = _by_output(jax.device_get(evaluate(chunk.arrays)), data, rows)
+        worst.append(errors)
+        yield elements
+    outliers.warn_of(outliers.Outliers.of(*np.concatenate(worst, axis=1)).rows, data.names.y)
 
 
-def _by_output(samples: Samples, data: _Labelled, rows: np.ndarray) -> list[Elements]:
+def _by_output(
+    samples: Samples, data: _Labelled, rows: np.ndarray
+) -> tuple[list[Elements], Float[np.ndarray, "2 N 1 D"]]:
+    """The elements of each output, and each row's largest error and spread for it."""
     means, *variances = (leaf[:, : len(rows)] for leaf in jax.tree.leaves(samples))
     y, mask = np.asarray(data.y[rows], np.float64), np.asarray(data.mask[rows])
     head = variances[0].mean(0, dtype=np.float64) if variances else None
@@ -239,7 +248,10 @@ def _by_output(samples: Samples, data: _Labelled, rows: np.ndarray) -> list[Elem
             error=y.reshape(-1, width)[kept, output] - mean,
         )
 
-    return [one_output(output) for output in range(width)]
+    with np.errstate(all="ignore"):  # What is masked may hold anything.
+        sizes = np.abs([y - means.mean(0), means.std(0)]) / np.sqrt(1 if head is None else head)
+    worst = np.where(mask, sizes, 0).reshape(2, len(rows), -1, width).max(2, keepdims=True)
+    return [one_output(output) for output in range(width)], worst
 
 
 def _check_values(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from mcbn_jax._data.targets import Masked, as_labels
 from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
-from mcbn_jax._fitting import FitInfo, report, temperature
+from mcbn_jax._fitting import FitInfo, outliers, report, temperature
+from mcbn_jax._fitting.outliers import Outliers
 from mcbn_jax._math.moments import Valid
 from mcbn_jax.likelihoods import Categorical
 from mcbn_jax.likelihoods._classification import Classification
@@ -32,10 +33,23 @@ _CATEGORICAL = Categorical()
 
 
 class _Sweep(NamedTuple):
-    """The loss at each temperature of a grid, and the evidence of the outputs behind it."""
+    """What one pass over the data shows.
+
+    Attributes:
+        losses: The loss at each temperature of a grid.
+        evidence: That of the outputs.
+        outliers: By the grid's last two temperatures, as `outliers.HOT_TEMPERATURES` explains.
+    """
 
     losses: Float[Array, " K"]
     evidence: Packed
+    outliers: Outliers
+
+    @classmethod
+    def of(cls, row_losses: Float[Array, "N K"], labels: Masked, evidence: Evidence) -> Self:
+        leads = row_losses[:, -1] - row_losses[:, -2]
+        found = Outliers.of(leads[:, None, None])
+        return cls(row_losses.sum(0) / labels.mask.sum(), evidence.packed(), found)
 
 
 @overload
@@ -77,7 +91,8 @@ def fit_temperature(
 
     It minimizes the mean of `-log E_t[softmax(samples_t / temperature)[y]]` between 0.01 and 100.
     An eager call that reaches a bound looks on, from 1e-10 to 1e10, and warns if it finds no clear
-    minimum there either. Under `jit` the bound shows in `info.at_bound`.
+    minimum there either. Under `jit` the bound shows in `info.at_bound`. An eager call also warns
+    of a few rows whose logits outweigh all others, and names them.
 
     Args:
         samples: Logits of shape [T, N, ...], from `sample_outputs` on rows not trained on.
@@ -215,20 +230,23 @@ def _search(
     sweep: Callable[[Float[AnyArray, " K"]], _Sweep], likelihood: Classification
 ) -> temperature.Fit:
     """The best temperature. The outputs are checked after the first sweep."""
-    is_checked = False
+    sweeps: list[_Sweep] = []
 
     def losses_at(grid: Float[AnyArray, " K"]) -> Float[Array, " K"]:
-        nonlocal is_checked
-        losses, evidence = sweep(grid)
-        if not is_checked and is_concrete(evidence):
-            seen = Evidence.read(evidence)
+        sweeps.append(sweep(grid))
+        if len(sweeps) == 1 and is_concrete(sweeps[0].evidence):
+            seen = Evidence.read(sweeps[0].evidence)
             likelihood._check_kind(seen)
             if likelihood._is_saturated(seen):
                 likelihood._warn_of_saturation()
-        is_checked = True
-        return losses
+        return sweeps[-1].losses
 
-    return temperature.search(losses_at)
+    best = temperature.search(losses_at)
+    if is_concrete(best):
+        # The first grid is hot enough, unless the logits are on another scale altogether.
+        is_hotter = float(best.temperature) > 2 * outliers.HOT_TEMPERATURES[-1]
+        outliers.warn_of(sweeps[-2 if is_hotter else 0].outliers.rows, "y")
+    return best
 
 
 @quick_jit()
@@ -238,8 +256,7 @@ def _stored_losses(
     samples, labels = unsharded((samples, labels))
     totals = temperature.label_totals(samples, None, likelihood, labels.values, grid)
     losses = temperature.row_losses(totals, len(samples), labels.mask)
-    evidence = likelihood._evidence(samples, labels.mask)
-    return _Sweep(losses.sum(0) / labels.mask.sum(), evidence.packed())
+    return _Sweep.of(losses, labels, likelihood._evidence(samples, labels.mask))
 
 
 @jit(0, 1)
@@ -264,4 +281,4 @@ def _streamed_losses(
         return losses, seen.evidence
 
     losses, evidence = passes.fold(reduce, finish, Extras(shared=grid, per_row=unsharded(labels)))
-    return _Sweep(losses.sum(0) / labels.mask.sum(), evidence.packed())
+    return _Sweep.of(losses, labels, evidence)

@@ -21,6 +21,7 @@ from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import (
@@ -184,13 +185,15 @@ class Predictor(Generic[PredictionT]):
         self, x: Inputs, options: Options, cov_limit: int | None = None, checks_values: bool = True
     ) -> Padded[_Answer]:
         arguments = self.net, self.params, self.stats, self._rows(x, "x")
+        # `fit` has told logits from probabilities, on more rows than a request may have.
+        is_settled = isinstance(self.likelihood, Classification) and self.likelihood.from_logits
         launched = predict_padded(
             *arguments,
             self.likelihood,
             options,
             cov_limit,
             derive=_derivation(self.units, self.threshold),
-            checks_values=checks_values,
+            checks_values=checks_values and not is_settled,
         )
         return launched.holding(
             _answer_of(launched.arrays, self.units, checks_values=checks_values)

@@ -32,7 +32,7 @@ def in_units(unit):
 def test_a_variance_that_float32_cannot_hold_is_refused(fit):
     traced = jax.jit(fit)
     for unit in (1e-19, 1e-30, 1e20):
-        with pytest.raises(ValueError, match="holds variances only for sizes from 1e-17"):
+        with pytest.raises(ValueError, match="holds variances only for sizes from 2e-19"):
             fit(F * unit, Y * unit)
         assert np.isnan(traced(F * unit, Y * unit)).all()
 
