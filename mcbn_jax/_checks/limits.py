@@ -13,12 +13,24 @@ MAX_GRID_POINTS = 100_000  # Bins, or values of τ. Each takes a pass over the d
 MAX_CANDIDATES = 1000  # Batch sizes. Each takes a compilation and a fit.
 
 
+class ResultSizeError(ValueError):
+    """A result past `max_result_bytes`.
+
+    Attributes:
+        finding: What would take how much, for a caller that has other remedies.
+    """
+
+    finding: str
+
+
 def check_result_size(size: int, limit: int, request: str, remedy: str) -> None:
     if size > limit:
-        raise ValueError(
-            f"{request} would take {size / 2**30:,.3g} GiB ({size:,} bytes), and max_result_bytes "
-            f"is {limit:,}. {remedy}; or raise max_result_bytes."
+        finding = f"{request} would take {size / 2**30:,.3g} GiB ({size:,} bytes)"
+        error = ResultSizeError(
+            f"{finding}, and max_result_bytes is {limit:,}. {remedy}; or raise max_result_bytes."
         )
+        error.finding = finding
+        raise error
 
 
 def cov_bytes(num_rows: int, rows: list[Shape]) -> int:

@@ -16,12 +16,13 @@ from jaxtyping import Float, Int
 from mcbn_jax import calibration
 from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import Inputs
-from mcbn_jax._base.warn import Caution, Topic, collecting
+from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax._fitting import shares
+from mcbn_jax._fitting.outliers import OutlierCaution
 from mcbn_jax._math.densities import hits, normal_log_density, pick
 from mcbn_jax.kernel import predict, sample_outputs, summarize
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
@@ -166,6 +167,8 @@ _MAX_STORED_BUDGETS = 8
 _MISSES_PER_HALVING = 2
 
 _Stored: TypeAlias = Float[np.ndarray, "N T ..."]
+# The temperature's fit tells logits from probabilities, on more rows than a piece has.
+_unchecked_summary = jax.jit(summarize)
 
 
 @dataclass(frozen=True)
@@ -229,7 +232,7 @@ class ClassificationTuner(Tuner):
 
     def _summarize(self, stored: _Stored, likelihood: Likelihood) -> Prediction:
         return map_chunks(
-            lambda part: summarize(part.swapaxes(0, 1), likelihood), stored, self.piece
+            lambda part: _unchecked_summary(part.swapaxes(0, 1), likelihood), stored, self.piece
         )
 
     def _scores(self, prediction: Prediction) -> Scores:
@@ -275,12 +278,16 @@ class RegressionTuner(Tuner):
         """None if no output gained, since it is then the plain fit."""
         with collecting() as cautions:
             likelihood = self._conditioned(stats, training)
-            if not np.asarray(likelihood.is_conditioned).any():
-                return None
+        for caution in cautions:  # Outliers may be why it is not chosen.
+            if isinstance(caution.message, OutlierCaution):
+                warn(*caution)
+        if not np.asarray(likelihood.is_conditioned).any():
+            return None
+        with collecting() as of_predicting:
             prediction = self._on_tuning_rows(stats, likelihood)
         errors = self.units.undo(self.rows.y) - np.asarray(prediction.mean)
         scores = self._scores(errors, np.asarray(prediction.var))
-        return Candidate(Kind.CONDITIONED, stats, likelihood, scores, tuple(cautions))
+        return Candidate(Kind.CONDITIONED, stats, likelihood, scores, (*cautions, *of_predicting))
 
     def _conditioned(self, stats: Stats, training: Rows) -> Conditioned:
         net, params, keywords = self.model

@@ -62,10 +62,9 @@ def choose(
     tuner: Tuner, stats: Stats, training: Rows | None, announce: Callable[[str], None]
 ) -> Choice:
     """Tries each candidate that applies. `announce` hears of each step before it starts."""
-    net, params, _ = tuner.model
-    has_running = net.running_stats is not None
+    has_running = tuner.model.net.running_stats is not None
     announce(Kind.STANDARD.label)
-    center = running_stats(net, params, tuner.rows.x) if has_running else _average(stats)
+    center = standard_stats(tuner, stats)
     standard = tuner.calibrate(Kind.STANDARD, center, None)
 
     announce(Kind.PLAIN.label)
@@ -87,7 +86,11 @@ def choose(
     return Choice([standard, *rivals], best, bool(winners))
 
 
-def _average(stats: Stats) -> Stats:
+def standard_stats(tuner: Tuner, stats: Stats) -> Stats:
+    """The running statistics, or for a network without any the average of the draws."""
+    net, params, _ = tuner.model
+    if net.running_stats is not None:
+        return running_stats(net, params, tuner.rows.x)
     one_draw = jax.tree.map(lambda leaf: np.asarray(leaf).mean(0, keepdims=True), stats)
     return jax.device_put(one_draw)
 
@@ -163,7 +166,8 @@ def conclude(
         chosen, prediction, comparison, rejected = choice.standard, standard, tie, contest
 
     rows = parts.conformal
-    threshold = _threshold(predict(chosen, rows), _targets(rows), rows.mask, level)
+    with collecting():  # Reading the targets has raised the same cautions.
+        threshold = conformal.fit(predict(chosen, rows), rows.y, level=level, where=rows.mask)
     is_covered = np.asarray(_is_covered(prediction, threshold, _targets(held_out)))
     coverage = _share(is_covered, held_out.mask, by_output=units is not None)
     return Outcome(chosen, comparison, rejected, threshold, coverage)
@@ -193,13 +197,6 @@ def _is_clearly_worse(
 def _targets(rows: Rows) -> np.ndarray:
     """As floats, since `jit` would let a large integer wrap around."""
     return rows.y.astype(np.float64)
-
-
-@jax.jit
-def _threshold(
-    prediction: Prediction, y: AnyArray, mask: AnyArray, level: float
-) -> Float[Array, "..."]:
-    return conformal.fit(prediction, y, level=level, where=mask)
 
 
 @jax.jit

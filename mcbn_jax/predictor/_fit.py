@@ -14,14 +14,16 @@ from mcbn_jax._base.pytrees import length
 from mcbn_jax._base.types import ArrayLike, Inputs, Params
 from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.errors import check_network
+from mcbn_jax._checks.limits import ResultSizeError
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._engine.devices import as_options
+from mcbn_jax._fitting import outliers
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.metrics import Comparison
 from mcbn_jax.network import Network
-from mcbn_jax.predictor import _job
+from mcbn_jax.predictor import _job, _screening
 from mcbn_jax.predictor._candidates import Kind, loses_accuracy, tuner_for
 from mcbn_jax.predictor._choice import Choice, Outcome, choose, conclude
 from mcbn_jax.predictor._job import FEWEST_HELD_OUT, Job, Model, RunOptions, rows_needed
@@ -29,7 +31,7 @@ from mcbn_jax.predictor._predictor import Predictor
 from mcbn_jax.predictor._report import Contest, Findings, FitReport, Note, in_words
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
 
-_TOO_SMALL = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD
+_WARNED = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD | Note.REPEATED_ROWS | Note.TRAINING_ROWS
 
 
 def fit(
@@ -59,6 +61,8 @@ def fit(
     conditioned on it. The standard pass stays unless one of the others beats it beyond noise.
     Half of the validation rows choose and calibrate, a quarter sets the conformal threshold, and a
     quarter is held out for the report. It is an extension to the paper, and cannot be traced.
+
+    It warns of outliers and of copied rows, and refuses a model whose rows affect each other.
 
     Args:
         key: A random key, for the draws and for splitting the validation rows.
@@ -117,23 +121,28 @@ def fit(
     tuner = tuner_for(job)
     units = None if job.units is None else job.units.for_jax()
 
-    with _shown_steps(progress) as announce:
+    with _shown_steps(progress) as announce, _own_remedies():
         announce("drawing")
         with collecting() as of_drawing:
-            stats = _job.draw(key, model, job.training, batch_size, num_samples)
-        choice = choose(tuner, stats, job.labelled, announce)
+            stats, survey = _screening.draw(key, job, batch_size, num_samples)
+        _screening.check_independence(model, stats, job.parts.tuning.x)
+        in_val, notes = _screening.screen(job, tuner, stats, survey)
+        outliers.warn_of(in_val, "x_val")  # At once, since they may be why a later step refuses.
+        with collecting() as of_choosing:
+            choice = choose(tuner, stats, job.labelled, announce)
+        in_train = sorted({*survey.outliers, *outliers.rows_in(of_choosing, "y_train")})
+        outliers.warn_of(in_train, "x_train")
         announce("scoring")
         outcome = conclude(tuner, choice, job.parts, units, level)
 
-    notes = Note(0)
     if any(caution.topic is Topic.DRAWS_DISAGREE for caution in of_drawing):
         notes |= Note.DRAWS_DISAGREE
     if num_samples is None and length(stats) < _job.DEFAULT_DRAWS:
         notes |= Note.SHORT_LOADER
     if y_train is not None and units is None:
         notes |= Note.Y_TRAIN_UNUSED
-    report = _report_on(job, choice, outcome, level, notes)
-    _pass_on([*of_drawing, *outcome.chosen.cautions], report)
+    report = _report_on(job, choice, outcome, level, notes, (in_val, in_train))
+    _pass_on([*of_drawing, *of_choosing, *outcome.chosen.cautions], report)
 
     real_rows = [job.training.data.x, *(part.x for part in job.parts)]
     return Predictor(
@@ -164,16 +173,37 @@ def _shown_steps(progress: bool) -> Iterator[Callable[[str], None]]:
         bar.set_postfix_str("done", refresh=False)
 
 
+@contextmanager
+def _own_remedies() -> Iterator[None]:
+    """Gives a step's refusal of a size the remedies that `fit` has."""
+    try:
+        yield
+    except ResultSizeError as error:
+        raise ValueError(
+            f"{error.finding}, which is more than fit holds. Lower num_samples or batch_size, or "
+            "leave out any y_train. The functions in docs/guide/calibration.md can go further."
+        ) from None
+
+
 def _pass_on(cautions: list[Caution], report: FitReport) -> None:
     """Warns of each thing once. That the draws disagree needs no action, and is only a note."""
-    too_small = in_words(report._notes & _TOO_SMALL, report._findings)
+    noted = in_words(report._notes & _WARNED, report._findings)
     others = [each.message for each in cautions if each.topic is not Topic.DRAWS_DISAGREE]
-    for message in dict.fromkeys([*others, *too_small]):
-        warn(message)
+    for message in dict.fromkeys([*others, *noted]):
+        if not isinstance(message, outliers.OutlierCaution):  # A step knows only the tuning rows.
+            warn(message)
 
 
-def _report_on(job: Job, choice: Choice, outcome: Outcome, level: float, notes: Note) -> FitReport:
-    """`notes` are those that only the caller knows of."""
+def _report_on(
+    job: Job,
+    choice: Choice,
+    outcome: Outcome,
+    level: float,
+    notes: Note,
+    far_rows: tuple[list[int], list[int]],
+) -> FitReport:
+    """`notes` are those that only the caller knows of. `far_rows` are in `x_val` and `x_train`."""
+    kept = outliers.MOST_NAMED + 1
     losses = {candidate.kind: candidate.scores.mean_nll for candidate in choice.tried}
     findings = Findings(
         chosen=_integers(outcome.chosen.kind),
@@ -187,6 +217,7 @@ def _report_on(job: Job, choice: Choice, outcome: Outcome, level: float, notes: 
         level=_floats(level),
         coverage=_floats(outcome.coverage),
         notes=_integers(notes | _notes(job, choice, outcome)),
+        outliers=_integers([(rows + [-1] * kept)[:kept] for rows in far_rows]),
     )
     rejected = None if outcome.rejected is None else _contest(outcome.rejected)
     return FitReport(_contest(outcome.comparison), rejected, findings, job.outputs)

@@ -229,10 +229,6 @@ def split_rows(key: PRNGKeyArray, mask: np.ndarray) -> Parts[Int[np.ndarray, " n
     return Parts(*map(np.sort, parts))
 
 
-def _split(key: PRNGKeyArray, rows: Rows) -> Parts[Rows]:
-    return Parts(*(_part(rows, numbers) for numbers in split_rows(key, rows.mask)))
-
-
 def _part(rows: Rows, numbers: Int[np.ndarray, " n"]) -> Rows:
     part = take_rows(rows, numbers)
     for leaf in jax.tree.leaves(part.x):
@@ -284,6 +280,7 @@ class Job(NamedTuple):
         training: The training inputs.
         labelled: Those with their targets, if there is conditioning to try.
         parts: The validation rows.
+        numbers: Their numbers in `x_val`.
         row_bytes: The size of a classifier's outputs for one row. 0 for a regression.
         units: Those of a regression's targets, in float64. None for a classifier.
         columns: The names of the inputs' columns.
@@ -295,6 +292,7 @@ class Job(NamedTuple):
     training: Training
     labelled: Rows | None
     parts: Parts[Rows]
+    numbers: Parts[Int[np.ndarray, " n"]]
     row_bytes: int
     units: Units | None
     columns: Columns
@@ -353,9 +351,10 @@ def read(
 
     prediction = model.rehearse(val.x, batch_size, template)
     rows = _validation_rows(val, prediction)
-    parts = _split(key, rows)
+    numbers = split_rows(key, rows.mask)
+    parts = Parts(*(_part(rows, each) for each in numbers))
     columns = val.columns or (None,) * len(jax.tree.leaves(val.x))
-    job = Job(model, template, training, None, parts, 0, None, columns, val.outputs)
+    job = Job(model, template, training, None, parts, numbers, 0, None, columns, val.outputs)
     if is_classifier:
         outputs = val.outputs if isinstance(template, Bernoulli) else None
         return job._replace(

@@ -13,6 +13,7 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._data.frames import Names
+from mcbn_jax._fitting import outliers
 from mcbn_jax.metrics import Comparison, ScoreComparison
 from mcbn_jax.predictor._candidates import Kind
 
@@ -33,6 +34,9 @@ class Note(enum.IntFlag):
     LOST_ACCURACY = 256
     OVERRULED = 512
     RARE_OUTPUT = 1024
+    REPEATED_ROWS = 2048
+    TRAINING_ROWS = 4096
+    RARE_CLASS = 8192
 
 
 class Contest(NamedTuple):
@@ -57,6 +61,7 @@ class Findings(NamedTuple):
         level: The coverage wanted.
         coverage: That found on the held-out rows: a scalar, or one for each output.
         notes: The sum of its `Note`s.
+        outliers: The numbers of the first few in `x_val` and in `x_train`, and after them -1.
     """
 
     chosen: Int[AnyArray, ""]
@@ -70,6 +75,7 @@ class Findings(NamedTuple):
     level: Float[AnyArray, ""]
     coverage: Float[AnyArray, "..."]
     notes: Int[AnyArray, ""]
+    outliers: Int[AnyArray, "2 _"] = np.full((2, outliers.MOST_NAMED + 1), -1, np.int32)
 
 
 _WORDS = {
@@ -109,6 +115,18 @@ _WORDS = {
         "Some output has a target in only a few held-out rows, so its own scores and intervals are "
         "not to be relied on."
     ),
+    Note.REPEATED_ROWS: (
+        "Many validation rows are copies of each other, so the report's intervals are too narrow, "
+        "and the coverage is less sure than it seems. Pass each row once."
+    ),
+    Note.TRAINING_ROWS: (
+        "Many rows of x_val are also in x_train, so the scores and the coverage may be worse on "
+        "new rows. Leave them out of x_val."
+    ),
+    Note.RARE_CLASS: (
+        "Some class is rare in y_val, so the scores say little of it. Coverage is an average over "
+        "all labels, and the label sets may nearly always leave that class out."
+    ),
 }
 
 
@@ -120,6 +138,13 @@ def in_words(notes: Note, findings: Findings) -> tuple[str, ...]:
         "drawn": int(findings.num_drawn),
     }
     return tuple(words.format(**numbers) for note, words in _WORDS.items() if note in notes)
+
+
+def _outliers_in_words(findings: Findings) -> tuple[str, ...]:
+    found = zip(np.asarray(findings.outliers), ("x_val", "x_train"), strict=True)
+    return tuple(
+        outliers.in_words(rows[rows >= 0].tolist(), name) for rows, name in found if rows[0] >= 0
+    )
 
 
 _Verdict: TypeAlias = Literal["helps", "no gain", "too few rows to tell"]
@@ -188,7 +213,7 @@ class FitReport:
     @property
     def notes(self) -> tuple[str, ...]:
         """Whatever else there is to know about this fit, a sentence or two each."""
-        return in_words(self._notes, self._findings)
+        return _outliers_in_words(self._findings) + in_words(self._notes, self._findings)
 
     @property
     def _notes(self) -> Note:

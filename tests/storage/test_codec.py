@@ -36,7 +36,7 @@ STORED = {
     "contest": "scores overall",
     "score_comparison": "value other difference low high",
     "findings": "chosen challenger num_passes num_drawn tuning_nll challenger_nll num_rows "
-    "rows_needed level coverage notes",
+    "rows_needed level coverage notes outliers",
 }
 
 
