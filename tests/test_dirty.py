@@ -175,6 +175,13 @@ def test_every_fit_names_the_row_of_a_sentinel_among_the_inputs(name, sentinel):
     assert "Row 123 of" in told(lambda: FITS[name](table))[1]
 
 
+def test_condition_names_a_row_of_a_long_table():
+    table = Table.clean()
+    table.x_train, table.y_train = np.tile(table.x_train, (20, 1)), np.tile(table.y_train, (20, 1))
+    table.y_train[7777, 1] = -9999
+    assert "Row 7777 of y_train" in told(lambda: conditioned(table))[1]
+
+
 def test_heavy_tails_are_seldom_outliers():
     rng = np.random.default_rng(0)
     for size in (30, 200, 2000):

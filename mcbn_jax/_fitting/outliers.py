@@ -2,7 +2,7 @@
 
 There is one rule for errors, inputs and logits. The outliers are over 15 times the root mean
 square of the other values, are at most a quarter of all, and outweigh those others in the sum of
-squares. Student's t with 3 degrees of freedom has some in up to 4% of samples, whatever their size.
+squares. Student's t with 3 degrees of freedom has some in about 2% of samples, at the worst size.
 """
 
 from collections.abc import Iterable, Sequence
@@ -33,11 +33,15 @@ class Outliers(NamedTuple):
     @classmethod
     @np.errstate(all="ignore")
     def of(
-        cls, values: Float[AnyArray, "N K D"], spread: Float[AnyArray, "N K D"] | None = None
+        cls,
+        values: Float[AnyArray, "N K D"],
+        spread: Float[AnyArray, "N K D"] | None = None,
+        stride: int = 1,
     ) -> Self:
         """Judges each of D outputs by itself. Values that are 0 or not finite do not count.
 
-        An error is partly excused where `spread`, the draws' standard deviation, foretold it.
+        An error is partly excused where `spread`, the draws' standard deviation, foretold it. Of a
+        long table, the worst rows and one in every `stride` will do.
         """
         xp = namespace(values)
         counts = xp.isfinite(values) & (values != 0)
@@ -64,7 +68,7 @@ class Outliers(NamedTuple):
             is_usual = counts & (squares <= _FACTOR**2 * mean(squares, is_usual))
         is_far = counts & ~is_usual
         are_few = 4 * total(is_far, counts) <= total(counts, counts)
-        outweigh = total(squares, is_far) > total(squares, is_usual)
+        outweigh = total(squares, is_far) > stride * total(squares, is_usual)
         by_row = (is_far & are_few & outweigh).any((1, 2))
         return cls(by_row, by_row.any())
 

@@ -143,8 +143,8 @@ def _residuals(
     )
     errors = jnp.where(mask, y - means.mean(0), 0)
     by_row = len(jnp.atleast_1d(y)), -1, width
-    sizes = (each / jnp.sqrt(noise.mean(0)) for each in (errors, means.std(0)))
-    found = Outliers.of(*(each.reshape(by_row) for each in sizes))
+    std = jnp.sqrt(noise.mean(0))
+    found = Outliers.of((errors / std).reshape(by_row), (means.std(0) / std).reshape(by_row))
     unit = jnp.where(is_out_of_range(data.unit, _ROOM), jnp.nan, data.unit)
     return data._replace(unit=unit), data.unit, found
 

@@ -35,6 +35,7 @@ from mcbn_jax.network import Network, Stats
 # The search looks at no more than this many elements of each output. The posterior sees all.
 _MAX_FOR_NOISE = 8192
 _MAX_FOR_VALIDATION = 16384
+_MAX_FOR_OUTLIERS = 2048  # Rows, besides the worst of each chunk.
 _COPIES_OF_A_CHUNK = 8  # As float32: the outputs, and three arrays in float64.
 
 
@@ -94,8 +95,8 @@ def condition(
     b and c, and how much of the mean's correction to apply. Away from the data the variance is at
     least that of the plain fit, and an output keeps the plain fit if validation shows no gain.
 
-    The rows are streamed once, into T² sums and two numbers each. It warns of a few rows whose
-    errors outweigh all others, and names them. It runs outside `jit`.
+    The rows are streamed once, so the memory follows T², not their number. It runs outside `jit`,
+    and warns of a few rows whose errors outweigh all others.
 
     Args:
         net: The network. It returns one array, or `(mean, variance)`.
@@ -218,13 +219,19 @@ def _stream(
     evaluate: Callable[[Inputs], Samples], data: _Labelled, size: int
 ) -> Iterator[list[Elements]]:
     """The elements of each output, for `size` rows at a time. It ends by warning of outliers."""
-    worst = []
+    stride = ceil_div(length(data.x), _MAX_FOR_OUTLIERS)
+    numbers, sizes = [], []
     for number, chunk in enumerate(chunks(data.x, size)):
         rows = number * size + np.arange(chunk.num_real or size)
-        elements, errors = _by_output(jax.device_get(evaluate(chunk.arrays)), data, rows)
-        worst.append(errors)
+        elements, worst = _by_output(jax.device_get(evaluate(chunk.arrays)), data, rows)
+        kept = rows % stride == 0
+        kept[worst[0].argmax(0)] = True
+        numbers += rows[kept].tolist()
+        sizes.append(worst[:, kept])
         yield elements
-    outliers.warn_of(outliers.Outliers.of(*np.concatenate(worst, axis=1)).rows, data.names.y)
+    errors, spread = np.concatenate(sizes, axis=1)
+    found = outliers.Outliers.of(errors, spread, stride)
+    outliers.warn_of([numbers[row] for row in found.rows], data.names.y)
 
 
 def _by_output(

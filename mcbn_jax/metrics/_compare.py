@@ -334,11 +334,11 @@ def _warn_of_unseen_labels(some: _Rows, sums: _GroupSums, nll: ScoreComparison) 
     An output's swing is what one label would gain the loser, if it were of the loser's best class.
     """
     winner = np.atleast_1d(1 * (nll.high < 0) - 1 * (nll.low > 0))  # 0 without a verdict.
-    by_class = (
+    other, own = (
         cast(ClassificationPrediction, each)._by_class for each in (some.other, some.prediction)
     )
     with np.errstate(invalid="ignore"):
-        gains = np.nan_to_num(winner[:, None] * np.subtract(*by_class), posinf=0, neginf=0)
+        gains = np.nan_to_num(winner[:, None] * (other - own), posinf=0, neginf=0)
         leads = winner * (sums.other - sums.value)[:, : len(winner)]
     best = np.where(some.mask, gains.max(-1), 0).reshape(-1, len(winner))
     swing = best.sum(0, np.float64) / np.maximum(some.mask.reshape(best.shape).sum(0), 1)
