@@ -3,7 +3,7 @@
 import enum
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -17,21 +17,28 @@ class Topic(enum.Enum):
     OTHER = enum.auto()
     AT_BOUND = enum.auto()
     DRAWS_DISAGREE = enum.auto()
+    OUTLIERS = enum.auto()
 
 
 class Caution(NamedTuple):
+    """Its words and its topic, and any rows of an argument that it is about."""
+
     message: str
     topic: Topic
+    argument: str
+    rows: Sequence[int]
 
 
 _collected: ContextVar[list[Caution] | None] = ContextVar("mcbn_cautions", default=None)
 
 
-def warn(message: str, topic: Topic = Topic.OTHER) -> None:
+def warn(
+    message: str, topic: Topic = Topic.OTHER, argument: str = "", rows: Sequence[int] = ()
+) -> None:
     """Warns at the user's line, however deep in the library, unless `collecting` encloses it."""
     collected = _collected.get()
     if collected is not None:
-        collected.append(Caution(message, topic))
+        collected.append(Caution(message, topic, argument, rows))
         return
     frame = inspect.currentframe()
     level = 1

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray
-from mcbn_jax._base.warn import Caution, warn
+from mcbn_jax._base.warn import Caution, Topic, warn
 from mcbn_jax._math.densities import namespace
 
 MOST_NAMED = 5
@@ -80,18 +80,6 @@ class Outliers(NamedTuple):
         return [int(row) for row in np.flatnonzero(np.asarray(self.by_row))]
 
 
-class OutlierCaution(str):
-    """The words of a caution, with its finding for a caller that numbers the rows in its own way.
-
-    Attributes:
-        name: The argument that holds the outliers.
-        rows: Their numbers in it.
-    """
-
-    name: str
-    rows: Sequence[int]
-
-
 def in_words(rows: Sequence[int], name: str) -> str:
     listed = ", ".join(map(str, rows[:MOST_NAMED])) + " and others" * (len(rows) > MOST_NAMED)
     subject = f"Rows {listed} of {name} are" if len(rows) > 1 else f"Row {listed} of {name} is"
@@ -103,12 +91,10 @@ def in_words(rows: Sequence[int], name: str) -> str:
 
 def warn_of(rows: Sequence[int], name: str) -> None:
     if rows:
-        caution = OutlierCaution(in_words(rows, name))
-        caution.name, caution.rows = name, rows
-        warn(caution)
+        warn(in_words(rows, name), Topic.OUTLIERS, name, rows)
 
 
 def rows_in(cautions: Iterable[Caution], name: str) -> list[int]:
     """The outliers that these cautions found in one argument."""
-    found = (each.message for each in cautions if isinstance(each.message, OutlierCaution))
-    return [row for each in found if each.name == name for row in each.rows]
+    found = (each for each in cautions if each.topic is Topic.OUTLIERS and each.argument == name)
+    return [row for each in found for row in each.rows]

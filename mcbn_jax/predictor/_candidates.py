@@ -22,7 +22,6 @@ from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax._fitting import shares
-from mcbn_jax._fitting.outliers import OutlierCaution
 from mcbn_jax._math.densities import hits, normal_log_density, pick
 from mcbn_jax.kernel import predict, sample_outputs, summarize
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
@@ -279,7 +278,7 @@ class RegressionTuner(Tuner):
         with collecting() as cautions:
             likelihood = self._conditioned(stats, training)
         for caution in cautions:  # Outliers may be why it is not chosen.
-            if isinstance(caution.message, OutlierCaution):
+            if caution.topic is Topic.OUTLIERS:
                 warn(*caution)
         if not np.asarray(likelihood.is_conditioned).any():
             return None

@@ -186,12 +186,16 @@ def _own_remedies() -> Iterator[None]:
 
 
 def _pass_on(cautions: list[Caution], report: FitReport) -> None:
-    """Warns of each thing once. That the draws disagree needs no action, and is only a note."""
+    """Warns of each thing once.
+
+    That the draws disagree needs no action, and is only a note. The report names the outliers
+    itself, since a step knows only the numbers of the tuning rows.
+    """
     noted = in_words(report._notes & _WARNED, report._findings)
-    others = [each.message for each in cautions if each.topic is not Topic.DRAWS_DISAGREE]
+    silent = Topic.DRAWS_DISAGREE, Topic.OUTLIERS
+    others = [each.message for each in cautions if each.topic not in silent]
     for message in dict.fromkeys([*others, *noted]):
-        if not isinstance(message, outliers.OutlierCaution):  # A step knows only the tuning rows.
-            warn(message)
+        warn(message)
 
 
 def _report_on(
