@@ -3,9 +3,11 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import UInt64
 
 from mcbn_jax._base.pytrees import length, num_bytes, shapes, take_rows
 from mcbn_jax._base.types import Inputs
@@ -18,10 +20,10 @@ CUT_INTO_BATCHES = (
 MAX_UNCOUNTED_BATCHES = 100_000  # A loader that yields more is taken for endless.
 _MAX_BYTES = 2**31
 _MAX_SAMPLE_BYTES = 2**30
-# A loader has started over when this many different rows in a row have all come before, though
-# most earlier ones were new. Discrete rows that repeat by chance do so much sooner and more often.
-_RUN = 32
-_MOSTLY_NEW = 0.75
+_FIRST_LOOK = 8192  # So many rows are quick to read, whether or not they repeat.
+_FEWEST_DIFFERENT = 32  # Fewer rows can come round by chance, or because they are sorted.
+
+Digests: TypeAlias = UInt64[np.ndarray, " n"]
 
 
 def is_loader(x: object) -> bool:
@@ -61,47 +63,52 @@ def whole(batches: Iterable[Inputs], name: str) -> Inputs:
 def sample(batches: Iterable[Inputs], name: str, wanted: int, needed: int = 0) -> Inputs:
     """The first rows: `wanted` of them, or as many as 1 GiB holds if that is above `needed`.
 
-    It stops where the loader starts over, and then gives each different row once.
+    It stops sooner if the loader has nothing more to show. Of several epochs it keeps the first.
     """
-    parts = []
-    rounds = _Rounds()
+    parts, hashed = [], []
+    num_rows, next_look = 0, max(needed, _FIRST_LOOK)
     for batch in _alike(itertools.islice(batches, wanted), name):
         parts.append(batch)
-        if any(map(rounds.starts_over_at, _digests(batch))):
-            return take_rows(_joined(parts, name), rounds.first_round)
+        hashed.append(digests(batch))
+        num_rows += length(batch)
         affordable = _MAX_SAMPLE_BYTES * length(batch) // (num_bytes(batch) + 1)
-        if length(batch) and rounds.num_rows >= max(needed, min(wanted, affordable)):
+        if length(batch) and num_rows >= max(needed, min(wanted, affordable)):
             break
-    return _joined(parts, name)
+        if num_rows >= next_look:
+            if _goes_in_circles(np.concatenate(hashed)):
+                break
+            next_look = 2 * num_rows
+    rows = _joined(parts, name)
+    return take_rows(rows, slice(_epoch_length(np.concatenate(hashed))))
 
 
-class _Rounds:
-    """Follows a stream of rows, to see where it starts over."""
-
-    def __init__(self) -> None:
-        self.num_rows = 0
-        self._first_seen: dict[bytes, int] = {}
-        self._run: set[bytes] = set()
-
-    def starts_over_at(self, digest: bytes) -> bool:
-        if digest in self._first_seen:
-            self._run.add(digest)
-        else:
-            self._run.clear()
-            self._first_seen[digest] = self.num_rows
-        self.num_rows += 1
-        were_new = len(self._first_seen) >= _MOSTLY_NEW * (self.num_rows - _RUN)
-        return len(self._run) == _RUN and were_new
-
-    @property
-    def first_round(self) -> np.ndarray:
-        """The position of each different row."""
-        return np.array(list(self._first_seen.values()))
+def digests(rows: Inputs) -> Digests:
+    """A number for each row on the host, which only its copies share."""
+    values = zip(*jax.tree.leaves(rows), strict=True)
+    hashes = (hashlib.sha256(b"".join(part.tobytes() for part in row)) for row in values)
+    return np.frombuffer(b"".join(each.digest()[:8] for each in hashes), np.uint64)
 
 
-def _digests(batch: Inputs) -> Iterator[bytes]:
-    for row in zip(*jax.tree.leaves(batch), strict=True):
-        yield hashlib.sha256(b"".join(part.tobytes() for part in row)).digest()
+def _goes_in_circles(rows: Digests) -> bool:
+    """Whether the second half brought every row of the first again, and no other."""
+    first, second = map(np.unique, np.array_split(rows, 2))
+    return len(first) >= _FEWEST_DIFFERENT and np.array_equal(first, second)
+
+
+def _epoch_length(rows: Digests) -> int:
+    """An n for which each n rows are the first n again, in any order. Or else all rows.
+
+    Equal sums of digests prove that, so a row that is frequent by nature stays as frequent. Of
+    several such n, it is the least of those that leave the fewest rows over.
+    """
+    _, first_seen = np.unique(rows, return_index=True)
+    if len(first_seen) < _FEWEST_DIFFERENT:
+        return len(rows)
+    sums = np.cumsum(np.r_[np.uint64(0), rows])
+    lengths = np.arange(first_seen.max() + 1, len(rows) // 2 + 1)
+    lengths = lengths[sums[2 * lengths] == 2 * sums[lengths]]
+    proven = [int(n) for n in lengths if (np.diff(sums[::n]) == sums[n]).all()]
+    return min(proven, key=lambda n: len(rows) % n, default=len(rows))
 
 
 def _alike(batches: Iterable[Inputs], name: str) -> Iterator[Inputs]:

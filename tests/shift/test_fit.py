@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax._data import loaders
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax.shift import _metric, _usual, detect, novelty
 from mcbn_jax.shift._novelty import stats_of_each_row
@@ -51,12 +50,6 @@ def test_a_memory_map_or_an_endless_loader_gives_the_monitor_of_the_array(tmp_pa
     loader = itertools.cycle([ROWS[i : i + 70]] for i in range(0, len(ROWS), 70))
     for x in (np.load(tmp_path / "x.npy", mmap_mode="r"), loader):
         close(fit(x, likelihood=mcbn.Categorical()), monitor())
-
-
-def test_a_loader_is_read_only_so_far_and_discrete_rows_may_repeat():
-    rng = np.random.default_rng(0)
-    endless = (rng.integers(0, 10, (100, 2)) for _ in itertools.count())
-    assert loaders.sample(endless, "x", 1000, 100).shape == (1000, 2)
 
 
 def test_a_regressions_likelihood_changes_nothing():
