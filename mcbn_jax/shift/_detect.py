@@ -45,6 +45,7 @@ from mcbn_jax.shift._monitor import (
     check_weights,
     checked_stats_of_row,
     has_its_weights,
+    precision_of,
     read_rows,
 )
 from mcbn_jax.shift._novelty import RowView
@@ -91,7 +92,6 @@ class _Checked(NamedTuple):
 
     detection: Detection
     finite_rows: Bool[Array, " M"]
-    weights_match: Bool[Array, ""]
 
 
 def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Detection:
@@ -129,7 +129,8 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
 
     Raises:
         ValueError: For a batch of another size, or a monitor of another architecture. An eager call
-            also refuses a row that is not finite, and other weights. A traced one then gives NaN.
+            also refuses a row that is not finite, and other weights. A traced one then gives NaN,
+            but compares only about 64 values of each array of weights.
 
     Examples:
         >>> monitor = mcbn.shift.fit(jax.random.key(0), net, params, x_train, batch_size=5)
@@ -146,7 +147,7 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
             "with another batch_size, or score any number of rows with `shift.novelty`."
         )
     checked = _detect(net, params, monitor, batch)
-    check_weights(checked.weights_match)
+    check_weights(has_its_weights(monitor, params))
     if is_concrete(checked.finite_rows) and not np.asarray(checked.finite_rows).all():
         raise not_finite(f"Row {np.asarray(checked.finite_rows).argmin()} of batch")
     return checked.detection
@@ -155,16 +156,15 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
 @jit(0)
 def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Checked:
     params, monitor, batch = unsharded((params, monitor, batch))
-    with explained("batch", batch):
+    with explained("batch", batch), precision_of(monitor):
         scores = _scores(net, params, monitor, batch)
     finite_rows = are_finite(batch)
-    weights_match = has_its_weights(monitor, params)
-    is_sound = finite_rows.all() & weights_match
+    is_sound = finite_rows.all() & has_its_weights(monitor, params)
 
     scores = {path: jnp.where(is_sound, score, jnp.nan) for path, score in scores.items()}
     p_value = p_values(monitor._batches.reference, soft_maximum(scores))[0]
     by_layer = {path: score[0] for path, score in scores.items()}
-    return _Checked(Detection(p_value, by_layer, monitor.layers), finite_rows, weights_match)
+    return _Checked(Detection(p_value, by_layer, monitor.layers), finite_rows)
 
 
 def _scores(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Scores:

@@ -15,6 +15,7 @@ from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
 from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data import loaders
 from mcbn_jax._data.chunks import map_chunks
+from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Data, Reader, gathered
 from mcbn_jax._engine.devices import as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
@@ -25,7 +26,7 @@ from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_model, jitted_stats_of_batch
 from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
 from mcbn_jax.shift._model import layer_order, only_classifiers
-from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum
+from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum, crc
 from mcbn_jax.shift._novelty import MAX_ROWS, Classifier, choose_view, fit_row_test
 from mcbn_jax.shift._usual import Roles, Usual, assign_roles, draw_batches, fewest_rows
 
@@ -110,7 +111,20 @@ def fit(
     one_batch = jitted_stats_of_batch.eval_shape(net, params, abstract_rows(x, batch_size))
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
     usual = Usual(net, placed(params, mesh), x, options, batch_size, draw)
-    batches = draw_batches(rng, rows, batch_size, num_samples)
+    with jax.default_matmul_precision("highest"):  # The one that all platforms have in common.
+        return _learn(
+            usual, rows, draw_batches(rng, rows, batch_size, num_samples), likelihood, data.columns
+        )
+
+
+def _learn(
+    usual: Usual,
+    rows: Roles,
+    batches: Roles,
+    likelihood: Likelihood | LikelihoodTree | None,
+    columns: Columns,
+) -> Monitor:
+    net, params, draw = usual.net, usual.params, usual.draw
     order = layer_order(net, params, draw, usual.read(batches.learning[0]))
     classifier = None if likelihood is None else Classifier(likelihood, _one_draw(usual, batches))
 
@@ -128,11 +142,13 @@ def fit(
         _batches=batch_test,
         _rows=row_test,
         _checksum=checksum(params),
-        _batch_size=batch_size,
-        _layers=tuple((path, one_batch[path].mean.shape) for path in order),
-        _row_shapes=tuple(leaf.shape[1:] for leaf in jax.tree.leaves(x)),
+        _batch_size=usual.batch_size,
+        _layers=tuple((path, draw[path].mean.shape[1:]) for path in order),
+        _row_shapes=tuple(leaf.shape[1:] for leaf in jax.tree.leaves(usual.x)),
         _copies=view.copies,
-        columns=data.columns,
+        columns=columns,
+        _crc=crc(params),
+        _precision="highest",
     )
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
 

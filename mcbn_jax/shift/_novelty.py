@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import abstract_rows, length, shapes, take_rows, unsharded
@@ -35,6 +35,7 @@ from mcbn_jax.shift._monitor import (
     check_weights,
     checked_stats_of_row,
     has_its_weights,
+    precision_of,
     read_rows,
 )
 from mcbn_jax.shift._usual import Roles, RowNumbers, Usual
@@ -88,7 +89,7 @@ def novelty(
 
     Raises:
         ValueError: For a monitor of another architecture. An eager call also refuses other weights.
-            A traced one then gives NaN.
+            A traced one then gives NaN, as in `detect`.
 
     Examples:
         >>> monitor = mcbn.shift.fit(jax.random.key(0), net, params, x_train, batch_size=5)
@@ -97,20 +98,20 @@ def novelty(
         [False, True]
     """
     x = read_rows(net, params, monitor, x, "x")
-    p, weights_match = _novelty(net, as_options(None, memory_budget), params, monitor, x)
-    check_weights(weights_match)
+    with precision_of(monitor):
+        p = _novelty(net, as_options(None, memory_budget), params, monitor, x)
+    check_weights(has_its_weights(monitor, params))
     return p
 
 
 @jit(0, 1)
 def _novelty(
     net: Network, options: Options, params: Params, monitor: Monitor, x: Inputs
-) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
+) -> Float[Array, " N"]:
     params, monitor, x = unsharded((params, monitor, x))
     test = monitor._rows
-    weights_match = has_its_weights(monitor, params)
     if length(x) == 0:
-        return jnp.zeros(0, test.reference.dtype), weights_match
+        return jnp.zeros(0, test.reference.dtype)
 
     stats_of = functools.partial(checked_stats_of_row, net, params, monitor)
     with explained("x", x):
@@ -118,8 +119,8 @@ def _novelty(
     if test.entropy is not None:
         entropies = _entropies(net, options, params, test.entropy.stats, test.entropy.likelihood, x)
         scores = _with_entropy(test.entropy, scores, entropies)
-    is_sound = are_finite(x) & weights_match
-    return jnp.where(is_sound, p_values(test.reference, scores), jnp.nan), weights_match
+    is_sound = are_finite(x) & has_its_weights(monitor, params)
+    return jnp.where(is_sound, p_values(test.reference, scores), jnp.nan)
 
 
 def _map_rows(

@@ -8,7 +8,7 @@ from scipy.linalg import sqrtm
 
 import mcbn_jax as mcbn
 from mcbn_jax.shift import detect, novelty
-from tests.helpers import close, same
+from tests.helpers import close, normal, same
 from tests.shift import watched
 from tests.shift.watched import DRIFT, NET, PARAMS, SAMPLES, SIZE, monitor, new
 
@@ -109,3 +109,17 @@ def test_a_deep_networks_detection_prints_its_largest_scores():
     scores = {f"layer_{i}": np.array(i, np.float32) for i in range(50)}
     lines = repr(mcbn.shift.Detection(np.array(0.5), scores, tuple(scores))).splitlines()
     assert lines[-2:] == ["  layer_49  49", "  and 38 layers with lower scores"]
+
+
+@pytest.mark.parametrize("place", [np.asarray, jax.device_put])
+def test_an_eager_call_refuses_a_change_of_any_weight(place):
+    weights = {"first": normal(4, 64, seed=1), "second": normal(64, 3, seed=2)}
+    params = jax.tree.map(place, weights)
+    fitted = watched.fit(params=params)
+    pruned, nudged = weights["second"] * np.float32([1, 0, 0]), weights["second"].copy()
+    nudged[7, 1] += 1e-3
+    for test in (detect, novelty):
+        same(test(NET, weights, fitted, BATCH), test(NET, params, fitted, BATCH))
+        for second in (pruned, nudged):
+            with pytest.raises(ValueError, match="other weights"):
+                test(NET, params | {"second": place(second)}, fitted, BATCH)

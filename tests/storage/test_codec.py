@@ -22,7 +22,7 @@ RELEASED = ROOT / "tests" / "data" / "stored_5ec6b78"
 STORED = {
     "draws": "stats likelihood",
     "layer_stats": "mean var",
-    "monitor": "batches rows checksum batch_size layers row_shapes copies columns",
+    "monitor": "batches rows checksum batch_size layers row_shapes copies columns crc precision",
     "batch_test": "metric means reference",
     "pooled_test": "pools reference",
     "row_test": "metric reference fillers entropy",
