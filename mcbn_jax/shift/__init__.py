@@ -7,7 +7,7 @@ change. It is this library's extension to the paper.
 # Watching: `_fit` splits the usual rows (`_usual`) and learns a `Monitor` (`_monitor`), which holds
 # a test of batches (`_detect`) and one of rows (`_novelty`). Both rank a distance (`_metric`).
 # Adapting: `_adapt` asks how far each layer moves (`_moves`), and how many of them do (`_depth`).
-# `_model` has what both halves need to know of a network.
+# Both halves ask `_model` about the network, and `_dirt` about copies and extreme rows.
 
 from mcbn_jax.shift._adapt import Adaptation, adapt
 from mcbn_jax.shift._detect import Detection, detect

@@ -1,12 +1,12 @@
 """Moving the draws towards unlabelled new rows."""
 
 from dataclasses import dataclass, field
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import is_concrete, length, take_rows
@@ -14,18 +14,30 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._engine.devices import Options, as_options, placed
+from mcbn_jax._engine.devices import as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import ceil_div
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
-from mcbn_jax.network import Network, Stats
-from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model, not_finite
+from mcbn_jax.network import LayerStats, Network, Stats
+from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model
 from mcbn_jax.sampling._sample import gathered_on_host
 from mcbn_jax.shift._depth import choose_depth, is_beyond_any_mix
+from mcbn_jax.shift._dirt import find_extremes, in_batches, originals
 from mcbn_jax.shift._model import layer_order, only_classifiers
-from mcbn_jax.shift._moves import Moves, Sizes, find_moves, moved_center, moved_draws, split_calls
+from mcbn_jax.shift._moves import (
+    Call,
+    Moves,
+    Sizes,
+    find_moves,
+    may_be_rounding,
+    moved_center,
+    moved_draws,
+    split_calls,
+    squared_length,
+)
+from mcbn_jax.shift._usual import RowNumbers, Usual
 
 _FEWEST_DRAWS = 8
 _MAX_BATCHES = 1024  # More rows would add no evidence, beside what the draws leave uncertain.
@@ -112,7 +124,8 @@ def adapt(
         net: The network.
         params: Its parameters, which do not change.
         stats: At least 8 draws. For a later shift, start again from the same ones.
-        x: Any number of unlabelled rows, in any order. With fewer than 2, nothing moves.
+        x: Any number of unlabelled rows, in any order. With fewer than 2, nothing moves. A few
+            with extreme values are left out with a warning, and copies of a row make no shift.
         batch_size: The batch size that `stats` were drawn with.
         likelihood: Pass a classifier's. Its predictions on `x` then choose how many of the
             first layers move, if any. Without it, rows of a few classes do great harm. It costs up
@@ -140,15 +153,16 @@ def adapt(
     row_sizes = layer_order(net, params, stats, x)
     layers = tuple(row_sizes)
     shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
-    sizes = Sizes(batch_size, len(shuffled))
 
     moves: Moves = {}
-    if sizes.new >= 2:
+    if len(shuffled) >= 2:
         usual = split_calls(stats, layers)
-        new = split_calls(_new_stats(net, options, params, x, shuffled, batch_size), layers)
-        moves = find_moves(usual, new, sizes, row_sizes)
+        draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype), stats)
+        source = Usual(net, placed(params, mesh), x, options, batch_size, draw)
+        rows, new, moves = _least_moving(source, shuffled, usual, row_sizes)
     if moves and classifiers is not None:
-        judged = take_rows(x, np.sort(shuffled[:_MAX_JUDGED_ROWS]))
+        sizes = Sizes(batch_size, len(rows))
+        judged = take_rows(x, np.sort(rows[:_MAX_JUDGED_ROWS]))
 
         def one_pass(depth: int) -> PyTree:
             center = moved_center(stats, _first(moves, depth))
@@ -187,23 +201,50 @@ def _read(
     return stats, x
 
 
-def _new_stats(
-    net: Network,
-    options: Options,
-    params: Params,
-    x: Inputs,
-    shuffled: Int[np.ndarray, " n"],
-    batch_size: int,
-) -> Stats:
-    """The new rows' statistics, in batches of the draws' size. The first rows fill up the last."""
-    size = min(batch_size, len(shuffled))
-    rows = np.resize(shuffled, (ceil_div(len(shuffled), size), size))
-    drawn = gathered_on_host(net, options, placed(params, options.mesh), x, rows)
-    spoiled = rows[~np.asarray(drawn.finite_rows)]
-    if spoiled.size:
-        raise not_finite(f"Row {spoiled.min()} of x")
-    check_finite(drawn.stats)
-    return drawn.stats
+class _Reading(NamedTuple):
+    """Some of the new rows, their statistics, and the moves that those call for."""
+
+    rows: RowNumbers
+    stats: dict[Call, LayerStats]
+    moves: Moves
+
+
+def _least_moving(
+    source: Usual, rows: RowNumbers, usual: dict[Call, LayerStats], row_sizes: dict[str, int]
+) -> _Reading:
+    """The reading of these rows, unless its moves mostly vanish under another that is as fair.
+
+    Extreme rows may be errors, or the heavy tail that the draws had too. Copies may be no new
+    evidence. And the draws may come from a platform with exact products.
+    """
+
+    def read(rows: RowNumbers) -> _Reading:
+        batches = in_batches(rows, source.batch_size)
+        drawn = gathered_on_host(source.net, source.options, source.params, source.x, batches)
+        check_finite(drawn.stats)
+        new = split_calls(drawn.stats, tuple(row_sizes))
+        sizes = Sizes(source.batch_size, len(rows))
+        return _Reading(rows, new, find_moves(usual, new, sizes, row_sizes))
+
+    def lesser(first: _Reading, other: _Reading) -> _Reading:
+        is_shorter = squared_length(usual, other.moves) < squared_length(usual, first.moves) / 2
+        return other if is_shorter else first
+
+    extremes = find_extremes(source, rows)
+    reading = read(rows[~np.isin(rows, extremes.rows)] if extremes.sway_average else rows)
+    if extremes.sway_average and not extremes.overflow:
+        reading = lesser(reading, read(rows))
+    if len(reading.rows) < len(rows):
+        extremes.warn("They would outweigh the other rows, so `adapt` leaves them out.")
+    rows = reading.rows
+    firsts = originals(source, rows)
+    if firsts is not None:
+        different = rows[np.unique(firsts)]
+        reading = lesser(reading, read(different) if len(different) > 1 else _Reading(rows, {}, {}))
+    if reading.moves and may_be_rounding(usual, reading.moves):
+        with jax.default_matmul_precision("highest"):
+            reading = lesser(reading, read(reading.rows))
+    return reading
 
 
 def _first(moves: Moves, count: int) -> Moves:

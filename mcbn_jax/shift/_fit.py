@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length
 from mcbn_jax._base.types import Inputs, Params
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
 from mcbn_jax._checks.settings import as_count, as_key
@@ -25,10 +26,18 @@ from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_model, jitted_stats_of_batch
 from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
+from mcbn_jax.shift._dirt import find_extremes, originals
 from mcbn_jax.shift._model import layer_order, only_classifiers
 from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum, crc
 from mcbn_jax.shift._novelty import MAX_ROWS, Classifier, choose_view, fit_row_test
-from mcbn_jax.shift._usual import Roles, Usual, assign_roles, draw_batches, fewest_rows
+from mcbn_jax.shift._usual import (
+    Roles,
+    Usual,
+    assign_roles,
+    draw_batches,
+    fewest_rows,
+    roles_by_group,
+)
 
 _FEWEST_SAMPLES = 20  # With fewer, no p-value falls below 0.05.
 _COPIES_HELD = 4  # Of `num_samples` statistics: two parts, and their features.
@@ -57,8 +66,11 @@ def fit(
       each layer's log Mahalanobis distance. A score is a soft maximum of those over layers.
     - Half gives the reference scores, among which a new score is ranked.
 
-    That is done for single rows and for batches; `novelty` and `detect` say what their statistics
-    are. It costs at most `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
+    Copies of a row stay in one part, and a few rows with extreme values draw a warning. The model's
+    products run at the highest precision, here and in the tests, so a monitor suits any platform.
+
+    It learns that for single rows and for batches; `novelty` and `detect` say by which statistics.
+    It costs at most `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
     `novelty` costs for up to 7,168 rows. It cannot be traced. The monitor keeps fewer directions
     for a large network, so that they take at most 216 MiB, and 72 MiB for a ResNet.
 
@@ -112,9 +124,39 @@ def fit(
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
     usual = Usual(net, placed(params, mesh), x, options, batch_size, draw)
     with jax.default_matmul_precision("highest"):  # The one that all platforms have in common.
-        return _learn(
-            usual, rows, draw_batches(rng, rows, batch_size, num_samples), likelihood, data.columns
+        rows, batches = _split(rng, usual, rows, num_samples)
+        return _learn(usual, rows, batches, likelihood, data.columns)
+
+
+def _split(
+    rng: np.random.Generator, usual: Usual, rows: Roles, num_samples: int
+) -> tuple[Roles, Roles]:
+    """The single rows and the batches in each role. Copies of a row share a role."""
+    batches = draw_batches(rng, rows, usual.batch_size, num_samples)
+    shuffled = np.concatenate(rows)
+    used = shuffled[np.isin(shuffled, np.concatenate([*_capped(rows), *batches], axis=None))]
+    extremes = find_extremes(usual, used)
+    if extremes.sway_average or extremes.sway_tail:  # They stay, since a heavy tail may be usual.
+        extremes.warn("The monitor takes them for usual, so it may miss a shift.")
+    firsts = originals(usual, used)
+    if firsts is None:
+        return _capped(rows), batches
+
+    sizes, needed = np.bincount(firsts), fewest_rows(usual.batch_size)
+    if np.count_nonzero(sizes) < needed:
+        warn(
+            f"x repeats {np.count_nonzero(sizes):,} different rows, but this monitor needs "
+            f"{needed:,}. Unless new rows repeat them too, it will raise too many false alarms. "
+            "Pass more rows that differ."
         )
+    # A row that is too frequent for one role to hold is one that new rows will repeat.
+    is_frequent = sizes[firsts] > 2 * len(used) / needed
+    rows = roles_by_group(rng, used, np.where(is_frequent, np.arange(len(used)), firsts))
+    return _capped(rows), draw_batches(rng, rows, usual.batch_size, num_samples)
+
+
+def _capped(rows: Roles) -> Roles:
+    return Roles(*(part[:most] for part, most in zip(rows, MAX_ROWS, strict=True)))
 
 
 def _learn(
@@ -128,7 +170,6 @@ def _learn(
     order = layer_order(net, params, draw, usual.read(batches.learning[0]))
     classifier = None if likelihood is None else Classifier(likelihood, _one_draw(usual, batches))
 
-    rows = Roles(*(part[:most] for part, most in zip(rows, MAX_ROWS, strict=True)))
     view = choose_view(usual, rows)
     row_test = fit_row_test(usual, rows, view, classifier)
     batch_test: BatchTest | PooledTest

@@ -364,7 +364,7 @@ def checksum(params: Params) -> UInt32[Array, ""]:
 
     Training changes nearly all of them. It is exact on any hardware.
     """
-    samples = [jnp.zeros(1, jnp.float32)]
+    samples: list[AnyArray] = [jnp.zeros(1, jnp.float32)]
     for leaf in _weights(unsharded(params)):
         stride = (leaf.size // 64) | 1  # An even one might stay in one column.
         samples.append(leaf.reshape(-1)[::stride].real.astype(jnp.float32))

@@ -23,6 +23,8 @@ _FALSE_MOVES = 0.05
 _TRAINING_BATCHES = 32
 _DRAWS_PER_DIRECTION = 3  # With fewer, the draws cannot tell how much each direction varies.
 _ROUNDING = 1e-4  # A spread below this share of a unit's standard deviation may be all rounding.
+# A step below this share of the standard deviation may be an accelerator's rounding of the weights.
+_LEAST_STEP = 0.01
 _FEWEST_POSITIONS = 8  # A layer counts as dense if a row gives each unit fewer values.
 
 _Units = Float[np.ndarray, " U"]
@@ -165,7 +167,8 @@ def _mean_step(deviations: _Draws, gap: _Units, chance: float) -> _Units:
         shares[rest] = _share(z[rest].mean(), special.fdtri(rest.sum(), freedom, 1 - _FALSE_MOVES))
     unseen = gap - along @ directions  # Such as a sensor that was constant in training.
     unseen_share = _share(unseen @ unseen / chance, len(gap) * (10 * _ROUNDING) ** 2)
-    return (shares * along) @ directions + unseen_share * unseen
+    step: _Units = (shares * along) @ directions + unseen_share * unseen
+    return step if (step**2).mean() > _LEAST_STEP**2 else np.zeros_like(step)
 
 
 def _share_by_unit(deviations: _Draws, gap: _Units, chance: float) -> float:
@@ -180,6 +183,20 @@ def _share_by_unit(deviations: _Draws, gap: _Units, chance: float) -> float:
 
 def _share(z: np.ndarray | float, threshold: float) -> np.ndarray:
     return 1 - threshold / np.maximum(z, threshold)
+
+
+def squared_length(usual: dict[Call, LayerStats], moves: Moves) -> float:
+    """How far all calls move together, with the means in standard deviations."""
+    variances = {call: layer.var.mean(0) + EPSILON for call, layer in usual.items()}
+    return sum((m.mean**2 / variances[call] + m.log_var**2).mean() for call, m in moves.items())
+
+
+def may_be_rounding(usual: dict[Call, LayerStats], moves: Moves) -> bool:
+    """Whether something moves, but the first layer by no more than a few steps of bfloat16."""
+    call, first = next(iter(moves.items()))
+    mean, var = in_float64(usual[call])
+    is_small = (first.mean**2).mean() < 2**-10 * (mean**2 + var).mean()
+    return bool(is_small) and any(move.share > 0 for move in moves.values())
 
 
 def moved_center(stats: Stats, moves: Moves) -> Stats:

@@ -50,6 +50,16 @@ def assign_roles(rng: np.random.Generator, num_rows: int, batch_size: int) -> Ro
     return Roles(*np.split(rng.permutation(num_rows), [num_rows // 3, num_rows // 2]))
 
 
+def roles_by_group(
+    rng: np.random.Generator, rows: RowNumbers, groups: Int[np.ndarray, " n"]
+) -> Roles:
+    """Parts of about the usual sizes, which split no group. Groups are numbered from 0 to n - 1."""
+    groups = rng.permutation(len(rows))[groups]
+    starts = np.searchsorted(np.sort(groups), groups)
+    role = np.digitize(starts, [len(rows) // 3, len(rows) // 2])
+    return Roles(*(rng.permutation(rows[role == number]) for number in range(3)))
+
+
 def draw_batches(rng: np.random.Generator, rows: Roles, batch_size: int, num_samples: int) -> Roles:
     """Random batches from each part."""
 

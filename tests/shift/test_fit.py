@@ -80,6 +80,7 @@ def test_two_inputs_two_heads_a_dense_layer_and_a_model_that_needs_pairs():
     assert found.by_layer["dense"] > 3 > found.by_layer["stem"]
 
 
+@pytest.mark.filterwarnings("error")
 def test_rounding_in_dead_units_and_in_directions_without_variance_raises_no_alarm():
     params = PARAMS | {"first": PARAMS["first"] * np.float32([1, 1, 1, 1, 1, 0])}
     x = np.repeat(100 + normal(1200, 1), 4, axis=1)

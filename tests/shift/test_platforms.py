@@ -84,6 +84,22 @@ def test_a_monitor_keeps_its_false_alarms(kind, fitted_with, served_with):
     assert all(np.mean(p <= 0.05) < 0.12 for p in found)
 
 
+@pytest.mark.parametrize("kind", ROW_SHAPES)
+@pytest.mark.parametrize(
+    ("drawn_with", "served_with", "offset"),
+    [(FLOAT32, BFLOAT16, 30), (FLOAT32, TF32, 0), (BFLOAT16, FLOAT32, 0), (BFLOAT16, BFLOAT16, 30)],
+)
+def test_adapt_takes_no_rounding_for_a_shift(kind, drawn_with, served_with, offset):
+    """The new rows are those of the draws, so chance moves nothing."""
+    x = rows(kind, 2048, seed=1) + offset
+    stats = mcbn.sample_stats(KEY, *model(kind, drawn_with), x, batch_size=32, num_samples=64)
+    for drift in (0, 0.5):
+        _, done = adapt(
+            *model(kind, served_with), stats, x + drift, batch_size=32, full_output=True
+        )
+        assert (done.num_moved > 0) == (drift > 0)
+
+
 def test_a_monitor_of_version_2_runs_at_the_callers_precision():
     stored = Monitor.load(ROOT / "tests/data/version_2_monitor.npz")
     seen = set()
