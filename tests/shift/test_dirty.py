@@ -51,7 +51,7 @@ def ties(rng, x):
 
 
 SPOILERS = [outliers, sentinels, repeats, ties]
-MIXES = [mix for size in (1, 2) for mix in itertools.combinations(SPOILERS, size)]
+MIXES = [mix for size in (1, 4) for mix in itertools.combinations(SPOILERS, size)]
 EACH_MIX = pytest.mark.parametrize("mix", MIXES, ids=lambda mix: "-".join(f.__name__ for f in mix))
 
 
