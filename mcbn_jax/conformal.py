@@ -17,6 +17,7 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar, Shape
 from mcbn_jax._checks.settings import as_positive, check_level, num_outputs, per_output
 from mcbn_jax._data.targets import Masked, Targets, as_mask, spread_mask
+from mcbn_jax._fitting.outliers import Outliers, warn_of
 from mcbn_jax._math.densities import binary_unit, pick
 from mcbn_jax.metrics._elements import (
     ClassificationElements,
@@ -36,6 +37,7 @@ _MEAN_ROUNDINGS = 48
 # A score of the form `-log p` is above this at any precision. A threshold between 1 and this
 # admits every label, and so does a larger one in code that tests `1 - probs <= threshold` itself.
 _LEAST_LOG_SCORE = 13
+_LARGEST_USUAL_SCORE = 10  # In standard deviations. Only a larger threshold is looked into.
 
 
 def fit(
@@ -73,7 +75,20 @@ def fit(
     threshold, has_nan = _score_at(rank, prediction, targets, width)
     if is_concrete(has_nan) and has_nan:
         raise ValueError("prediction holds NaN. Drop those rows, or mask them with `where=`.")
+    if is_concrete(threshold) and isinstance(prediction, RegressionPrediction):
+        _warn_of_outliers(prediction, targets, np.asarray(threshold))
     return threshold
+
+
+def _warn_of_outliers(
+    prediction: RegressionPrediction, targets: Targets, threshold: np.ndarray
+) -> None:
+    """Warns of outliers that are so many as to set the threshold. A few do not move it."""
+    if not (np.isfinite(threshold) & (threshold > _LARGEST_USUAL_SCORE)).any():
+        return
+    scores, mask = jax.device_get(_interval_scores(prediction, targets))
+    by_row = np.where(mask, scores, 0).reshape(len(np.atleast_1d(scores)), -1, threshold.size)
+    warn_of(Outliers.of(by_row).rows, "y")
 
 
 def _counts(where: AnyArray | None, shape: Shape, width: int) -> Int[AnyArray, " width"]:

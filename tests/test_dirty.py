@@ -300,3 +300,13 @@ def test_errors_near_the_ends_of_float32_are_fitted(unit):
     samples, y = normal(5, 300) / 10, normal(300, seed=1)
     expected = tau.fit(samples, y, fit_scale=False).tau
     close(float(tau.fit(samples * unit, y * unit, fit_scale=False).tau) * unit**2, expected, 1e-3)
+
+
+def test_sentinels_that_set_a_threshold_or_decide_a_comparison_are_named():
+    narrow, wide = (mcbn.summarize(np.zeros((1, 400)), mcbn.Gaussian(t)) for t in (1.0, 0.25))
+    y = normal(400)
+    y[7] = -999
+    assert not told(lambda: conformal.fit(narrow, y, level=0.9))[1]
+    assert "Row 7 of y" in told(lambda: metrics.compare(narrow, wide, y))[1]
+    y[100:160] = -999
+    assert "Rows 7, 100, " in told(lambda: conformal.fit(narrow, y, level=0.9))[1]

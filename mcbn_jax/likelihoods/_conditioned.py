@@ -16,6 +16,7 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, length, unsharded
 from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
+from mcbn_jax._base.warn import collecting
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._data.arrays import as_float
@@ -112,7 +113,8 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
     def __post_init__(self) -> None:
         """Checks the arrays, which may come from a file, and puts them on the device."""
         for name, shape in self._wanted_shapes().items():
-            value = as_float(getattr(self, name), name)
+            with collecting():  # That fitted numbers lie close together is no fault of the user's.
+                value = as_float(getattr(self, name), name)
             if value.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, but has {value.shape}.")
             if is_concrete(value) and not _is_in_range(name, np.asarray(value)):

@@ -18,6 +18,7 @@ from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_key, check_level
 from mcbn_jax._data.targets import aligned, as_mask, check_finite_targets, read_labels
+from mcbn_jax._fitting.outliers import Outliers, warn_of
 from mcbn_jax._math import densities
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
@@ -245,6 +246,8 @@ def compare(
     scores = {name: score(number) for number, name in enumerate(names)}
     if isinstance(prediction, ClassificationPrediction):
         _warn_of_unseen_labels(take_rows(rows, kept[:_ROWS_FOR_SWING]), sums, scores["nll"])
+    else:
+        _warn_of_outliers(rows)
     return Comparison(scores, take_rows(columns, -1), len(kept), level)
 
 
@@ -326,6 +329,17 @@ def _kept_rows(mask: np.ndarray) -> np.ndarray:
             "NaN. Pass some dozens of rows."
         )
     return kept
+
+
+def _warn_of_outliers(rows: _Rows) -> None:
+    """Warns of rows that both regressions miss by far. One's miss alone is that one's fault."""
+
+    def far_off(prediction: Prediction) -> set[int]:
+        assert isinstance(prediction, RegressionPrediction)
+        errors = np.where(rows.mask, rows.y - prediction.mean, 0)
+        return set(Outliers.of(errors.reshape(len(errors), -1, errors.shape[-1])).rows)
+
+    warn_of(sorted(far_off(rows.prediction) & far_off(rows.other)), "y")
 
 
 def _warn_of_unseen_labels(some: _Rows, sums: _GroupSums, nll: ScoreComparison) -> None:
