@@ -1,5 +1,6 @@
 """The frozen bundle that `fit` returns."""
 
+import itertools
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Self, cast
@@ -207,11 +208,13 @@ class Predictor(Generic[PredictionT]):
                 order. None removes it.
 
         Returns:
-            The new predictor.
+            The new predictor. Columns that only the monitor knows become its own too.
         """
-        if monitor is not None:
-            check_suits(self.net, self.params, monitor, self._probe, self.columns)
-        return replace(self, monitor=monitor)
+        if monitor is None:
+            return replace(self, monitor=None)
+        check_suits(self.net, self.params, monitor, self._probe, self.columns)
+        both = itertools.zip_longest(self.columns, monitor.columns)
+        return replace(self, monitor=monitor, columns=tuple(own or its for own, its in both))
 
     def detect(self, batch: Inputs) -> shift.Detection:
         """Tests whether a batch is like the usual inputs.
@@ -222,7 +225,7 @@ class Predictor(Generic[PredictionT]):
         Returns:
             What `shift.detect` returns.
         """
-        batch = self._for_monitor(batch, "batch")
+        batch = self._rows(batch, "batch")
         return shift.detect(self.net, self.params, self._required_monitor(), batch)
 
     def novelty(self, x: Inputs, *, memory_budget: int | None = None) -> Float[Array, " N"]:
@@ -235,13 +238,9 @@ class Predictor(Generic[PredictionT]):
         Returns:
             A p-value for each row, as from `shift.novelty`.
         """
-        x = self._for_monitor(x, "x")
+        x = self._rows(x, "x")
         monitor = self._required_monitor()
         return shift.novelty(self.net, self.params, monitor, x, memory_budget=memory_budget)
-
-    def _for_monitor(self, x: Inputs, name: str) -> Inputs:
-        """`x` by the predictor's columns. If it knows none, the monitor may."""
-        return self._rows(x, name) if any(self.columns) else x
 
     def _required_monitor(self) -> shift.Monitor:
         if self.monitor is None:

@@ -88,5 +88,6 @@ def test_a_predictor_refuses_a_monitor_of_other_columns_and_uses_the_names_that_
         ):
             dataclasses.replace(stored, columns=(tuple(names),)).with_monitor(fitted)
     unnamed = dataclasses.replace(stored, columns=(None,)).with_monitor(fitted)
+    assert unnamed.columns == fitted.columns
     x = tiny.X[:SIZE]
     same(unnamed.detect(pd.DataFrame(x, columns=[*"abc"])[[*"cab"]]), unnamed.detect(x))
