@@ -89,12 +89,14 @@ def takes_as_one_row(net: Network, params: Params, batch: Inputs) -> bool:
     """Whether the model takes this batch as one row, and not its first axis as rows.
 
     It may take one row's features for rows of a scalar, or an image's lines for rows. That shows
-    when the number of rows changes.
+    when the number of rows changes. A model that minds the change whatever a row is has another
+    fault, so the last trial keeps this batch's length.
     """
+    copies_as_rows = abstract_rows(with_new_axis(batch, 0), length(batch))
     return (
         failure_of(_with_another_row_count, net, params, batch) is not None
         and not failure_of(_with_this_row_count, net, params, batch)
-        and not failure_of(_with_another_row_count, net, params, with_new_axis(batch, 0))
+        and not failure_of(_with_another_row_count, net, params, copies_as_rows)
     )
 
 
