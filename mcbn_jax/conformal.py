@@ -86,8 +86,10 @@ def _warn_of_outliers(
     """Warns of outliers that are so many as to set the threshold. A few do not move it."""
     if not (np.isfinite(threshold) & (threshold > _LARGEST_USUAL_SCORE)).any():
         return
-    scores, mask = jax.device_get(_interval_scores(prediction, targets))
-    by_row = np.where(mask, scores, 0).reshape(len(np.atleast_1d(scores)), -1, threshold.size)
+    mean, y = np.asarray(prediction.mean), np.asarray(targets.y)
+    with np.errstate(all="ignore"):  # What is masked may hold anything.
+        errors = np.where(as_mask(targets.where, mean.shape), y.reshape(mean.shape) - mean, 0)
+    by_row = errors.reshape(len(np.atleast_1d(errors)), -1, threshold.size)
     warn_of(Outliers.of(by_row).rows, "y")
 
 
