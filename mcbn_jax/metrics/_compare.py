@@ -336,7 +336,8 @@ def _warn_of_outliers(rows: _Rows) -> None:
 
     def far_off(prediction: Prediction) -> set[int]:
         assert isinstance(prediction, RegressionPrediction)
-        errors = np.where(rows.mask, rows.y - prediction.mean, 0)
+        with np.errstate(over="ignore"):
+            errors = np.where(rows.mask, rows.y - prediction.mean, 0).astype(np.float32)
         return set(Outliers.of(errors.reshape(len(errors), -1, errors.shape[-1])).rows)
 
     warn_of(sorted(far_off(rows.prediction) & far_off(rows.other)), "y")
