@@ -180,6 +180,7 @@ def arithmetic():
         "acosh": lambda x: torch.acosh(2 + x * x),
         "alpha": lambda x: (torch.add(x, x[:, :1], alpha=2), torch.sub(x, 3, alpha=0.5), 1 - x),
         "numbers": lambda x: (x == 0, x != 0, x < 0, x <= 0, x > 0, x >= 0, x % 0.7, x.fmod(0.7)),
+        "doubles": lambda x: (whole(x).double() % 3, whole(x).double().long()),
         "integers": lambda x: (whole(x) // 3, whole(x) / 3, whole(x) * 0.5, whole(x) % 3),
         "truncated": lambda x: torch.div(whole(x), 3, rounding_mode="trunc"),
         "bits": lambda x: (whole(x) & 5, whole(x) | 5, whole(x) ^ 5, ~(x > 0)),
