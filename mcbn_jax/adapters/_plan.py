@@ -103,9 +103,8 @@ def make_plan(adapter: Adapter, signature: Signature) -> Plan:
     params, _ = signature.arguments
     training, reach = _trace_training(adapter, signature)
     if not training.live:
-        _find_unhooked(
-            adapter, params, training, training
-        )  # Its refusal would be nearer the cause.
+        # Its refusal would be nearer the cause.
+        _find_unhooked(adapter, params, training, training)
         if not training.seen:
             raise no_batch_norm()
         raise ModelError(

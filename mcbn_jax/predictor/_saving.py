@@ -24,6 +24,9 @@ from mcbn_jax.storage import _draws, _format
 from mcbn_jax.storage._archive import BadFileError
 from mcbn_jax.storage._codec import build, describe, stored
 
+if TYPE_CHECKING:
+    from mcbn_jax.predictor._predictor import Predictor
+
 _DRAWS = 2
 _MAX_VALUES = 4096  # Of each array of outputs.
 _STRIDE = 2654435761  # A prime, so that its multiples spread over an array of any shape.
@@ -136,9 +139,6 @@ def _gap(found: np.ndarray, saved: np.ndarray) -> float:
     size = max(np.abs(saved).max(initial=0), np.abs(found).max(initial=0))
     return float(np.abs(found - saved).max() / size) if size else 0.0
 
-
-if TYPE_CHECKING:
-    from mcbn_jax.predictor._predictor import Predictor
 
 stored("units")(Units)
 stored("report")(FitReport)
