@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays, is_concrete, unsharded
@@ -75,6 +75,12 @@ def as_mask(where: ArrayLike | None, shape: Shape, name: str = "where") -> AnyAr
     if not is_concrete(mask):
         return spread_mask(mask, shape)
     return np.broadcast_to(_with_rank_of(shape, _checked_mask(mask, name)), shape)
+
+
+def targets_per_output(mask: Bool[AnyArray, "N ..."]) -> Int[np.ndarray, " D"]:
+    """How many targets each output has. A broadcast mask is not copied."""
+    num_row_axes = max(mask.ndim - 1, 1)
+    return np.atleast_1d(mask.sum(tuple(range(num_row_axes))))
 
 
 def read_mask(where: ArrayLike | None, shape: Shape, beside: AnyArray) -> AnyArray | None:

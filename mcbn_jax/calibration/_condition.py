@@ -20,7 +20,7 @@ from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._checks.units import check_unit
 from mcbn_jax._data.chunks import chunks
 from mcbn_jax._data.reader import TRAINING, VALIDATION, ArgumentNames, Data
-from mcbn_jax._data.targets import aligned, as_mask
+from mcbn_jax._data.targets import aligned, as_mask, targets_per_output
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import ceil_div, tile_size
@@ -61,9 +61,7 @@ class _Labelled(NamedTuple):
 
     @property
     def counts(self) -> np.ndarray:
-        """The number of targets of each output."""
-        num_row_axes = max(self.mask.ndim - 1, 1)
-        return np.atleast_1d(self.mask.sum(tuple(range(num_row_axes))))
+        return targets_per_output(self.mask)
 
 
 def condition(

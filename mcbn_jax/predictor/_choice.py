@@ -11,7 +11,7 @@ from mcbn_jax import conformal, metrics
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._base.warn import collecting
-from mcbn_jax._checks.settings import num_outputs
+from mcbn_jax._data.targets import targets_per_output
 from mcbn_jax._math.densities import pick
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.network import Stats
@@ -27,7 +27,7 @@ from mcbn_jax.predictor._candidates import (
     loses_accuracy,
     of_labels,
 )
-from mcbn_jax.predictor._job import Parts, Rows, target_shaped_field, targets_per_output
+from mcbn_jax.predictor._job import Parts, Rows, target_shaped_field
 from mcbn_jax.predictor._report import CONFIDENCE
 from mcbn_jax.predictor._units import Units, for_each_output
 from mcbn_jax.thinning import thin
@@ -212,6 +212,6 @@ def _share(is_covered: np.ndarray, mask: np.ndarray, *, by_output: bool) -> np.n
     """NaN for an output without any target."""
     if not by_output:
         return np.asarray(is_covered[mask].mean())
-    covered = (is_covered & mask).reshape(-1, num_outputs(mask.shape)).sum(0)
+    covered = targets_per_output(is_covered & mask)
     with np.errstate(invalid="ignore"):
         return for_each_output(covered / targets_per_output(mask))

@@ -20,7 +20,14 @@ from mcbn_jax._data import frames, loaders
 from mcbn_jax._data.arrays import as_array, narrowed_rows
 from mcbn_jax._data.frames import Columns, Names
 from mcbn_jax._data.reader import TRAINING, VALIDATION, Data, Reader, check_unaccompanied, gathered
-from mcbn_jax._data.targets import aligned, as_labels, as_mask, as_values, label_codes
+from mcbn_jax._data.targets import (
+    aligned,
+    as_labels,
+    as_mask,
+    as_values,
+    label_codes,
+    targets_per_output,
+)
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import MIB, tile_size
 from mcbn_jax.kernel import predict
@@ -249,10 +256,6 @@ def _check_every_output(parts: Parts[Rows]) -> None:
             f"where leaves output {counts.argmin()} no target among the half of x_val that "
             "calibrates, so its noise cannot be fitted. Pass more rows with a target for it."
         )
-
-
-def targets_per_output(mask: np.ndarray) -> Int[np.ndarray, " D"]:
-    return mask.reshape(-1, num_outputs(mask.shape)).sum(0)
 
 
 def piece_size(parts: Parts[Rows]) -> int:
