@@ -8,7 +8,7 @@ from mcbn_jax import calibration, conformal, metrics, plot, prior, shift, tau
 from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx, from_torch
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.centering import recenter, running_stats
-from mcbn_jax.kernel import predict, sample_outputs, standard_error, summarize, warm_up
+from mcbn_jax.kernel import predict, row_stats, sample_outputs, standard_error, summarize, warm_up
 from mcbn_jax.likelihoods import (
     Bernoulli,
     Categorical,
@@ -71,6 +71,7 @@ __all__ = [
     "predict_batches",
     "prior",
     "recenter",
+    "row_stats",
     "running_stats",
     "sample_and_predict",
     "sample_outputs",

@@ -35,6 +35,7 @@ A key is the layer's path joined by `/`. Later calls of a shared layer add `#1`,
 
 _BatchStatsFn: TypeAlias = Callable[[Params, Inputs], Stats]
 _ApplyFn: TypeAlias = Callable[[Params, Stats, Inputs], Outputs]
+_RowStatsFn: TypeAlias = Callable[[Params, Stats, Inputs], Stats]
 
 
 @jax.tree_util.register_static
@@ -49,11 +50,13 @@ class Network:
         batch_stats: `(params, batch) -> Stats`, the statistics of a training-mode pass.
         apply: `(params, stats, x) -> outputs`, the inference pass under those statistics.
         running_stats: `(params, x) -> Stats`, those of the standard pass, if they are known.
+        row_stats: `(params, stats, x) -> Stats`, each row's own in that pass, if they are known.
     """
 
     batch_stats: _BatchStatsFn
     apply: _ApplyFn
     running_stats: _BatchStatsFn | None = None
+    row_stats: _RowStatsFn | None = None
 
     def __post_init__(self) -> None:
         for name, function in vars(self).items():
@@ -66,6 +69,7 @@ def from_functions(
     apply: _ApplyFn,
     *,
     running_stats: _BatchStatsFn | Callable[[Params], Stats] | None = None,
+    row_stats: _RowStatsFn | None = None,
 ) -> Network:
     """Makes a `Network` from a model written in plain JAX.
 
@@ -79,6 +83,9 @@ def from_functions(
             Both functions get a tuple of inputs as one argument.
         running_stats: `(params, x) -> {name: LayerStats(mean, var)}`, the statistics that the
             model stored in training, for `mcbn.running_stats`. It may leave out `x`.
+        row_stats: `(params, stats, x) -> {name: LayerStats(mean, var)}`, for `mcbn.row_stats` and
+            `mcbn.neighbors`. It runs as `apply` does, and returns each row's mean and variance at
+            each layer's input, with a leading row axis. In a dense layer they are that input and 0.
 
     Returns:
         The network. `params` is whatever those functions take.
@@ -93,11 +100,12 @@ def from_functions(
         >>> net.apply(None, stats, jnp.array([[2.0]])).item()
         1.0
     """
-    functions = {"batch_stats": batch_stats, "apply": apply, "running_stats": running_stats}
-    for name, function in functions.items():
-        if not callable(function) and (function is not None or name != "running_stats"):
+    optional = {"running_stats": running_stats, "row_stats": row_stats}
+    for name, function in {"batch_stats": batch_stats, "apply": apply, **optional}.items():
+        if not callable(function) and (function is not None or name not in optional):
             raise TypeError(f"{name} must be a function, but got {type(function).__name__}.")
-    return Network(batch_stats, apply, None if running_stats is None else _with_rows(running_stats))
+    running_stats = None if running_stats is None else _with_rows(running_stats)
+    return Network(batch_stats, apply, running_stats, row_stats)
 
 
 @dataclass(frozen=True)

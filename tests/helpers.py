@@ -45,6 +45,15 @@ def draw(stats, t):
     return jax.tree.map(lambda leaf: leaf[t], stats)
 
 
+def rows_add_up(net, params, batch, tol=1e-4):
+    """Under a batch's statistics, its rows' own make them up, by the law of total variance."""
+    whole = jax.jit(net.batch_stats)(params, batch)
+    rows = mcbn.row_stats(net, params, jax.tree.map(lambda leaf: leaf[None], whole), batch)
+    for path, (mean, var) in jax.device_get(rows).items():
+        close((mean.mean(0), mean.var(0) + var.mean(0)), whole[path], tol)
+    assert rows.keys() == whole.keys()
+
+
 def randomized(model, x, seed=0):
     """Variables with every weight, scale and running statistic away from its initial value."""
     rng = np.random.default_rng(seed)

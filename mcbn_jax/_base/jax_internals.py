@@ -9,7 +9,7 @@ exactly.
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
@@ -54,6 +54,11 @@ def _internal(path: str) -> Any:
 
 def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def bound_axis_names() -> tuple[Hashable, ...]:
+    """The names of the axes of all enclosing maps."""
+    return tuple(_internal("jax.extend.core.unsafe_get_axis_names_DO_NOT_USE")())
 
 
 def varying_axes(array_type: "ArrayType") -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Where and how passes run: the options, and spreading a leading axis over any mesh."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
@@ -20,8 +21,17 @@ _Tree = TypeVar("_Tree")
 _Split = TypeVar("_Split")
 _Whole = TypeVar("_Whole")
 
-spread_axes: ContextVar[tuple[Hashable, ...]] = ContextVar("mcbn_spread_axes", default=())
-"""The axes that `spread` has bound. A layer that synchronized over one would mix the draws."""
+apart_axes: ContextVar[tuple[Hashable, ...]] = ContextVar("mcbn_apart_axes", default=())
+"""The named axes over which no layer may synchronize, since that would mix draws or rows."""
+
+
+@contextmanager
+def unsynchronized(axes: tuple[Hashable, ...]) -> Iterator[None]:
+    token = apart_axes.set(axes)
+    try:
+        yield
+    finally:
+        apart_axes.reset(token)
 
 
 def check_mesh(mesh: object) -> None:
@@ -75,11 +85,8 @@ def spread(
     axes = (*mesh.explicit_axes, *mesh.auto_axes)
 
     def on_device(part: _Split, valid: Valid, whole: _Whole) -> _Tree:
-        token = spread_axes.set(mesh.axis_names)
-        try:
+        with unsynchronized(mesh.axis_names):
             return jax.lax.all_gather(function(part, valid, whole), axes)
-        finally:
-            spread_axes.reset(token)
 
     return jax.shard_map(
         on_device,

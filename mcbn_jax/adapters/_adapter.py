@@ -18,8 +18,8 @@ from jaxtyping import Array, DTypeLike, Float, Int
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Shape
 from mcbn_jax._checks.errors import ArgumentsError, ModelError
-from mcbn_jax._engine.devices import spread_axes
-from mcbn_jax.network import LayerStats
+from mcbn_jax._engine.devices import apart_axes
+from mcbn_jax.network import LayerStats, Stats
 
 Layers: TypeAlias = Sequence[str] | Callable[[str], bool] | None
 Kwargs: TypeAlias = Mapping[str, Any] | None
@@ -121,8 +121,8 @@ class Tracing:
     Attributes:
         mode: `train` is the model's own training call, which the hooks only watch. The others are
             its inference call. There a stochastic layer writes the batch's statistics to its slots
-            (`capture`), writes its running statistics to them (`running`), or reads them
-            (`replay`).
+            (`capture`), writes its running statistics to them (`running`), reads them (`replay`),
+            or reads them and then writes the batch's statistics (`describe`).
         key: For whatever is random.
         reach: How many of the model's flags to set.
         selects: Whether `layers=` includes a path. Those that it leaves out are frozen.
@@ -130,7 +130,7 @@ class Tracing:
         seen: Each layer's reports. A call under `scan` is reported only once.
     """
 
-    mode: Literal["train", "capture", "replay", "running"]
+    mode: Literal["train", "capture", "replay", "running", "describe"]
     key: Array
     reach: Reach = Reach.INNER
     selects: Callable[[str], bool] = lambda path: True
@@ -167,6 +167,8 @@ class Tracing:
             stats = running()
             return replay(stats), slots.write(stats).advance()
         y, stats = capture()
+        if self.mode == "describe":
+            y = replay(slots.read())
         return y, slots.write(stats).advance()
 
 
@@ -279,6 +281,10 @@ class Adapter(abc.ABC):
     ) -> OwnTraining | None:
         """For `check`, the training call of a framework that JAX cannot trace. Others use `run`."""
         return None
+
+    def under_own_keys(self, stats: Stats, keys: list[str]) -> Stats:
+        """`stats` under these keys, where the framework has other names for the same layers."""
+        return stats
 
     def selects(self, path: str) -> bool:
         if self._layers is None:
@@ -404,7 +410,7 @@ def bound_axes(axis_name: Hashable | Sequence[Hashable]) -> tuple[Hashable, ...]
             return False
         return True
 
-    return tuple(n for n in names if n not in (None, *spread_axes.get()) and is_bound(n))
+    return tuple(n for n in names if n not in (None, *apart_axes.get()) and is_bound(n))
 
 
 def arguments(x: Inputs) -> tuple[Inputs, ...]:

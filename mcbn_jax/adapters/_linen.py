@@ -1,5 +1,6 @@
 """Flax linen: an interceptor on `nn.BatchNorm.__call__`, with slots in `batch_stats`."""
 
+import copy
 import functools
 import inspect
 import re
@@ -194,7 +195,11 @@ class _Interceptor:
 
         def run(running: bool, **attributes: object) -> Array:
             axes = bound_axes(layer.axis_name) or None
-            with temporarily(layer, use_running_average=None, axis_name=axes, **attributes):
+            with (
+                temporarily(layer, use_running_average=None, axis_name=axes, **attributes),
+                # It may run twice in one call, and then claims the names of its variables again.
+                temporarily(scope, reservations=copy.deepcopy(scope.reservations)),
+            ):
                 return call(x, running, mask=mask)
 
         slots = scope.get_variable(_STATS, self.names[path])

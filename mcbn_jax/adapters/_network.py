@@ -7,11 +7,13 @@ from typing import ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
+from mcbn_jax._base import jax_internals
 from mcbn_jax._base.identity import Identity, Signature, Watched, by_value
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.stats import as_stats, check_layers
 from mcbn_jax._data.rows import as_rows
-from mcbn_jax.adapters._adapter import Adapter, Slots, Tracing, refusal
+from mcbn_jax._engine.devices import unsynchronized
+from mcbn_jax.adapters._adapter import Adapter, Ran, Slots, Tracing, refusal
 from mcbn_jax.adapters._plan import Plan, make_plan, still_holds
 from mcbn_jax.network import LayerStats, Network, Stats
 
@@ -43,7 +45,7 @@ class Planner(Identity[Adapter, Plan]):
 
 @dataclass(frozen=True, repr=False)
 class _NetworkFunction(Watched):
-    """One of a network's three functions. Each runs the model's inference call."""
+    """One of a network's functions. Each runs the model's inference call."""
 
     planner: Planner
 
@@ -58,12 +60,30 @@ class _NetworkFunction(Watched):
             path: Slots.empty(call.shape, call.dtype, plan.num_calls[path])
             for path, call in plan.stochastic.items()
         }
-        slots = self.planner.source.run(params, x, Tracing(mode, jax.random.key(0)), slots).slots
-        return {
-            key: LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
-            for path in plan.stochastic
-            for i, key in enumerate(plan.stats_keys(path))
+        ran = self.planner.source.run(params, x, Tracing(mode, jax.random.key(0)), slots)
+        return _stats_in(ran.slots, plan)
+
+    def _under(
+        self, mode: Literal["replay", "describe"], params: Params, stats: Stats, x: Inputs
+    ) -> Ran:
+        """The call with `stats` in the slots."""
+        plan = self.planner.any_plan(params, x)
+        wanted = {
+            key: call.shape
+            for path, call in plan.stochastic.items()
+            for key in plan.stats_keys(path)
         }
+        stats = self.planner.source.under_own_keys(as_stats(stats), list(wanted))
+        check_layers({key: layer.mean.shape for key, layer in stats.items()}, wanted)
+        slots = {
+            path: Slots.holding([stats[key] for key in plan.stats_keys(path)], call.dtype)
+            for path, call in plan.stochastic.items()
+        }
+        tracing = Tracing(mode, jax.random.key(0))
+        ran = self.planner.source.run(params, x, tracing, slots)
+        if sum(map(len, tracing.seen.values())) != plan.num_reports:
+            _check_calls(plan, self.planner.plan(params, x))
+        return ran
 
 
 class Capture(_NetworkFunction):
@@ -88,29 +108,41 @@ class Replay(_NetworkFunction):
     checks_its_stats: ClassVar[bool] = True  # So the engine need not trace `batch_stats` for that.
 
     def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
+        return self._under("replay", params, stats, _on_device(x, "x")).outputs
+
+
+class Describe(_NetworkFunction):
+    """`Network.row_stats`: `Replay` of each row as a batch of its own, with its statistics."""
+
+    def __call__(self, params: Params, stats: Stats, x: Inputs) -> Stats:
+        return self.with_outputs(params, stats, x)[1]
+
+    def with_outputs(self, params: Params, stats: Stats, x: Inputs) -> tuple[Outputs, Stats]:
+        """The outputs of `Replay` too, from the same pass."""
         x = _on_device(x, "x")
-        stats = as_stats(stats)
-        plan = self.planner.any_plan(params, x)
-        wanted = {
-            key: call.shape
-            for path, call in plan.stochastic.items()
-            for key in plan.stats_keys(path)
-        }
-        check_layers({key: layer.mean.shape for key, layer in stats.items()}, wanted)
-        slots = {
-            path: Slots.holding([stats[key] for key in plan.stats_keys(path)], call.dtype)
-            for path, call in plan.stochastic.items()
-        }
-        tracing = Tracing("replay", jax.random.key(0))
-        outputs = self.planner.source.run(params, x, tracing, slots).outputs
-        if sum(map(len, tracing.seen.values())) != plan.num_reports:
-            _check_calls(plan, self.planner.plan(params, x))
-        return outputs
+        shapes = jax.eval_shape(Replay(self.planner), params, stats, x)
+
+        def of_one(row: Inputs) -> tuple[Outputs, Stats]:
+            ran = self._under("describe", params, stats, jax.tree.map(lambda leaf: leaf[None], row))
+            return ran.outputs, _stats_in(ran.slots, self.planner.any_plan(params, x))
+
+        with unsynchronized(jax_internals.bound_axis_names()):
+            outputs, own = jax.vmap(of_one)(x)
+        return jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), outputs, shapes), own
 
 
-def network_of(adapter: Adapter) -> Network:
+def network_of(adapter: Adapter, *, has_running_stats: bool = True) -> Network:
     planner = Planner(adapter)
-    return Network(Capture(planner), Replay(planner), Running(planner))
+    running_stats = Running(planner) if has_running_stats else None
+    return Network(Capture(planner), Replay(planner), running_stats, Describe(planner))
+
+
+def _stats_in(slots: dict[str, Slots], plan: Plan) -> Stats:
+    return {
+        key: LayerStats(slots[path].mean[..., i], slots[path].var[..., i])
+        for path in plan.stochastic
+        for i, key in enumerate(plan.stats_keys(path))
+    }
 
 
 def _on_device(rows: Inputs, name: str) -> Inputs:

@@ -13,7 +13,7 @@ import mcbn_jax as mcbn
 from mcbn_jax._checks.errors import ArgumentsError
 from tests.adapters.half_precision import HALF_PRECISION
 from tests.adapters.subjects import FRAMEWORKS, X
-from tests.helpers import KEY, close, draw, normal, same
+from tests.helpers import KEY, close, draw, normal, rows_add_up, same
 
 pytestmark = pytest.mark.usefixtures("rank_promotion")
 DATA = normal(30, 3, seed=2)
@@ -92,6 +92,11 @@ def test_the_running_statistics_give_the_inference_call(subject):
         jnp.shape, draw(sampled(net, params), slice(1))
     )
     close(mcbn.sample_outputs(net, params, standard, X)[0], subject.inference(X))
+
+
+def test_the_rows_own_statistics_add_up_to_those_of_their_batch(framework):
+    net, params = wrapped(framework)
+    rows_add_up(net, params, X)
 
 
 def test_the_running_statistics_outlast_donated_weights(subject):

@@ -17,8 +17,6 @@ from jaxtyping import Array
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._base.warn import warn
-from mcbn_jax._checks.stats import as_stats
-from mcbn_jax._data.rows import as_rows
 from mcbn_jax.adapters._adapter import (
     Adapter,
     Layers,
@@ -29,7 +27,7 @@ from mcbn_jax.adapters._adapter import (
     StateEntry,
     Tracing,
 )
-from mcbn_jax.adapters._network import Capture, Planner, Replay, Running
+from mcbn_jax.adapters._network import network_of
 from mcbn_jax.adapters._torch.copies import (
     Skeleton,
     guarding,
@@ -97,11 +95,16 @@ class Torch(Adapter):
         return self._format.params(copies)
 
     def network(self) -> Network:
-        planner = Planner(self)
         layers = [each for each in self._graph.normalizations if each.path is not None]
         has_running_stats = all(layer.running_mean is not None for layer in layers)
-        running_stats = Running(planner) if has_running_stats else None
-        return Network(Capture(planner), _Replay(planner), running_stats)
+        return network_of(self, has_running_stats=has_running_stats)
+
+    def under_own_keys(self, stats: Stats, keys: list[str]) -> Stats:
+        """Draws may have been made with another wrapper around the module, or with none."""
+        given = {_unwrapped(key): layer for key, layer in stats.items()}
+        if len(given) == len(stats) and sorted(given) == sorted(map(_unwrapped, keys)):
+            return {key: given[_unwrapped(key)] for key in keys}
+        return stats
 
     def state(self, params: Params) -> Iterator[StateEntry]:
         layers = self._graph.normalizations
@@ -204,19 +207,6 @@ class Torch(Adapter):
             tracing.note(call.path, layer_call(x, call.live), x)
         read = {name: jnp.sum(params[name]) for name in watched.buffers_read}
         return [read.get(name, params[name]) for name in watched.buffers_behind_outputs]
-
-
-class _Replay(Replay):
-    """Also takes draws that were made with another wrapper around the module, or with none."""
-
-    def __call__(self, params: Params, stats: Stats, x: Inputs) -> Outputs:
-        stats = as_stats(stats)
-        plan = self.planner.any_plan(params, as_rows(x, "x")[0])
-        keys = [key for path in plan.stochastic for key in plan.stats_keys(path)]
-        given = {_unwrapped(key): layer for key, layer in stats.items()}
-        if len(given) == len(stats) and sorted(given) == sorted(map(_unwrapped, keys)):
-            stats = {key: given[_unwrapped(key)] for key in keys}
-        return super().__call__(params, stats, x)
 
 
 def _unwrapped(path: str) -> str:

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 import mcbn_jax as mcbn
 from tests.adapters.composed import equinox_parts, haiku_parts, keras_parts, linen_parts, nnx_parts
 from tests.adapters.composed.parts import ARITHMETIC, SUPPORTED, WIDTH
-from tests.helpers import KEY, normal
+from tests.helpers import KEY, normal, rows_add_up
 
 pytestmark = pytest.mark.usefixtures("rank_promotion")
 
@@ -163,6 +163,8 @@ def verify(recipe):
         inferred = mcbn.sample_outputs(net, params, standard, recipe.batch)[0]
         expected = model.run(recipe.batch, False)
         assert gap(inferred, expected) < TOLERANCE, f"{recipe} infers otherwise."
+    if not may_refuse and not any("masked" in name for name in recipe.names):
+        rows_add_up(net, params, recipe.batch, TOLERANCE)
 
     stochastic = {key.partition("#")[0] for key in report.stochastic}
     listed = [*sorted(stochastic), *report.frozen]
