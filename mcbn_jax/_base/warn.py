@@ -17,6 +17,7 @@ class Topic(enum.Enum):
     OTHER = enum.auto()
     AT_BOUND = enum.auto()
     DRAWS_DISAGREE = enum.auto()
+    FEW_MISSES = enum.auto()
     OUTLIERS = enum.auto()
 
 

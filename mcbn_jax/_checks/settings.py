@@ -91,3 +91,8 @@ def per_output(value: AnyArray, name: str, shape: Shape) -> Array:
             "scalar, or one value per output."
         )
     return value.reshape((1,) * (len(shape) - 1) + (-1,) if shape else ())
+
+
+def for_each_output(values: np.ndarray) -> np.ndarray:
+    """A scalar for a single output, as the fits give it."""
+    return values.reshape(()) if values.size == 1 else values

@@ -1,12 +1,15 @@
 """Choosing one output's `Posterior` on validation data. It runs on the host, in float64."""
 
+import copy
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy import optimize, special
 
+from mcbn_jax._base.pytrees import take_rows
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._fitting.shares import Shares, fit_shares
 from mcbn_jax._math import posterior
@@ -39,12 +42,14 @@ class Elements(NamedTuple):
         phi: `(f_t - mean) / sqrt(T)`.
         head: The variance that the model predicts, or None.
         error: The target less the mean.
+        row: The number of the row that it is in.
     """
 
     mean: Float[np.ndarray, " N"]
     phi: Float[np.ndarray, "N T"]
     head: Float[np.ndarray, " N"] | None
     error: Float[np.ndarray, " N"]
+    row: Int[np.ndarray, " N"]
 
     def features(self, unit: float, basis: Float[np.ndarray, "T T"]) -> Features:
         head = np.ones_like(self.mean) if self.head is None else self.head / unit**2
@@ -118,16 +123,27 @@ class Search:
         self._train = training.features(self._unit, self._basis)
         self._train_errors = training.error / self._unit
         self._train_weights = training.weights(validation)
-        self._val = validation.features(self._unit, self._basis)
-        self._val_errors = validation.error / self._unit
         self._knots = np.quantile(self._train.mean, np.linspace(0, 1, posterior.NUM_KNOTS))
         self._train_inputs = np.asarray(self._train.noise_inputs(self._knots))
+        self._noise = functools.cache(self._noise_of)  # The fits without a fold share these.
+        self._validate_on(validation)
+
+    def without(self, rows: Int[np.ndarray, " n"]) -> Self:
+        """The same search, on the validation elements outside these rows."""
+        search = copy.copy(self)
+        search._validate_on(take_rows(self._validation, ~np.isin(self._validation.row, rows)))
+        return search
+
+    def _validate_on(self, validation: Elements) -> None:
+        self._validation = validation
+        self._val = validation.features(self._unit, self._basis)
+        self._val_errors = validation.error / self._unit
         self._val_inputs = self._val.noise_inputs(self._knots)
         self._plain = self._fit_shares(self._val_errors, [self._val.spread, self._val.head])
 
     def best(self) -> Posterior:
         """The consensus of the candidates under its guard, or the plain fit if none beats that."""
-        own_noise = _fit_noise(self._train_inputs, self._train_errors)
+        own_noise = self._noise(1, 0)  # Without a correction, k does not matter.
         uncorrected = [self._candidate(ridge, 0, own_noise).loss for ridge in _RIDGES]
         corrected = [self._candidate(ridge, 1, self._noise(ridge, 1)).loss for ridge in _RIDGES]
         candidates = np.array([uncorrected, corrected])
@@ -155,7 +171,7 @@ class Search:
         share = votes[1].sum()
         return self._candidate(ridge, share, self._noise(ridge, share)).fit
 
-    def _noise(self, ridge: float, share: float) -> _Noise:
+    def _noise_of(self, ridge: float, share: float) -> _Noise:
         """The noise function of the training residuals, each as if its row had been left out."""
         precisions = self._eigenvalues + ridge
         leverage = np.minimum(self._train_weights * self._train.leverage(precisions), _MAX_LEVERAGE)

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length, num_bytes, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, Samples, Shape, Shapes
+from mcbn_jax._checks.checksums import checksums
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_result_size
 from mcbn_jax._checks.settings import as_count, num_outputs
@@ -27,9 +28,11 @@ from mcbn_jax._engine.tiling import ceil_div, tile_size
 from mcbn_jax._fitting import outliers
 from mcbn_jax._fitting.conditioning import Elements, Search, Sums
 from mcbn_jax._fitting.shares import OBJECTIVES
+from mcbn_jax._math.posterior import Posterior
+from mcbn_jax.calibration._folds import Fold
+from mcbn_jax.calibration._labelled import Model, RunOptions
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.likelihoods import Conditioned
-from mcbn_jax.likelihoods._conditioned import checksums
 from mcbn_jax.network import Network, Stats
 
 # The search looks at no more than this many elements of each output. The posterior sees all.
@@ -126,28 +129,43 @@ def condition(
         (5, 1)
     """
     check_network(net)
-    options = as_options(mesh, memory_budget)
+    as_options(mesh, memory_budget)
     if objective not in OBJECTIVES:
         raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
-    stats, num_draws = as_draws(stats)
-    as_count(num_draws, "The number of draws in stats", 2, "Draw more, such as 64.")
     reader = reader_for(net, params)
     training = reader.labelled(x_train, y_train, where_train, TRAINING)
     held_out = reader.with_columns_of(training).labelled(x_val, y_val, where, VALIDATION)
+    model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
+    limit = as_count(max_result_bytes, "max_result_bytes")
+    return conditioned_fits(model, stats, training, held_out, [], objective, progress, limit)[0]
+
+
+def conditioned_fits(
+    model: Model,
+    stats: Stats,
+    training: Data,
+    held_out: Data,
+    folds: list[Fold],
+    objective: str = "nll",
+    progress: bool = False,
+    limit: int = MAX_RESULT_BYTES,
+) -> list[Conditioned]:
+    """The fit on all validation rows, and then one without each fold, from one set of passes."""
+    net, params, keywords = model
+    stats, num_draws = as_draws(stats)
+    as_count(num_draws, "The number of draws in stats", 2, "Draw more, such as 64.")
     if not is_concrete(params, stats, training, held_out):
         raise TypeError("condition streams rows through the host. Call it outside jit.")
     num_train, num_val = length(training.x), length(held_out.x)
 
-    evaluate = functools.partial(
-        sample_outputs, net, params, stats, mesh=mesh, memory_budget=memory_budget
-    )
+    evaluate = functools.partial(sample_outputs, net, params, stats, **keywords)
     one_row = jax.eval_shape(evaluate, abstract_rows(training.x, 1))
     row = _row_shape(one_row)
     train = _Labelled.of(training, row, TRAINING)
     val = _Labelled.of(held_out, row, VALIDATION)
-    _check_size(train, val, num_draws, as_count(max_result_bytes, "max_result_bytes"))
+    _check_size(train, val, num_draws, limit)
     row_bytes = _COPIES_OF_A_CHUNK * num_bytes(one_row) + num_bytes(take_rows(val.x, slice(1)))
-    size = tile_size(max(num_train, num_val), options.budget // row_bytes)
+    size = tile_size(max(num_train, num_val), as_options(**keywords).budget // row_bytes)
 
     validation = _validation(_stream(evaluate, val, size), val)
     stream = tqdm(
@@ -157,16 +175,23 @@ def condition(
         unit="chunk",
         disable=not progress,
     )
-    fits = [search.best() for search in _searches(stream, train, validation, objective)]
-    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
-    unit = stacked.unit.astype(jax.dtypes.canonicalize_dtype(float))
-    check_unit(unit, "The draws' deviations", "Rescale the outputs")
-    return Conditioned(
-        **vars(stacked),
-        draw_checksums=checksums(stats),
-        heteroscedastic=validation[0].head is not None,
-        columns=held_out.columns,
-    )
+    by_output = [
+        [search.best(), *(search.without(fold).best() for fold in folds)]
+        for search in _searches(stream, train, validation, objective)
+    ]
+
+    def likelihood(*outputs: Posterior) -> Conditioned:
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+        unit = stacked.unit.astype(jax.dtypes.canonicalize_dtype(float))
+        check_unit(unit, "The draws' deviations", "Rescale the outputs")
+        return Conditioned(
+            **vars(stacked),
+            draw_checksums=checksums(stats),
+            heteroscedastic=validation[0].head is not None,
+            columns=held_out.columns,
+        )
+
+    return list(map(likelihood, *by_output))
 
 
 def _row_shape(one_row: Shapes) -> Shape:
@@ -251,6 +276,7 @@ def _by_output(
             phi=(draws - mean[:, None]) / math.sqrt(len(means)),
             head=None if head is None else head.reshape(-1, width)[kept, output],
             error=y.reshape(-1, width)[kept, output] - mean,
+            row=np.repeat(rows, len(kept) // len(rows))[kept],
         )
 
     with np.errstate(all="ignore"):  # What is masked may hold anything.

@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-import weakref
-from collections.abc import Callable
 from dataclasses import field
-from typing import Self, TypeAlias
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_concrete, length, unsharded
+from mcbn_jax._base.pytrees import is_concrete, length
 from mcbn_jax._base.types import AnyArray, ArrayLike, Outputs, PyTree, Samples, Shape, Shapes
 from mcbn_jax._base.warn import collecting
+from mcbn_jax._checks.checksums import are_its_draws
 from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._data.arrays import as_float
@@ -32,62 +31,10 @@ from mcbn_jax.likelihoods._regression import Gaussian, Heteroscedastic, Regressi
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import RegressionPrediction
 
-_Unary: TypeAlias = Callable[[Array], Array]
-
 _FIT_FIELDS = tuple(each.name for each in dataclasses.fields(Posterior))
 _POSITIVE = ("unit", "precisions", "novelty_precisions", "novelty_limits", "novelty_edge")
 _NOT_NEGATIVE = ("plain_scales", "scales", "novelty_scale")
-_EPSILON = 1e-5
-_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples never repeat.
-_TOLERANCE = 1e-4  # Of a checksum. Two random draws differ by about 0.1.
 _REFIT = "Pass the draws that `calibration.condition` was given, or call it again with these."
-
-
-@jax.jit
-def checksums(stats: Stats) -> Float[Array, "T 2"]:
-    """Two numbers that tell each draw from any other, and that no platform's rounding moves much.
-
-    A TPU's logarithm is off by more than draws may differ, so they come from arithmetic alone.
-    """
-    return _mixed(stats, _sqrt, _log, _arcsinh)
-
-
-@jax.jit
-def _match(stats: Stats, wanted: Float[Array, "T 2"]) -> Bool[Array, ""]:
-    """Files of version 2 hold what the functions of their own platform gave."""
-    both = jnp.stack([checksums(stats), _mixed(stats, jnp.sqrt, jnp.log, jnp.arcsinh)])
-    return (jnp.abs(both - wanted[None]) <= _TOLERANCE).all((1, 2)).any()
-
-
-def _mixed(stats: Stats, sqrt: _Unary, log: _Unary, arcsinh: _Unary) -> Float[Array, "T 2"]:
-    """Fixed mixtures of each unit's mean and variance, on scales that are free of units."""
-    layers = jax.lax.stop_gradient(unsharded([stats[path] for path in sorted(stats)]))
-    means = jnp.concatenate([each.mean.reshape(len(each.mean), -1) for each in layers], axis=1)
-    var = jnp.concatenate([each.var.reshape(len(each.var), -1) for each in layers], axis=1)
-    var += _EPSILON
-    num_units = means.shape[1]
-    signs = np.cos(_GOLDEN_ANGLE * np.arange(num_units) ** 2) / math.sqrt(num_units)
-    parts = jnp.stack([arcsinh(means / sqrt(var)), log(var)], axis=1)
-    return jnp.matmul(parts, signs.astype(parts.dtype), precision="highest")
-
-
-def _sqrt(x: Array) -> Array:
-    """The platform's, after a step of Newton's method, which squares its error."""
-    root = jnp.sqrt(x)
-    return (root + x / root) / 2
-
-
-def _log(x: Array) -> Array:
-    """By `log m = 2 (z + z³/3 + ...)` for the mantissa m, where `|z| = |m - 1| / (m + 1) ≤ 1/3`."""
-    mantissa, exponent = jnp.frexp(x)
-    z = (mantissa - 1) / (mantissa + 1)
-    series = sum(z**power / power for power in range(1, 17, 2))
-    return 2 * series + math.log(2) * exponent.astype(x.dtype)
-
-
-def _arcsinh(x: Array) -> Array:
-    scale = jnp.maximum(jnp.abs(x), 1)  # So that no square overflows.
-    return jnp.sign(x) * _log(jnp.abs(x) + scale * _sqrt((x / scale) ** 2 + (1 / scale) ** 2))
 
 
 class Conditioned(Posterior, Likelihood[RegressionPrediction]):
@@ -158,12 +105,8 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
             )
 
     def _for_draws(self, stats: Stats) -> Self:
-        arrays = jax.tree.leaves(stats)
-        if _are_the_same(_ACCEPTED.get(self, []), arrays):
-            return self
-        stats, count = as_draws(stats)
-        self._check_count(count, "stats")
-        matches = _match(stats, self.draw_checksums)
+        self._check_count(as_draws(stats)[1], "stats")
+        matches = are_its_draws(self, self.draw_checksums, stats)
         if not is_concrete(matches):
             return pytrees.with_values(self, unit=jnp.where(matches, self.unit, jnp.nan))
         if not matches:
@@ -171,8 +114,6 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
                 "stats are not the draws that this Conditioned was fitted for: they were drawn "
                 f"again, moved or reordered. {_REFIT}"
             )
-        if is_concrete(arrays) and all(isinstance(array, jax.Array) for array in arrays):
-            _ACCEPTED[self] = list(map(weakref.ref, arrays))
         return self
 
     def _read(self, samples: Samples) -> Samples:
@@ -238,7 +179,7 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
             unfitted.aleatoric_var.reshape(-1, width),
         )
         shift, epistemic, aleatoric = (jnp.reshape(part, shape) for part in predicted)
-        cov = _covariance(unfitted, epistemic, aleatoric)
+        cov = covariance(unfitted, epistemic, aleatoric)
         return RegressionPrediction(unfitted.mean + shift, epistemic, aleatoric, cov)
 
     def _one_output(
@@ -273,7 +214,7 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         error = jnp.where(mask, y - prediction.mean, 0)
         return Masked(densities.normal_log_density(error, jnp.where(mask, prediction.var, 1)), mask)
 
-    __hash__ = object.__hash__  # `_ACCEPTED` knows it by its identity.
+    __hash__ = object.__hash__  # `are_its_draws` knows it by its identity.
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -288,16 +229,6 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         )
 
 
-# The draws that each likelihood last accepted. Device arrays cannot change, so one check will do.
-_ACCEPTED = weakref.WeakKeyDictionary[Conditioned, list[weakref.ref[Array]]]()
-
-
-def _are_the_same(known: list[weakref.ref[Array]], arrays: list[AnyArray]) -> bool:
-    if not known or len(known) != len(arrays):
-        return False
-    return all(reference() is array for reference, array in zip(known, arrays, strict=True))
-
-
 def _is_in_range(name: str, values: np.ndarray) -> bool:
     if name in _POSITIVE and (values <= 0).any():
         return False
@@ -306,8 +237,8 @@ def _is_in_range(name: str, values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def _covariance(unfitted: RegressionPrediction, epistemic: Array, aleatoric: Array) -> Array | None:
-    """Each output is conditioned alone, so the outputs keep the draws' own correlation."""
+def covariance(unfitted: RegressionPrediction, epistemic: Array, aleatoric: Array) -> Array | None:
+    """Each output is fitted alone, so the outputs keep the draws' own correlation."""
     if unfitted.cov is None:
         return None
     spread = unfitted.epistemic_var

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from mcbn_jax._base.display import named_tuple
 from mcbn_jax._base.types import AnyArray, ArrayLike
-from mcbn_jax._checks.settings import as_positive
+from mcbn_jax._checks.settings import as_positive, for_each_output
 from mcbn_jax._data.arrays import as_array, narrowed
 
 
@@ -31,11 +31,6 @@ class Units(NamedTuple):
 
     def for_jax(self) -> "Units":
         return Units(narrowed(self.scale, "target_scale"), narrowed(self.offset, "target_offset"))
-
-
-def for_each_output(values: np.ndarray) -> np.ndarray:
-    """A scalar for a single output, as the fits give it."""
-    return values.reshape(()) if values.size == 1 else values
 
 
 def as_units(scale: ArrayLike, offset: ArrayLike, count: int) -> Units:

@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._base.warn import warn
+from mcbn_jax._checks.checksums import checksum, crc
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_working_size
 from mcbn_jax._checks.settings import as_count, as_key
@@ -28,7 +29,7 @@ from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_model, jitted_stat
 from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
 from mcbn_jax.shift._dirt import find_extremes, originals
 from mcbn_jax.shift._model import layer_order, only_classifiers
-from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest, checksum, crc
+from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest
 from mcbn_jax.shift._novelty import MAX_ROWS, Classifier, choose_view, fit_row_test
 from mcbn_jax.shift._usual import (
     Roles,

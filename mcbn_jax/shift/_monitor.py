@@ -2,22 +2,19 @@
 
 import math
 import os
-import weakref
-import zlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Bool, Float, UInt32
 
 from mcbn_jax._base import pytrees
-from mcbn_jax._base.jax_internals import is_eager
-from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, shapes, unsharded
+from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, shapes
 from mcbn_jax._base.types import AnyArray, Inputs, Params, Shape
+from mcbn_jax._checks.checksums import are_its_weights
 from mcbn_jax._checks.errors import ModelError, check_network, explained
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._engine.diagnose import reader_for
@@ -34,8 +31,6 @@ from mcbn_jax.storage._draws import check_concrete
 
 KNOT_TAILS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
 """The share of usual scores above each knot of an `EntropyTest`. Saved monitors rely on them."""
-
-_CRCS: dict[int, int] = {}  # By the `id` of a JAX array, for as long as it lives.
 
 
 @stored("batch_test")
@@ -332,52 +327,8 @@ def precision_of(monitor: Monitor) -> AbstractContextManager[None]:
     return jax.default_matmul_precision(monitor._precision)
 
 
-def _weights(params: Params) -> list[AnyArray]:
-    """The arrays of `params`. Like a file's fingerprint, it leaves out random state."""
-    arrays = (
-        leaf if hasattr(leaf, "dtype") else np.array(leaf) for leaf in jax.tree.leaves(params)
-    )
-    numbers = (leaf for leaf in arrays if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-    return [leaf for leaf in numbers if leaf.dtype != jnp.uint32]
-
-
-def crc(params: Params) -> UInt32[np.ndarray, ""]:
-    """Tells weights apart by every value. A JAX array cannot change, so it is read only once."""
-
-    def of(array: AnyArray) -> int:
-        if id(array) in _CRCS:
-            return _CRCS[id(array)]
-        found = zlib.crc32(np.ascontiguousarray(jax.device_get(array).real, np.float32).data)
-        if isinstance(array, jax.Array):
-            _CRCS[id(array)] = found
-            weakref.finalize(array, _CRCS.pop, id(array), None)
-        return found
-
-    return np.array(
-        zlib.crc32(np.array(list(map(of, _weights(params))), np.uint32).data), np.uint32
-    )
-
-
-@jax.jit
-def checksum(params: Params) -> UInt32[Array, ""]:
-    """Tells weights apart inside a compiled call, by about 64 evenly spaced values of each array.
-
-    Training changes nearly all of them. It is exact on any hardware.
-    """
-    samples: list[AnyArray] = [jnp.zeros(1, jnp.float32)]
-    for leaf in _weights(unsharded(params)):
-        stride = (leaf.size // 64) | 1  # An even one might stay in one column.
-        samples.append(leaf.reshape(-1)[::stride].real.astype(jnp.float32))
-    bits = jax.lax.bitcast_convert_type(jnp.concatenate(samples), jnp.uint32)
-    odd_factors = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1
-    # Without the shift, an even number of flipped signs would cancel.
-    return ((bits ^ (bits >> 16)) * odd_factors).sum(dtype=jnp.uint32)
-
-
 def has_its_weights(monitor: Monitor, params: Params) -> Bool[AnyArray, ""]:
-    if monitor._crc is not None and is_eager() and is_concrete(monitor, params):
-        return np.asarray(crc(params) == jax.device_get(monitor._crc))
-    return checksum(params) == monitor._checksum
+    return are_its_weights(monitor._checksum, monitor._crc, params)
 
 
 def check_weights(matches: Bool[AnyArray, ""]) -> None:

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from mcbn_jax.likelihoods import _conditioned
+from mcbn_jax._checks import checksums
 from tests.calibration.test_condition import STATS, fitted, predict
 from tests.helpers import close, draw, normal
 
 
 def forget_programs():
-    _conditioned.checksums.clear_cache()
-    _conditioned._match.clear_cache()
+    checksums.checksums.clear_cache()
+    checksums._match.clear_cache()
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def on_a_tpu():
 
 
 def by_the_platform(stats):
-    return _conditioned._mixed(stats, jnp.sqrt, jnp.log, jnp.arcsinh)
+    return checksums._mixed(stats, jnp.sqrt, jnp.log, jnp.arcsinh)
 
 
 def test_the_checksums_are_those_of_exact_functions_at_every_scale():
@@ -44,7 +44,7 @@ def test_the_checksums_are_those_of_exact_functions_at_every_scale():
     mean[0], var[1] = 0, 0
     exact = np.hstack([np.arcsinh(mean / np.sqrt(np.float64(var) + 1e-5)), np.log(var + 1e-5)])
     with on_a_tpu():
-        found = _conditioned.checksums({"a": mcbn.LayerStats(mean, var)})
+        found = checksums.checksums({"a": mcbn.LayerStats(mean, var)})
     np.testing.assert_allclose(found, exact, rtol=3e-7, atol=1e-6)
 
 
