@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from mcbn_jax import calibration, conformal, metrics, plot, prior, shift, tau
+from mcbn_jax import calibration, conformal, metrics, neighbors, plot, prior, shift, tau
 from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx, from_torch
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.centering import recenter, running_stats
@@ -66,6 +66,7 @@ __all__ = [
     "from_torch",
     "load",
     "metrics",
+    "neighbors",
     "plot",
     "predict",
     "predict_batches",

@@ -6,7 +6,7 @@ every size. Those go to NumPy and back, by explicit transfers.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -58,6 +58,22 @@ def chunks(rows: _Tree, size: int) -> Iterator[Padded[_Tree]]:
     for start in range(0, length(rows), size):
         part = take_rows(rows, slice(start, start + size))
         yield Padded(resized(part, size), length(part))
+
+
+def regrouped(parts: Iterable[_Tree], size: int) -> Iterator[Padded[_Tree]]:
+    """`chunks` of the rows of many trees on the host. It holds about one chunk at a time."""
+    held: list[_Tree] = []
+    count = 0
+    for part in parts:
+        held.append(part)
+        count += length(part)
+        if count >= size:
+            rows, count = joined(held, count), count % size
+            whole = length(rows) - count
+            yield from chunks(take_rows(rows, slice(whole)), size)
+            held = [take_rows(rows, slice(whole, None))]
+    if count:
+        yield from chunks(joined(held, count), size)
 
 
 def map_chunks(function: Callable[[_Tree], _Other], rows: _Tree, size: int) -> _Other:

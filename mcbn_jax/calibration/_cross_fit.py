@@ -203,8 +203,10 @@ def _temperatures(model: Model, stats: Stats, rows: Rows, template: Classificati
     if floored is not fitted:
         cautions = [each for each in cautions if each.topic is not Topic.AT_BOUND]
         warn(FEW_MISSES, Topic.FEW_MISSES)
+    outliers.warn_of(outliers.rows_in(cautions, "y"), "y_val")
     for caution in cautions:
-        warn(*caution)
+        if caution.topic is not Topic.OUTLIERS:
+            warn(*caution)
     if any(new is not old for new, old in zip(others, fits, strict=True)):
         return CrossFit(floored, unseen(predict, others, folds))
     return CrossFit(floored, prediction)

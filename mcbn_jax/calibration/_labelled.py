@@ -85,7 +85,7 @@ class Rows(NamedTuple):
 
     @property
     def has_target(self) -> Bool[np.ndarray, " N"]:
-        return self.mask.reshape(len(self.mask), -1).any(1)
+        return np.asarray(self.mask.reshape(len(self.mask), -1).any(1))
 
 
 def target_shaped_field(prediction: Prediction) -> Array:

@@ -53,8 +53,8 @@ def row_stats(
     x = reader_for(net, params).uncopied_rows(x, "x")
     describing = Network(net.batch_stats, _OwnStats(net))
     one_draw = average(copy_host_arrays(as_draws(stats)[0]))
-    keywords = {"mesh": mesh, "memory_budget": memory_budget, "max_result_bytes": max_result_bytes}
-    return _only_draw(sample_outputs(describing, params, one_draw, x, **keywords))
+    sample = functools.partial(sample_outputs, mesh=mesh, memory_budget=memory_budget)
+    return only_draw(sample(describing, params, one_draw, x, max_result_bytes=max_result_bytes))
 
 
 def check_describes_rows(net: Network) -> None:
@@ -72,7 +72,7 @@ def average(stats: Stats) -> Stats:
     return jax.tree.map(lambda leaf: leaf.mean(0, keepdims=True), stats)
 
 
-_only_draw = jax.jit(functools.partial(take_rows, rows=0))
+only_draw = jax.jit(functools.partial(take_rows, rows=0))
 
 
 def outputs_and_row_stats(

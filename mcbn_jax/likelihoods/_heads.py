@@ -24,6 +24,7 @@ from mcbn_jax.likelihoods._protocol import (
     is_custom,
     unsupported,
 )
+from mcbn_jax.likelihoods._reducers import Mean
 from mcbn_jax.likelihoods._reduction import call_finish, call_reduce
 from mcbn_jax.network import Stats
 
@@ -126,6 +127,16 @@ class Heads(Likelihood[Any]):
         self._each(lambda head, own: head._check_prediction(own), self._parts(prediction))
 
 
+class Averaged(Likelihood[Any]):
+    """A head for what a wrapper adds to a model's outputs. It gives their mean over the draws."""
+
+    def reduce(self, outputs: Outputs) -> PyTree:
+        return jax.tree.map(Mean, outputs)
+
+    def finish(self, reduced: PyTree) -> PyTree:
+        return reduced
+
+
 def as_likelihood(likelihood: Likelihood[Any] | LikelihoodTree) -> Likelihood[Any]:
     """A likelihood as it is, and a pytree of them as `Heads`."""
     if isinstance(likelihood, Likelihood):
@@ -164,7 +175,7 @@ def _has_cov(head: Likelihood) -> bool:
     """Whether it is a regression. A user's class is refused, since nothing tells."""
     if is_custom(type(head)):
         raise unsupported(head, "full_cov", "Leave it out, and reduce the products that you need.")
-    return not isinstance(head, Classification)
+    return not isinstance(head, Classification | Averaged)
 
 
 @contextmanager
