@@ -13,7 +13,7 @@ from mcbn_jax import calibration, conformal, metrics, tau
 from mcbn_jax._fitting.outliers import Outliers
 from tests.helpers import KEY, close, normal, same
 from tests.predictor import tiny
-from tests.predictor.tiny import LABELS, NET, PARAMS, ROWS, X_TRAIN, X_VAL, X, fit, truth
+from tests.predictor.tiny import LABELS, NET, PARAMS, X_TRAIN, X_VAL, X, fit, truth
 
 
 @dataclasses.dataclass
@@ -142,10 +142,9 @@ def test_a_result_stays_near_the_clean_one_or_the_user_is_told(name):
         assert words or np.all(np.abs(np.log(sizes(result, table) / clean)) < np.log(2)), how
 
 
-@pytest.mark.parametrize("part", ROWS._fields)
 @pytest.mark.parametrize("name", ["x", "y"])
-def test_fit_names_a_sentinel_s_row_in_any_part(name, part):
-    table, row = Table.clean(), getattr(ROWS, part)[-3]
+def test_fit_names_a_sentinel_s_row(name):
+    table, row = Table.clean(), 391
     getattr(table, name)[row, 0] = -9999
     predictor, words = told(lambda: FITS["fit"](table))
     assert re.findall(r"Rows? (.*?) of (\w+)", words) == 2 * [(str(row), "x_val")]

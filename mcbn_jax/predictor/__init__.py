@@ -1,9 +1,8 @@
 """One call from a trained network to a calibrated predictor.
 
-`_fit.py` has the steps in order: read the arguments and draw (`_job`), look for dirty rows
-(`_screening`), calibrate each way to predict (`_candidates`), choose one and set its threshold
-(`_choice`), and report (`_report`). The result is a `Predictor` (`_predictor`), which `_saving`
-stores.
+`_fit.py` has the steps in order: read the arguments (`_job`), draw and look for dirty rows
+(`_screening`), try each way to predict and choose one (`_choice`), set its threshold, and report
+(`_report`). The result is a `Predictor` (`_predictor`), which `_saving` stores.
 """
 
 from mcbn_jax.predictor._fit import fit

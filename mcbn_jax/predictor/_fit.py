@@ -1,5 +1,6 @@
 """One call from a trained network to a calibrated predictor."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -7,31 +8,37 @@ from typing import cast
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tqdm.auto import tqdm
 
+from mcbn_jax import conformal
 from mcbn_jax._base.pytrees import length
-from mcbn_jax._base.types import ArrayLike, Inputs, Params
+from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params
 from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import ResultSizeError
-from mcbn_jax._checks.settings import as_count, as_key
+from mcbn_jax._checks.settings import as_count, as_key, for_each_output
 from mcbn_jax._data.made_up import made_up_rows
+from mcbn_jax._data.targets import targets_per_output
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._fitting import outliers
+from mcbn_jax._math.densities import pick
+from mcbn_jax.calibration._folds import Fold, folds_of, loses_accuracy, unseen, without
+from mcbn_jax.calibration._labelled import Model, RunOptions, as_template
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
-from mcbn_jax.metrics import Comparison
 from mcbn_jax.network import Network
+from mcbn_jax.predictions import Prediction, RegressionPrediction
 from mcbn_jax.predictor import _job, _screening
-from mcbn_jax.predictor._candidates import Kind, loses_accuracy, tuner_for
-from mcbn_jax.predictor._choice import Choice, Outcome, choose, conclude
-from mcbn_jax.predictor._job import FEWEST_HELD_OUT, Job, Model, RunOptions, rows_needed
+from mcbn_jax.predictor._choice import Candidate, Trials
+from mcbn_jax.predictor._job import FEWEST_TO_JUDGE, Job
 from mcbn_jax.predictor._predictor import Predictor
-from mcbn_jax.predictor._report import Contest, Findings, FitReport, Note, in_words
+from mcbn_jax.predictor._report import Contest, Findings, FitReport, Kind, Note, in_words
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
 
 _WARNED = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD | Note.REPEATED_ROWS | Note.TRAINING_ROWS
+# These need no action, and so are notes and no warnings.
+_NOTED = {Topic.DRAWS_DISAGREE: Note.DRAWS_DISAGREE, Topic.FEW_MISSES: Note.FEW_MISSES}
 
 
 def fit(
@@ -45,6 +52,9 @@ def fit(
     *,
     batch_size: int,
     y_train: ArrayLike | None = None,
+    neighbors: bool = False,
+    method: str | None = None,
+    max_passes: int | None = None,
     num_samples: int | None = None,
     level: float = 0.9,
     where: ArrayLike | None = None,
@@ -57,15 +67,16 @@ def fit(
 ) -> Predictor[PredictionT]:
     """Chooses and calibrates the best way to predict with a trained network, and reports on it.
 
-    The candidates are the standard pass, plain draws, recentered draws and, given `y_train`, draws
-    conditioned on it. The standard pass stays unless one of the others beats it beyond noise.
-    Half of the validation rows choose and calibrate, a quarter sets the conformal threshold, and a
-    quarter is held out for the report. It is an extension to the paper, and cannot be traced.
+    The candidates are the standard pass, 16 plain or recentered draws, and for a regression with
+    `y_train` all draws conditioned on it. Each may be corrected by `neighbors`. A dearer one must
+    be worth its passes. All validation rows calibrate, and each is also predicted by a fit that did
+    not see it. Those predictions choose, set the conformal threshold and make the report. It is an
+    extension to the paper, and cannot be traced.
 
     It warns of outliers and of copied rows, and refuses a model whose rows affect each other.
 
     Args:
-        key: A random key, for the draws and for splitting the validation rows.
+        key: A random key, for the draws and for shuffling the validation rows.
         net: The network.
         params: Its parameters, which stay as they are.
         x_train: The training inputs, as for `sample_stats`, or a loader of shuffled batches.
@@ -77,7 +88,13 @@ def fit(
         likelihood: `Gaussian`, `Heteroscedastic`, `Categorical` or `Bernoulli`, as a class or an
             instance. Of an instance only `from_logits` is kept.
         batch_size: The size used in training.
-        y_train: For a regression, the training targets. They often help most of all.
+        y_train: The training targets, for conditioning and for neighbors.
+        neighbors: Whether to try a correction by the nearest training rows, which often helps most
+            of all. **The predictor and its file then hold features and targets of those rows.** It
+            needs `y_train`, or a loader of pairs, which for a classifier is read more than once.
+        method: Any value of `report.choice`, to take that whether or not it gains. Draws give an
+            epistemic uncertainty, which the standard pass lacks. By default `fit` chooses.
+        max_passes: The most passes of the network that a prediction may cost.
         num_samples: The number of draws before any thinning. By default 128, or as many as a
             shorter loader yields.
         level: The coverage of `interval` and `label_sets`.
@@ -102,12 +119,13 @@ def fit(
         ... )
         >>> low, high = predictor.interval(x_test)
         >>> low.shape, predictor.report.comparison.num_rows
-        ((5, 1), 25)
+        ((5, 1), 100)
     """
     key = as_key(key)
     check_network(net)
     as_options(mesh, memory_budget)
-    template = _job.as_template(likelihood)
+    template = as_template(likelihood)
+    wishes = _job.as_wishes(neighbors, method, max_passes)
     given = _job.Given(
         x_train, y_train, where_train, x_val, y_val, where, target_scale, target_offset
     )
@@ -117,45 +135,49 @@ def fit(
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 2, "One draw has no spread.")
     model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
-    job = _job.read(key, model, given, template, batch_size)
-    tuner = tuner_for(job)
+    job = _job.read(key, model, given, template, wishes, batch_size)
     units = None if job.units is None else job.units.for_jax()
 
     with _shown_steps(progress) as announce, _own_remedies():
         announce("drawing")
         with collecting() as of_drawing:
-            stats, survey = _screening.draw(key, job, batch_size, num_samples)
-        _screening.check_independence(model, stats, job.parts.tuning.x)
-        in_val, notes = _screening.screen(job, tuner, stats, survey)
-        outliers.warn_of(in_val, "x_val")  # At once, since they may be why a later step refuses.
-        with collecting() as of_choosing:
-            choice = choose(tuner, stats, job.labelled, announce)
-        in_train = sorted({*survey.outliers, *outliers.rows_in(of_choosing, "y_train")})
-        outliers.warn_of(in_train, "x_train")
-        announce("scoring")
-        outcome = conclude(tuner, choice, job.parts, units, level)
+            pool, training = _screening.draw(key, job, batch_size, num_samples)
+        _screening.check_independence(model, pool, job.val.x)
+        inputs = _screening.Survey.of(job.val.x, np.arange(length(job.val)))
+        trials = Trials(job, announce, progress)
+        try:
+            chosen = trials.choose(pool)
+        finally:  # Outliers may be why a step refuses.
+            far_rows = _outliers(trials, inputs, training)
 
-    if any(caution.topic is Topic.DRAWS_DISAGREE for caution in of_drawing):
-        notes |= Note.DRAWS_DISAGREE
-    if num_samples is None and length(stats) < _job.DEFAULT_DRAWS:
-        notes |= Note.SHORT_LOADER
-    if y_train is not None and units is None:
-        notes |= Note.Y_TRAIN_UNUSED
-    report = _report_on(job, choice, outcome, level, notes, (in_val, in_train))
-    _pass_on([*of_drawing, *of_choosing, *outcome.chosen.cautions], report)
+    with collecting():  # Reading the targets has raised the same cautions.
+        threshold = conformal.fit(chosen.prediction, job.val.y, level=level, where=job.val.mask)
+        coverage = _coverage(chosen.prediction, job, level)
+    cautions = [*of_drawing, *chosen.cautions]
+    applies = _notes(trials, chosen, cautions) | {
+        Note.INFINITE_THRESHOLD: np.isinf(np.asarray(threshold)).any(),
+        Note.SHORT_LOADER: num_samples is None and length(pool) < _screening.DEFAULT_DRAWS,
+        Note.Y_TRAIN_UNUSED: y_train is not None and job.examples is None,
+    }
+    notes = Note(sum(note for note, is_so in applies.items() if is_so))
+    notes |= _screening.repeats(job.val, inputs, training)
+    report = _report_on(trials, chosen, length(pool), level, coverage, notes, far_rows)
+    others = [each.message for each in cautions if each.topic not in (*_NOTED, Topic.OUTLIERS)]
+    for message in dict.fromkeys([*others, *in_words(report._notes & _WARNED, report._findings)]):
+        warn(message)
 
-    real_rows = [job.training.data.x, *(part.x for part in job.parts)]
     return Predictor(
         net=net,
         params=params,
-        stats=outcome.chosen.stats,
-        likelihood=cast(Likelihood[PredictionT], outcome.chosen.likelihood),
-        threshold=outcome.threshold,
+        stats=chosen.stats,
+        likelihood=cast(Likelihood[PredictionT], chosen.fit.likelihood),
+        threshold=threshold,
         level=report._findings.level,
         units=units,
         report=report,
-        _probe=made_up_rows(job.parts.tuning.x, real_rows, count=4),
+        _probe=made_up_rows(job.val.x, [job.training.data.x, job.val.x], count=4),
         columns=job.columns,
+        memory=chosen.memory,
     )
 
 
@@ -185,50 +207,99 @@ def _own_remedies() -> Iterator[None]:
         ) from None
 
 
-def _pass_on(cautions: list[Caution], report: FitReport) -> None:
-    """Warns of each thing once.
+def _outliers(
+    trials: Trials, inputs: _screening.Survey, training: _screening.Survey
+) -> list[list[int]]:
+    """Warns of those in `x_val` and in `x_train`. An error that the draws foretold is none."""
+    found = [each.cautions for each in trials.tried.values()]
+    by_errors = [set(outliers.rows_in(each, "y_val")) for each in found[:2]] or [set()]
+    in_val = trials.job.numbers[[*set.intersection(*by_errors), *inputs.outliers]].tolist()
+    in_train = training.outliers + [r for each in found for r in outliers.rows_in(each, "y_train")]
+    far_rows = [sorted(set(in_val)), sorted(set(in_train))]
+    for rows, name in zip(far_rows, ("x_val", "x_train"), strict=True):
+        outliers.warn_of(rows, name)
+    return far_rows
 
-    That the draws disagree needs no action, and is only a note. The report names the outliers
-    itself, since a step knows only the numbers of the tuning rows.
-    """
-    noted = in_words(report._notes & _WARNED, report._findings)
-    silent = Topic.DRAWS_DISAGREE, Topic.OUTLIERS
-    others = [each.message for each in cautions if each.topic not in silent]
-    for message in dict.fromkeys([*others, *noted]):
-        warn(message)
+
+def _coverage(prediction: Prediction, job: Job, level: float) -> Float[np.ndarray, "..."]:
+    """The share of each fold's targets that the other folds' threshold covers, by output."""
+    (_, y, mask), folds = job.val, folds_of(length(job.val))
+
+    def is_covered(threshold: Array, fold: Fold) -> np.ndarray:
+        # As floats, since `jit` would let a large integer wrap around.
+        return np.asarray(_is_covered(prediction, threshold, y.astype(np.float64)))[fold]
+
+    fits = [conformal.fit(prediction, y, level=level, where=without(mask, each)) for each in folds]
+    covered = unseen(is_covered, fits, folds) & mask
+    return for_each_output(_counts(covered, job) / _counts(mask, job))
+
+
+@jax.jit
+def _is_covered(prediction: Prediction, threshold: Array, y: AnyArray) -> Bool[Array, "N ..."]:
+    if isinstance(prediction, RegressionPrediction):
+        low, high = conformal.interval(prediction, threshold)
+        return (low <= y) & (y <= high)
+    return pick(conformal.label_sets(prediction, threshold), y.astype(int)) == 1
+
+
+def _counts(mask: np.ndarray, job: Job) -> np.ndarray:
+    """For each threshold. A classifier has one, and a regression one for each output."""
+    return targets_per_output(mask[..., None] if job.units is None else mask)
+
+
+def _notes(trials: Trials, chosen: Candidate, cautions: list[Caution]) -> dict[Note, bool]:
+    job, tried = trials.job, trials.tried.values()
+    are_few, is_asked = length(job.val) < FEWEST_TO_JUDGE, job.wishes.method is not None
+    is_unproven = chosen.kind is not Kind.STANDARD and not chosen.comparison.overall.high < 0
+    by_output = job.val.mask.reshape(length(job.val), -1, np.size(chosen.comparison["nll"].value))
+    return {_NOTED[each.topic]: True for each in cautions if each.topic in _NOTED} | {
+        Note.TOO_FEW_ROWS: are_few,
+        Note.RARE_OUTPUT: not are_few and by_output.any(1).sum(0).min() < FEWEST_TO_JUDGE // 2,
+        Note.RARE_CLASS: _screening.has_rare_class(chosen.prediction, job.val),
+        Note.NO_RUNNING_STATS: job.model.net.running_stats is None,
+        Note.NOT_CONDITIONED: any(each.is_idle for each in tried if each.memory is None),
+        Note.LOST_ACCURACY: not is_asked and any(loses_accuracy(each.comparison) for each in tried),
+        Note.ASKED_FOR: is_asked,
+        Note.UNPROVEN: is_unproven and not is_asked,
+        Note.HOLDS_ROWS: chosen.memory is not None,
+        Note.NO_NEIGHBORS: job.wishes.neighbors and chosen.memory is None,
+    }
 
 
 def _report_on(
-    job: Job,
-    choice: Choice,
-    outcome: Outcome,
+    trials: Trials,
+    chosen: Candidate,
+    num_drawn: int,
     level: float,
+    coverage: np.ndarray,
     notes: Note,
-    far_rows: tuple[list[int], list[int]],
+    far_rows: list[list[int]],
 ) -> FitReport:
-    """`notes` are those that only the caller knows of. `far_rows` are in `x_val` and `x_train`."""
-    kept = outliers.MOST_NAMED + 1
-    losses = {candidate.kind: candidate.scores.mean_nll for candidate in choice.tried}
+    job, (standard, *rivals) = trials.job, trials.tried.values()
+    best_rival = min(rivals, key=lambda rival: rival.nll, default=standard)
+    challenger = best_rival if chosen is standard else chosen
+    fewest_targets = math.ceil(round(level / (1 - level), 6))
+    for_threshold = math.ceil(fewest_targets * length(job.val) / _counts(job.val.mask, job).min())
+    losses, kept = {each.kind: each.nll for each in trials.tried.values()}, outliers.MOST_NAMED + 1
     findings = Findings(
-        chosen=_integers(outcome.chosen.kind),
-        challenger=_integers(choice.challenger.kind),
-        num_passes=_integers(length(outcome.chosen.stats)),
-        num_drawn=_integers(length(choice.tried[Kind.PLAIN].stats)),
+        chosen=_integers(chosen.kind),
+        challenger=_integers(challenger.kind),
+        num_passes=_integers(chosen.num_passes),
+        num_drawn=_integers(num_drawn),
         tuning_nll=_floats([losses.get(kind, np.inf) for kind in Kind]),
-        challenger_nll=_floats(choice.challenger.scores.mean_nll),
-        num_rows=_integers([length(part) for part in job.parts]),
-        rows_needed=_integers(rows_needed(job.parts, level, by_output=job.units is not None)),
+        challenger_nll=_floats(challenger.nll),
+        num_rows=_integers([length(job.val)]),
+        rows_needed=_integers(max(for_threshold, FEWEST_TO_JUDGE)),
         level=_floats(level),
-        coverage=_floats(outcome.coverage),
-        notes=_integers(notes | _notes(job, choice, outcome)),
+        coverage=_floats(coverage),
+        notes=_integers(notes),
         outliers=_integers([(rows + [-1] * kept)[:kept] for rows in far_rows]),
     )
-    rejected = None if outcome.rejected is None else _contest(outcome.rejected)
-    return FitReport(_contest(outcome.comparison), rejected, findings, job.outputs)
-
-
-def _contest(comparison: Comparison) -> Contest:
-    return Contest(comparison.scores, comparison.overall)
+    of_choice, of_challenger = (
+        Contest(each.comparison.scores, each.comparison.overall) for each in (chosen, challenger)
+    )
+    rejected = None if challenger is chosen else of_challenger
+    return FitReport(of_choice, rejected, findings, job.outputs)
 
 
 def _integers(values: ArrayLike) -> np.ndarray:
@@ -237,27 +308,3 @@ def _integers(values: ArrayLike) -> np.ndarray:
 
 def _floats(values: ArrayLike) -> np.ndarray:
     return np.asarray(values, jax.dtypes.canonicalize_dtype(float))
-
-
-def _notes(job: Job, choice: Choice, outcome: Outcome) -> Note:
-    standard = choice.standard.scores
-    is_conditioned = any(candidate.kind is Kind.CONDITIONED for candidate in choice.tried)
-    is_too_small = length(job.parts.held_out) < FEWEST_HELD_OUT
-    applies = {
-        Note.TOO_FEW_ROWS: is_too_small,
-        Note.RARE_OUTPUT: not is_too_small and _has_rare_output(job, outcome),
-        Note.INFINITE_THRESHOLD: np.isinf(np.asarray(outcome.threshold)).any(),
-        Note.NO_RUNNING_STATS: job.model.net.running_stats is None,
-        Note.NOT_CONDITIONED: job.labelled is not None and not is_conditioned,
-        Note.FEW_MISSES: outcome.chosen.is_restrained,
-        Note.LOST_ACCURACY: any(loses_accuracy(each.scores, standard) for each in choice.tried),
-        Note.OVERRULED: choice.is_better and outcome.rejected is not None,
-    }
-    return Note(sum(note for note, is_so in applies.items() if is_so))
-
-
-def _has_rare_output(job: Job, outcome: Outcome) -> bool:
-    mask = job.parts.held_out.mask
-    count = np.size(outcome.comparison["nll"].value)
-    rows_per_output = mask.reshape(len(mask), -1, count).any(1).sum(0)
-    return bool(rows_per_output.min() < FEWEST_HELD_OUT // 2)

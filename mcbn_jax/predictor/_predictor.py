@@ -1,5 +1,6 @@
 """The frozen bundle that `fit` returns."""
 
+import functools
 import itertools
 import os
 from dataclasses import dataclass, field, replace
@@ -9,10 +10,10 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax import conformal, shift
+from mcbn_jax import conformal, neighbors, shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
-from mcbn_jax._base.pytrees import is_concrete, length
+from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._data.chunks import Padded
@@ -24,6 +25,7 @@ from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._protocol import PredictionT
+from mcbn_jax.neighbors._memory import corrected_padded
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import (
     ClassificationPrediction,
@@ -69,6 +71,7 @@ class Predictor(Generic[PredictionT]):
         report: What was chosen, and whether it helps.
         columns: For each array of the inputs, the names of its columns or None.
         monitor: What `detect` and `novelty` compare with, if `with_monitor` has set it.
+        memory: The training rows that correct a prediction, if the choice is "with neighbors".
     """
 
     net: Network
@@ -82,6 +85,7 @@ class Predictor(Generic[PredictionT]):
     _probe: Inputs  # Made-up rows, by which `load` tells this network from another.
     columns: Columns = field(metadata={"static": True})
     monitor: shift.Monitor | None = None
+    memory: neighbors.Memory | None = None
 
     def predict(
         self,
@@ -118,7 +122,7 @@ class Predictor(Generic[PredictionT]):
         mesh: Mesh | None = None,
         memory_budget: int | None = None,
     ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
-        """Conformal intervals, which hold a target with probability `level`.
+        """Conformal intervals, which hold about a share `level` of the targets.
 
         Args:
             x: Rows, as for `predict`.
@@ -140,7 +144,7 @@ class Predictor(Generic[PredictionT]):
         mesh: Mesh | None = None,
         memory_budget: int | None = None,
     ) -> Bool[Array, "N ... C"]:
-        """Conformal sets of labels, which hold the true one with probability `level`.
+        """Conformal sets of labels, which hold about a share `level` of the true ones.
 
         Args:
             x: Rows, as for `predict`.
@@ -154,6 +158,24 @@ class Predictor(Generic[PredictionT]):
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
         answer = self._answer(x, as_options(mesh, memory_budget))
         return answer.holding(answer.arrays.covering).trimmed()
+
+    def nearest(self, x: Inputs, *, k: int = 5) -> neighbors.Nearest:
+        """The kept training rows that look most like each row of `x` to the network's layers.
+
+        Args:
+            x: Rows, as for `predict`.
+            k: How many to find for each row.
+
+        Returns:
+            Their `indices` in `x_train` and their `distances`, as from `neighbors.nearest`.
+        """
+        if self.memory is None:
+            raise ValueError(
+                "This predictor holds no training rows. To keep them whether or not they gain, fit "
+                f'it with method="{self.report.choice} with neighbors".'
+            )
+        x = self._rows(x, "x")
+        return neighbors.nearest(self.net, self.params, self.stats, x, self.memory, k=k)
 
     def warm_up(
         self,
@@ -188,7 +210,10 @@ class Predictor(Generic[PredictionT]):
         arguments = self.net, self.params, self.stats, self._rows(x, "x")
         # `fit` has told logits from probabilities, on more rows than a request may have.
         is_settled = isinstance(self.likelihood, Classification) and self.likelihood.from_logits
-        launched = predict_padded(
+        launch = predict_padded
+        if self.memory is not None:
+            launch = functools.partial(corrected_padded, memory=self.memory)
+        launched = launch(
             *arguments,
             self.likelihood,
             options,
@@ -253,7 +278,8 @@ class Predictor(Generic[PredictionT]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all but the network and its weights as one `.npz` file, at exactly `path`.
 
-        The write is atomic, and the file holds no row of the training or validation data.
+        The write is atomic. The file holds no row of the data, unless the predictor has a `memory`:
+        then it holds features and targets of training rows, and may reveal those rows.
 
         Args:
             path: A regular file, or where one is to be.
@@ -296,13 +322,15 @@ class Predictor(Generic[PredictionT]):
         rows = {
             "choice": self.report.choice,
             "verdict": self.report.verdict,
-            "passes": length(self.stats),
+            "passes": self.report.num_passes,
             "likelihood": self.likelihood,
             "level": brief(self.level),
             "threshold": brief(self.threshold),
         }
         if self.units is not None and not self.units.is_identity:
             rows["units"] = f"outputs * {brief(self.units.scale)} + {brief(self.units.offset)}"
+        if self.memory is not None:
+            rows["memory"] = self.memory
         if self.monitor is not None:
             rows["monitor"] = f"for batches of {self.monitor.batch_size} rows"
         return "\n".join(["Predictor", *(f"  {name:10}  {value}" for name, value in rows.items())])

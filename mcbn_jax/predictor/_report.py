@@ -14,10 +14,33 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._data.frames import Names
 from mcbn_jax._fitting import outliers
+from mcbn_jax.calibration._cross_fit import FEW_MISSES
+from mcbn_jax.calibration._folds import CONFIDENCE
 from mcbn_jax.metrics import Comparison, ScoreComparison
-from mcbn_jax.predictor._candidates import Kind
 
-CONFIDENCE = 0.95  # Of the intervals in a report.
+
+class Kind(enum.IntEnum):
+    """The ways to predict. Saved files hold these numbers."""
+
+    STANDARD = 0
+    PLAIN = 1
+    RECENTERED = 2
+    CONDITIONED = 3
+    STANDARD_WITH_NEIGHBORS = 4
+    PLAIN_WITH_NEIGHBORS = 5
+    RECENTERED_WITH_NEIGHBORS = 6
+    CONDITIONED_WITH_NEIGHBORS = 7
+
+    @property
+    def base(self) -> "Kind":
+        """The same without neighbors."""
+        return Kind(self % Kind.STANDARD_WITH_NEIGHBORS)
+
+    @property
+    def label(self) -> str:
+        if self is not self.base:
+            return f"{self.base.label} with neighbors"
+        return "standard pass" if self is Kind.STANDARD else f"{self.name.lower()} draws"
 
 
 class Note(enum.IntFlag):
@@ -32,11 +55,15 @@ class Note(enum.IntFlag):
     NOT_CONDITIONED = 64
     FEW_MISSES = 128
     LOST_ACCURACY = 256
-    OVERRULED = 512
+    OVERRULED = 512  # Only in files of version 2.
     RARE_OUTPUT = 1024
     REPEATED_ROWS = 2048
     TRAINING_ROWS = 4096
     RARE_CLASS = 8192
+    ASKED_FOR = 16384
+    UNPROVEN = 32768
+    HOLDS_ROWS = 65536
+    NO_NEIGHBORS = 131072
 
 
 class Contest(NamedTuple):
@@ -49,17 +76,20 @@ class Contest(NamedTuple):
 class Findings(NamedTuple):
     """All of a report but its comparisons.
 
+    In a file of version 2, `num_rows` counts the rows that tuned, set the threshold and were
+    scored, and `tuning_nll` is from before thinning. Now the same rows serve all three.
+
     Attributes:
         chosen: The `Kind` of the predictor.
         challenger: The `Kind` of the best candidate other than the standard pass.
-        num_passes: The predictor's draws.
+        num_passes: The passes that a prediction costs.
         num_drawn: The draws before thinning.
-        tuning_nll: For each `Kind`, before thinning. It is infinite for one that was not tried.
+        tuning_nll: For each `Kind`. It is infinite for one that was not tried.
         challenger_nll: The challenger's, after any thinning.
-        num_rows: The rows of each part of the `Parts`.
+        num_rows: The validation rows.
         rows_needed: About how many validation rows give a finite threshold and a verdict.
         level: The coverage wanted.
-        coverage: That found on the held-out rows: a scalar, or one for each output.
+        coverage: That found on unseen rows: a scalar, or one for each output.
         notes: The sum of its `Note`s.
         outliers: The numbers of the first few in `x_val` and in `x_train`, and after them -1.
     """
@@ -68,9 +98,9 @@ class Findings(NamedTuple):
     challenger: Int[AnyArray, ""]
     num_passes: Int[AnyArray, ""]
     num_drawn: Int[AnyArray, ""]
-    tuning_nll: Float[AnyArray, " 4"]
+    tuning_nll: Float[AnyArray, " _"]
     challenger_nll: Float[AnyArray, ""]
-    num_rows: Int[AnyArray, " 3"]
+    num_rows: Int[AnyArray, " _"]
     rows_needed: Int[AnyArray, ""]
     level: Float[AnyArray, ""]
     coverage: Float[AnyArray, "..."]
@@ -79,8 +109,13 @@ class Findings(NamedTuple):
 
 
 _WORDS = {
+    Note.HOLDS_ROWS: (
+        "The predictor and its file hold features and targets of training rows, and may reveal "
+        "those rows. Guard them as you do the data."
+    ),
+    Note.NO_NEIGHBORS: "Neighbors were tried and not taken, so no training row was kept.",
     Note.TOO_FEW_ROWS: (
-        "The validation set is too small to tell whether the draws help: it has {rows:,} rows, "
+        "The validation set is too small to tell whether anything helps: it has {rows:,} rows, "
         "and needs at least {needed:,}."
     ),
     Note.INFINITE_THRESHOLD: (
@@ -100,20 +135,17 @@ _WORDS = {
         "The loader ran out after {drawn:,} full batches. For more draws, chain several shuffled "
         "epochs."
     ),
-    Note.Y_TRAIN_UNUSED: "y_train was not used, since conditioning is for regression.",
+    Note.Y_TRAIN_UNUSED: "y_train was not used, since a classifier needs it only for neighbors.",
     Note.NOT_CONDITIONED: "Conditioning on y_train was tried, and gained nothing for any output.",
-    Note.FEW_MISSES: (
-        "Hardly any tuning label is misclassified, so they cannot show how sure the model may be. "
-        "The temperature was kept from falling as far as they suggest."
-    ),
-    Note.LOST_ACCURACY: "Draws that clearly lost accuracy on the tuning rows were ruled out.",
+    Note.FEW_MISSES: FEW_MISSES,
+    Note.LOST_ACCURACY: "Candidates that clearly lost accuracy were ruled out.",
     Note.OVERRULED: (
         "The tuning rows favoured the draws, but the held-out rows show them to be clearly worse, "
         "so the standard pass was kept."
     ),
     Note.RARE_OUTPUT: (
-        "Some output has a target in only a few held-out rows, so its own scores and intervals are "
-        "not to be relied on."
+        "Some output has a target in only a few rows, so its own scores and intervals are not "
+        "to be relied on."
     ),
     Note.REPEATED_ROWS: (
         "Many validation rows are copies of each other, so the report's intervals are too narrow, "
@@ -168,22 +200,26 @@ class FitReport:
 
     @property
     def choice(self) -> str:
-        """`"standard pass"`, `"plain draws"`, `"recentered draws"` or `"conditioned draws"`."""
+        """`"standard pass"`, `"plain draws"`, `"recentered draws"` or `"conditioned draws"`.
+
+        Any of them may end in `" with neighbors"`.
+        """
         return Kind(int(self._findings.chosen)).label
 
     @property
     def verdict(self) -> _Verdict:
-        """`"helps"` if the held-out NLL is lower than the standard pass's over its whole interval.
+        """`"helps"` if the NLL on unseen rows is below the standard pass's over its whole interval.
 
-        Otherwise it is `"no gain"`, or for a small validation set `"too few rows to tell"`.
+        It is `"too few rows to tell"` if `fit` took what usually wins, without such proof, or had
+        under 20 rows. Otherwise it is `"no gain"`.
         """
-        if Note.TOO_FEW_ROWS in self._notes:
+        if self._notes & (Note.TOO_FEW_ROWS | Note.UNPROVEN):
             return "too few rows to tell"
         return "helps" if self.comparison.overall.high < 0 else "no gain"
 
     @property
     def comparison(self) -> Comparison:
-        """The choice against the standard pass, on the held-out rows and in the targets' units.
+        """The choice against the standard pass, on unseen rows and in the targets' units.
 
         If the choice is the standard pass, every difference is 0.
         """
@@ -201,13 +237,13 @@ class FitReport:
 
     @property
     def tuning_nll(self) -> dict[str, float]:
-        """The NLL on the tuning rows of each candidate that was tried, before any thinning."""
-        losses = zip(Kind, self._findings.tuning_nll.tolist(), strict=True)
-        return {kind.label: nll for kind, nll in losses if np.isfinite(nll)}
+        """The NLL of each candidate that was tried, by which the choice was made."""
+        losses = enumerate(self._findings.tuning_nll.tolist())
+        return {Kind(kind).label: nll for kind, nll in losses if np.isfinite(nll)}
 
     @property
     def coverage(self) -> np.ndarray:
-        """The share of held-out targets in their intervals or label sets; by output if several."""
+        """The share of unseen targets in their intervals or label sets; by output if several."""
         return np.asarray(self._findings.coverage)
 
     @property
@@ -229,30 +265,31 @@ class FitReport:
         return Kind(int(self._findings.challenger)).label, Kind.STANDARD.label
 
     def _compared(self, contest: Contest) -> Comparison:
-        return Comparison(*contest, int(self._findings.num_rows[2]), CONFIDENCE)
+        return Comparison(*contest, int(self._findings.num_rows[-1]), CONFIDENCE)
 
     def _choice_line(self) -> str:
         passes, drawn = self.num_passes, int(self._findings.num_drawn)
         thinned = f", thinned from {drawn:,}" if 1 < passes < drawn else ""
-        return f"{self.choice}, at {passes:,} pass{'es' * (passes > 1)} a prediction{thinned}."
+        asked = ", as `method` asked" if Note.ASKED_FOR in self._notes else ""
+        cost = f"{passes:,} pass{'es' * (passes > 1)} a prediction{thinned}"
+        return f"{self.choice}{asked}, at {cost}."
 
     def _verdict_line(self) -> str:
         return " ".join([f"{self.verdict}.", self._reason(), *self._exceptions()])
 
     def _reason(self) -> str:
         overall, rival = self._shown.overall, self._names[0]
-        if self.verdict == "too few rows to tell":
+        if Note.TOO_FEW_ROWS in self._notes:
             return f"Pass at least {int(self._findings.rows_needed):,} validation rows."
+        if Note.UNPROVEN in self._notes:
+            return "The choice usually wins, and these rows leave room for a large gain."
         if self.verdict == "helps":
-            return f"The held-out NLL is {-overall.difference:.3g} below the standard pass's."
-        if self.rejected is None:
-            return f"The {rival} won the tuning, but the held-out rows do not confirm it."
+            return f"On unseen rows the NLL is {-overall.difference:.3g} below the standard pass's."
+        if rival == Kind.STANDARD.label:
+            return "Nothing else was tried."
         if overall.high < 0:
-            return (
-                f"The {rival} have the lower NLL on the held-out rows, but were not clearly the "
-                "better. More validation rows may settle it."
-            )
-        return "The draws are not clearly better than one calibrated pass."
+            return f"The gain of the {rival} was not enough to displace the standard pass."
+        return f"The unseen rows show no clear gain from the {rival}."
 
     def _exceptions(self) -> list[str]:
         """A sentence for each group of outputs that differs from the overall verdict."""
@@ -273,19 +310,16 @@ class FitReport:
         return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
     def _tuning_heading(self) -> str:
-        return f"NLL on the {int(self._findings.num_rows[0]):,} tuning rows; lower is better"
+        return f"NLL on {int(self._findings.num_rows[0]):,} validation rows; lower is better"
 
-    def _tuning_rows(self) -> list[tuple[str, str, str]]:
-        """Each candidate's name, its NLL, and any remark."""
-        losses = self.tuning_nll
-        if 1 < self.num_passes < self._findings.num_drawn:
-            losses[f"{self.choice}, thinned"] = float(self._findings.challenger_nll)
-        charge = Kind.CONDITIONED.charge(int(self._findings.num_rows[0]))
-        remarks = {Kind.CONDITIONED.label: f" + {charge:.4f} for fitting more to these rows"}
-        return [(name, f"{nll:.4f}", remarks.get(name, "")) for name, nll in losses.items()]
+    def _tuning_rows(self) -> dict[str, str]:
+        losses, challenger_nll = self.tuning_nll, float(self._findings.challenger_nll)
+        if challenger_nll not in losses.values():
+            losses[f"{self._names[0]}, thinned"] = challenger_nll
+        return {name: f"{nll:.4f}" for name, nll in losses.items()}
 
-    def _held_out_heading(self) -> str:
-        heading = "Scores on the held-out rows"
+    def _unseen_heading(self) -> str:
+        heading = "Scores of rows that the calibration had not seen"
         return heading if self.rejected is None else f"{heading}, with the best rejected candidate"
 
     def _coverage_line(self) -> str:
@@ -293,26 +327,23 @@ class FitReport:
         known = self.coverage[np.isfinite(self.coverage)]
         low, high = f"{known.min():.1%}", f"{known.max():.1%}"
         found = low if low == high else f"from {low} to {high}, by output,"
-        level, num_rows = float(self._findings.level), int(self._findings.num_rows[1])
-        return (
-            f"The {100 * level:.4g}% conformal {kind}, set on {num_rows:,} other rows, cover "
-            f"{found} of the held-out targets."
-        )
+        level = 100 * float(self._findings.level)
+        return f"The {level:.4g}% conformal {kind} cover {found} of the unseen targets."
 
     def __repr__(self) -> str:
         if not is_concrete(self):
             return "FitReport(traced)"
         rows = self._tuning_rows()
-        left, right, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+        left, right = (max(map(len, column)) for column in (rows, rows.values()))
         table = self._shown._text(names=self._names, outputs=self.outputs)
         lines = [
             _wrapped("Choice:  ", self._choice_line()),
             _wrapped("Verdict: ", self._verdict_line()),
             "",
             self._tuning_heading(),
-            *(f"  {name:{left}}  {nll:>{right}}{remark}" for name, nll, remark in rows),
+            *(f"  {name:{left}}  {nll:>{right}}" for name, nll in rows.items()),
             "",
-            self._held_out_heading(),
+            self._unseen_heading(),
             textwrap.indent(table, "  "),
             "",
             _wrapped("", self._coverage_line()),
@@ -321,15 +352,13 @@ class FitReport:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        rows = (
-            "<tr><th>{}</th><td>{}</td><td>{}</td></tr>".format(*row) for row in self._tuning_rows()
-        )
+        rows = ("<tr><th>{}</th><td>{}</td></tr>".format(*r) for r in self._tuning_rows().items())
         parts = [
             _paragraph("Choice: ", self._choice_line()),
             _paragraph("Verdict: ", self._verdict_line()),
             _paragraph("", self._tuning_heading()),
             f"<table>{''.join(rows)}</table>",
-            _paragraph("", self._held_out_heading()),
+            _paragraph("", self._unseen_heading()),
             self._shown._html(names=self._names, outputs=self.outputs),
             _paragraph("", self._coverage_line()),
             *(_paragraph("Note: ", note) for note in self.notes),

@@ -152,6 +152,8 @@ def save(path: str | os.PathLike[str], predictor: "Predictor[Any]") -> None:
     net, params, probe = predictor.net, predictor.params, predictor._probe
     if predictor.monitor is not None:
         check_weights(has_its_weights(predictor.monitor, params))
+    if predictor.memory is not None:
+        predictor.memory._belongs_to(params, predictor.stats)
     stats = _draws.for_saving(predictor.stats, predictor.likelihood)
     predictor = _checked(replace(predictor, stats=stats))
     test = NetworkTest.of(net, params, predictor.stats, probe)

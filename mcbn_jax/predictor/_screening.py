@@ -1,35 +1,31 @@
-"""What `fit` looks for besides the best candidate: dirty rows, and a model that mixes its rows."""
+"""Drawing, and what `fit` looks for on the way: dirty rows, and a model that mixes its rows."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
-from scipy import special
 
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import Inputs, Outputs, Params
-from mcbn_jax._base.warn import collecting
 from mcbn_jax._checks.settings import num_outputs
-from mcbn_jax._data.chunks import joined
 from mcbn_jax._engine.staging import flatten
-from mcbn_jax._fitting.outliers import HOT_TEMPERATURES, Outliers
-from mcbn_jax._math.densities import pick
+from mcbn_jax._fitting.outliers import Outliers
 from mcbn_jax.adapters._check import gaps
+from mcbn_jax.calibration._labelled import Model, Rows
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
-from mcbn_jax.predictor import _job
-from mcbn_jax.predictor._candidates import Tuner
-from mcbn_jax.predictor._choice import standard_stats
-from mcbn_jax.predictor._job import Job, Model, Rows
+from mcbn_jax.predictions import ClassificationPrediction, Prediction
+from mcbn_jax.predictor._job import Job
 from mcbn_jax.predictor._report import Note
+from mcbn_jax.sampling import collect_stats, sample_stats
 from mcbn_jax.sampling._subsets import subsets
 
+DEFAULT_DRAWS = 128
 _CHUNK = 128
 _MOST_SHARED = 0.2  # Of the validation rows. If these have no error, a coverage of 90% is 87.5%.
 _MOST_CHANCE = 0.1  # With more equal rows than this expected for each, repeats prove no copying.
@@ -75,6 +71,14 @@ class Survey:
     distances: list[float] = field(default_factory=list)
     share: float = 1.0
 
+    @classmethod
+    def of(cls, x: Inputs, numbers: np.ndarray, share: float = 1.0) -> "Survey":
+        """Of the rows of `x` that have these numbers."""
+        survey = cls(share=share)
+        for some in np.array_split(numbers, len(numbers) // _CHUNK + 1):
+            survey.add(take_rows(x, some), some)
+        return survey
+
     def passing(self, batches: Iterable[Inputs]) -> Iterator[Inputs]:
         """A loader's batches, whose rows are numbered as they come."""
         for batch in batches:
@@ -102,21 +106,17 @@ def draw(
     key: PRNGKeyArray, job: Job, batch_size: int, num_samples: int | None
 ) -> tuple[Stats, Survey]:
     """The draws, and a survey of the training rows in them, since no other can spoil a draw."""
-    training, survey = job.training, Survey()
-    if training.batches is not None:
-        training = training._replace(batches=survey.passing(training.batches))
-    stats = _job.draw(key, job.model, training, batch_size, num_samples)
-    if training.batches is None:
-        x = training.data.x
-        drawn = np.unique(np.asarray(subsets(key, length(x), batch_size, length(stats))))
-        survey.share = len(drawn) / length(x)
-        for numbers in _in_chunks(drawn):
-            survey.add(take_rows(x, numbers), numbers)
-    return stats, survey
-
-
-def _in_chunks(numbers: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(numbers, len(numbers) // _CHUNK + 1)
+    (net, params, keywords), (data, batches) = job.model, job.training
+    if batches is not None:  # Without `num_samples`, a loader may run out before the default.
+        survey = Survey()
+        some = survey.passing(batches if num_samples else itertools.islice(batches, DEFAULT_DRAWS))
+        return collect_stats(net, params, some, num_samples=num_samples, **keywords), survey
+    count = num_samples or DEFAULT_DRAWS
+    stats = sample_stats(
+        key, net, params, data.x, batch_size=batch_size, num_samples=count, **keywords
+    )
+    drawn = np.unique(np.asarray(subsets(key, length(data.x), batch_size, count)))
+    return stats, Survey.of(data.x, drawn, share=len(drawn) / length(data.x))
 
 
 def _table(x: Inputs) -> Float[np.ndarray, "N F"]:
@@ -124,54 +124,12 @@ def _table(x: Inputs) -> Float[np.ndarray, "N F"]:
     return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
 
 
-def screen(job: Job, tuner: Tuner, stats: Stats, training: Survey) -> tuple[list[int], Note]:
-    """The outliers among all validation rows, and the notes on repeats and rare classes."""
-    inputs = Survey()
-    for part, numbers in zip(job.parts, job.numbers, strict=True):
-        for some in _in_chunks(np.arange(len(numbers))):
-            inputs.add(take_rows(part.x, some), numbers[some])
-    y, mask = joined([(part.y, part.mask) for part in job.parts], len(inputs.numbers))
-
-    def predict(stats: Stats) -> Prediction:
-        with collecting():  # Tuning will raise the same cautions.
-            return joined(
-                [tuner.predict(stats, job.template, part.x) for part in job.parts], len(y)
-            )
-
-    notes = _repeats(job.parts.tuning, y, inputs, training)
-    standard = predict(standard_stats(tuner, stats))
-    if isinstance(standard, RegressionPrediction):
-        assert job.units is not None
-        errors = np.where(mask, job.units.undo(y) - standard.mean, 0)
-        found = _of_errors(errors, standard)
-        if found.exist:  # Only then is it worth their passes to see what the draws foretell.
-            found = _of_errors(errors, cast(RegressionPrediction, predict(stats)))
-    else:
-        found = _of_logits(np.asarray(standard._by_class), y.astype(np.intp), mask)
-        notes |= _rare_class(standard, y.astype(np.intp), mask)
-    return sorted({*(inputs.numbers[row] for row in found.rows), *inputs.outliers}), notes
-
-
-@np.errstate(all="ignore")  # What is masked may hold anything.
-def _of_errors(errors: np.ndarray, prediction: RegressionPrediction) -> Outliers:
-    sizes = np.stack([errors, np.sqrt(prediction.epistemic_var)]) / np.sqrt(
-        prediction.aleatoric_var
-    )
-    return Outliers.of(*sizes.reshape(2, len(errors), -1, num_outputs(errors.shape)))
-
-
-@np.errstate(all="ignore")
-def _of_logits(logits: np.ndarray, labels: np.ndarray, mask: np.ndarray) -> Outliers:
-    hot, hotter = (pick(special.log_softmax(logits / t, -1), labels) for t in HOT_TEMPERATURES)
-    leads = np.where(mask, hot - hotter, 0).reshape(len(labels), -1, 1)
-    return Outliers.of(leads.sum(1, keepdims=True))
-
-
-def _repeats(tuning: Rows, y: np.ndarray, inputs: Survey, training: Survey) -> Note:
+def repeats(val: Rows, inputs: Survey, training: Survey) -> Note:
     """Notes rows that are copies. Rows of a few discrete features repeat without being copies."""
+    y = val.y
     whole = [hash((x, row.tobytes())) for x, row in zip(inputs.digests, y, strict=True)]
     counts = np.unique(whole, return_counts=True)[1]
-    some = _spread_rows(tuning, _CHUNK)
+    some = take_rows(val, slice(_CHUNK))
     notes = Note(0)
     # Copies widen the variance of every mean over the rows by this factor.
     widening = (counts**2).sum() / len(y)
@@ -197,11 +155,14 @@ def _chance_of_equality(x: Inputs) -> float:
     return float(np.prod((equal_pairs + 1) / (all_pairs + 1)))
 
 
-def _rare_class(prediction: ClassificationPrediction, y: np.ndarray, mask: np.ndarray) -> Note:
-    """Notes a class that has under a quarter of an even share of the labels."""
+def has_rare_class(prediction: Prediction, val: Rows) -> bool:
+    """Whether a class has under a quarter of an even share of the labels."""
+    if not isinstance(prediction, ClassificationPrediction):
+        return False
+    y, mask = val.y.astype(np.intp), val.mask
     width = 1 if prediction.log_complement is None else num_outputs(y.shape)
     for labels, kept in zip(y.reshape(-1, width).T, mask.reshape(-1, width).T, strict=True):
         counts = np.bincount(labels[kept], minlength=prediction._num_classes)
         if counts.min() < counts.mean() / 4:
-            return Note.RARE_CLASS
-    return Note(0)
+            return True
+    return False

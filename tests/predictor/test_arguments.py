@@ -39,7 +39,7 @@ def test_a_loader_gives_one_draw_for_each_full_batch(loader):
 
 
 def test_an_endless_loader_is_read_up_to_the_default(monkeypatch):
-    monkeypatch.setattr("mcbn_jax.predictor._job.DEFAULT_DRAWS", 16)
+    monkeypatch.setattr("mcbn_jax.predictor._screening.DEFAULT_DRAWS", 16)
     assert fit(itertools.cycle(BATCHES[:-1]), num_samples=None).report.num_passes == 16
 
 
@@ -69,6 +69,7 @@ def test_the_training_targets_give_the_order_of_the_outputs():
     same(swapped.predict(X), fit(y_train=y_train.to_numpy()).predict(X))
 
 
+BARE = mcbn.from_functions(tiny.batch_stats, tiny.apply)
 NAN_ROW = np.where(np.arange(400)[:, None] == 9, np.nan, X_VAL)
 REFUSALS = {
     "must be mcbn.Gaussian": {"likelihood": "gaussian"},
@@ -93,7 +94,7 @@ REFUSALS = {
     "y_val has shape": {"y_val": Y_VAL[1:]},
     "y_val must be finite": {"y_val": NAN_ROW[:, :2]},
     "y_val has labels out of range": {"y_val": LABELS + 1, "likelihood": mcbn.Categorical},
-    "leaves output 1 no target": {"where": np.tile([True, False], (400, 1))},
+    "leave output 1 no target": {"where": np.tile([True, False], (400, 1))},
     "y_train has shape": {"y_train": Y_VAL},
     "`where_train=`": {"y_train": np.full((500, 2), np.nan)},
     "where_train has shape": {"y_train": X_TRAIN[:, :2], "where_train": np.ones(3, bool)},
@@ -102,13 +103,33 @@ REFUSALS = {
     "target_offset must be finite": {"target_offset": np.nan},
     "the model has 2 output": {"target_scale": [1, 2, 3]},
     "Leave them out": {"y_val": LABELS, "likelihood": mcbn.Categorical, "target_offset": 1},
+    "method must be None or one of": {"method": "draws"},
+    "max_passes must be at least 1": {"max_passes": 0},
+    "takes two draws or more": {"method": "plain draws", "max_passes": 1},
+    "neighbors must be True or False": {"neighbors": 50},
+    "Neighbors and conditioning learn": {"neighbors": True},
+    "Pass y_train, or loaders": {"method": "conditioned draws"},
+    "Conditioning is for regression": {
+        "method": "conditioned draws",
+        "y_val": LABELS,
+        "likelihood": mcbn.Categorical,
+    },
+    "no running statistics to recenter": {"method": "recentered draws", "net": BARE},
+    "cannot describe single rows": {"neighbors": True, "y_train": X_TRAIN[:, :2], "net": BARE},
+    "cannot correct dense outputs": {
+        "neighbors": True,
+        "x_train": X_TRAIN.reshape(100, 5, 3),
+        "y_train": np.zeros((100, 5, 2)),
+        "x_val": X_VAL.reshape(80, 5, 3),
+        "y_val": Y_VAL.reshape(80, 5, 2),
+    },
     "mesh must be": {"mesh": "all"},
 }
 
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_refusal_comes_before_any_draw(message, monkeypatch):
-    monkeypatch.setattr("mcbn_jax.predictor._job.draw", None)
+    monkeypatch.setattr("mcbn_jax.predictor._screening.draw", None)
     with pytest.raises((ValueError, TypeError), match=message):
         fit(**REFUSALS[message])
 

@@ -6,7 +6,7 @@ from scipy import optimize, special
 import mcbn_jax as mcbn
 from tests.helpers import close, normal
 from tests.predictor import tiny
-from tests.predictor.tiny import LABELS, ROWS, X_VAL, X, classifier, fit, truth
+from tests.predictor.tiny import LABELS, X_TRAIN, X_VAL, X, classifier, fit, truth, unseen
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -18,32 +18,35 @@ def probs(stats, x, temperature):
 def test_the_temperature_and_the_label_sets():
     predictor = classifier()
 
-    def of_labels(rows, temperature):
-        return probs(predictor.stats, X_VAL, temperature)[rows, LABELS[rows]]
+    def of_labels(temperature):
+        return probs(predictor.stats, X_VAL, temperature)[np.arange(400), LABELS]
 
-    best = optimize.minimize_scalar(
-        lambda t: -np.log(of_labels(ROWS.tuning, t)).mean(), bounds=(0.1, 10)
-    )
-    close(predictor.likelihood.temperature, best.x, 1e-3)
-    close(predictor.report.tuning_nll[predictor.report.choice], best.fun)
-    temperature = float(predictor.likelihood.temperature)
-    threshold = np.sort(1 - of_labels(ROWS.conformal, temperature))[90]
-    close(predictor.threshold, threshold)
-    close(predictor.label_sets(X), 1 - probs(predictor.stats, X, temperature) <= threshold)
-    covered = 1 - of_labels(ROWS.held_out, temperature) <= threshold
+    def best(rows):
+        return optimize.fminbound(lambda t: -np.log(of_labels(t)[rows]).mean(), 0.1, 10)
+
+    close(predictor.likelihood.temperature, best(...), 1e-3)
+    scores = 1 - unseen(lambda rows: of_labels(best(rows)))
+    close(predictor.report.tuning_nll[predictor.report.choice], -np.log(1 - scores).mean())
+    threshold = np.sort(scores)[360]
+    close(predictor.threshold, threshold, 1e-3)
+    close(predictor.label_sets(X), 1 - probs(predictor.stats, X, best(...)) <= threshold)
+    covered = unseen(lambda rows: scores <= np.sort(scores[rows])[288])
     close(predictor.report.coverage, covered.mean())
 
 
-def test_small_logits_are_stored_and_large_ones_streamed(monkeypatch):
-    expected = classifier()
-    with monkeypatch.context() as patch:
-        patch.setattr("mcbn_jax.calibration.fit_temperature_streaming", None)
-        patch.setattr("mcbn_jax.predictor._candidates.predict", None)
-        fit(y_val=LABELS, likelihood=mcbn.Categorical)
-    monkeypatch.setattr("mcbn_jax.predictor._candidates._MAX_STORED_BYTES", 2000)
-    streamed = fit(y_val=LABELS, likelihood=mcbn.Categorical)
-    close(streamed.report.tuning_nll, expected.report.tuning_nll)
-    close(streamed.report.rejected, expected.report.rejected, 1e-3)
+def labels(x):
+    return (truth(x) + 2 * np.sin(2 * x[:, :2])).argmax(-1)
+
+
+def test_a_loader_of_pairs_gives_the_draws_and_then_the_neighbors():
+    pairs = [(x, labels(x)) for x in np.split(X_TRAIN[:496], 31)]
+    keywords = {"likelihood": mcbn.Categorical, "neighbors": True, "y_val": labels(X_VAL)}
+    predictor = fit(pairs, **keywords)
+    assert predictor.report.choice == "standard pass with neighbors"
+    expected = fit(X_TRAIN[:496], y_train=labels(X_TRAIN[:496]), **keywords)
+    close(predictor.predict(X), expected.predict(X))
+    with pytest.raises(TypeError, match="read only once"):
+        fit(iter(pairs), **keywords)
 
 
 def test_without_a_missed_label_the_temperature_stays_at_one():
@@ -63,8 +66,7 @@ def test_binary_labels_from_probabilities():
     predictor = fit(net=net, y_val=y, likelihood=mcbn.Bernoulli(7.0, from_logits=False))
     logits = tiny.outputs(predictor.stats, X_VAL) / predictor.likelihood.temperature
     nll = -np.log(special.expit(np.where(y, logits, -logits)).mean(0))
-    close(predictor.report.tuning_nll[predictor.report.choice], nll[ROWS.tuning].mean())
-    close(predictor.report.comparison["nll"].value, nll[ROWS.held_out].mean(0))
+    close(predictor.report.comparison["nll"].value, nll.mean(0), 0.01)
     assert predictor.label_sets(X).shape == (100, 2, 2)
     with pytest.raises(ValueError, match="from_logits=False"):
         fit(net=net, y_val=y, likelihood=mcbn.Bernoulli)

@@ -6,8 +6,6 @@ import pytest
 from scipy import stats as distributions
 
 import mcbn_jax as mcbn
-from mcbn_jax.predictor._candidates import Candidate, Kind, Scores
-from mcbn_jax.predictor._choice import displaces
 from tests.helpers import KEY, close, normal, same
 from tests.predictor import tiny
 from tests.predictor.tiny import (
@@ -15,7 +13,6 @@ from tests.predictor.tiny import (
     NET,
     OFFSET,
     PARAMS,
-    ROWS,
     SCALE,
     X_TRAIN,
     X_VAL,
@@ -24,6 +21,8 @@ from tests.predictor.tiny import (
     fit,
     fitted,
     truth,
+    unseen,
+    wavy,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -36,55 +35,107 @@ def oracle(predictor, x):
     return f.mean(0) * SCALE + OFFSET, np.sqrt(var) * SCALE
 
 
-def test_the_rows_are_split_into_a_half_and_two_quarters():
-    assert [len(part) for part in ROWS] == [200, 100, 100]
-    assert sorted(np.concatenate(ROWS)) == list(range(400))
-    assert 150 < ROWS.held_out.mean() < 250
+def unseen_prediction():
+    """That of `fitted`, from the public functions."""
+    x, y = X_VAL[tiny.ORDER], Y_VAL[tiny.ORDER]
+    found = mcbn.calibration.cross_fit(NET, PARAMS, fitted().stats, x, y, mcbn.Gaussian)
+    close(found.likelihood, fitted().likelihood)
+    in_order = jax.tree.map(lambda leaf: leaf[np.argsort(tiny.ORDER)], found.prediction)
+    return in_order.mean * SCALE + OFFSET, np.asarray(in_order.std) * SCALE
 
 
-def test_it_predicts_in_the_targets_units_and_covers_by_the_conformal_rows():
-    predictor, y = fitted(), Y_VAL * SCALE + OFFSET
-    mean, std = oracle(predictor, X_VAL)
-    distances = np.abs(y - mean) / std
-    threshold = np.sort(distances[ROWS.conformal], 0)[90]  # The 91st, which is ceil(101 * 0.9).
+def test_it_predicts_in_the_targets_units_and_covers_by_unseen_rows():
+    predictor, (mean, std) = fitted(), unseen_prediction()
+    distances = np.abs(Y_VAL * SCALE + OFFSET - mean) / std
+    threshold = np.sort(distances, 0)[360]  # The 361st, which is ceil(401 * 0.9).
     close(predictor.threshold, threshold)
-    close(predictor.report.coverage, (distances[ROWS.held_out] <= threshold).mean(0))
+    covered = unseen(lambda rows: distances <= np.sort(distances[rows], 0)[288])
+    close(predictor.report.coverage, covered.mean(0))
     mean, std = oracle(predictor, X)
     close((predictor.predict(X).mean, predictor.predict(X).std), (mean, std))
     close(predictor.interval(X), (mean - threshold * std, mean + threshold * std))
 
 
-def test_the_report_scores_the_choice_and_a_constant_variance():
+def test_the_report_scores_the_choice_and_a_constant_variance_on_unseen_rows():
     report, y = fitted().report, Y_VAL * SCALE + OFFSET
     errors = y - (truth(X_VAL) * SCALE + OFFSET)
-    of_standard = -distributions.norm.logpdf(errors, 0, np.sqrt((errors[ROWS.tuning] ** 2).mean(0)))
-    of_choice = -distributions.norm.logpdf(y, *oracle(fitted(), X_VAL))
+    logpdf = distributions.norm.logpdf
+    of_standard = -unseen(lambda rows: logpdf(errors, 0, np.sqrt((errors[rows] ** 2).mean(0))))
+    of_choice = -logpdf(y, *unseen_prediction())
     assert report.choice != "standard pass" and report.verdict == "helps" and not report.notes
-    close(report.tuning_nll["standard pass"], of_standard[ROWS.tuning].mean())
-    close(report.tuning_nll[report.choice], of_choice[ROWS.tuning].mean())
-    close(report.comparison["nll"].value, of_choice[ROWS.held_out].mean(0))
-    close(report.comparison["nll"].other, of_standard[ROWS.held_out].mean(0))
+    close(report.tuning_nll["standard pass"], of_standard.mean())
+    close(report.tuning_nll[report.choice], of_choice.mean())
+    close(report.comparison["nll"].value, of_choice.mean(0))
+    close(report.comparison["nll"].other, of_standard.mean(0))
+    assert report.comparison.num_rows == 400
 
 
-def test_the_conformal_rows_set_only_the_threshold():
-    x = X_VAL.copy()
-    x[ROWS.conformal] *= 3
-    first, second = fit(num_samples=32), fit(x_val=x, num_samples=32)
-    assert np.all(second.threshold > first.threshold)
-    parts = [(p.stats, p.likelihood, p._probe, p.report.comparison) for p in (first, second)]
-    same(*parts)
-
-
-def test_it_thins_where_that_costs_next_to_nothing(monkeypatch):
+def test_it_thins_to_sixteen_draws_or_to_max_passes():
     predictor = fit(num_samples=32)
     assert predictor.report.num_passes == len(predictor.stats["norm"].mean) == 16
     assert "thinned from 32" in str(predictor.report)
+    assert len(fit(max_passes=8, method="plain draws").stats["norm"].mean) == 8
+    assert list(fit(max_passes=1).report.tuning_nll) == ["standard pass"]
 
-    def badly(net, params, stats, x, **_):
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[[0] * 16], stats)
 
-    monkeypatch.setattr("mcbn_jax.predictor._choice.thin", badly)
-    assert fit(num_samples=32).report.num_passes == 32
+@pytest.mark.parametrize("base", ["standard pass", "recentered draws", "conditioned draws"])
+@pytest.mark.parametrize("ending", ["", " with neighbors"])
+def test_a_method_is_taken_whether_or_not_it_gains(base, ending):
+    y_train = truth(X_TRAIN) + 0.3 * normal(500, 2, seed=8)
+    predictor = fit(y_val=EVENLY_NOISY, y_train=y_train, method=base + ending)
+    report, has_draws = predictor.report, base != "standard pass"
+    assert (report.choice, report.verdict) == (base + ending, "no gain")
+    assert report.num_passes == (16 + bool(ending) if has_draws else 1)
+    assert np.all((predictor.predict(X).epistemic_var > 0) == has_draws)
+    assert (predictor.memory is not None) == bool(ending)
+    assert "as `method` asked" in str(report)
+
+
+def test_thin_evidence_leans_to_the_draws_and_the_verdict_says_so():
+    reports = [
+        fit(x_val=X_VAL[rows], y_val=Y_VAL[rows]).report for rows in np.arange(400).reshape(10, 40)
+    ]
+    for report in reports:
+        assert (report.choice == "standard pass") == (report.verdict == "no gain")
+        assert (report.verdict == "helps") == (report.comparison.overall.high < 0)
+    verdicts = [report.verdict for report in reports]
+    assert "too few rows to tell" in verdicts and verdicts.count("no gain") <= 1
+
+
+def test_neighbors_are_kept_only_when_asked_for_and_when_they_gain():
+    data = {"y_val": wavy(X_VAL), "y_train": wavy(X_TRAIN, 8)}
+    without, predictor = fit(**data), fit(**data, neighbors=True, max_passes=1)
+    assert without.memory is None
+    with pytest.raises(ValueError, match="with neighbors"):
+        without.nearest(X)
+    report = predictor.report
+    assert (report.choice, report.verdict) == ("standard pass with neighbors", "helps")
+    assert "may reveal" in report.notes[0] and "memory" in repr(predictor)
+    nll = [mcbn.metrics.nll(each.predict(X), wavy(X, 9)) for each in (predictor, without)]
+    assert nll[0] < nll[1] - 0.5
+    same(predictor.nearest(X_TRAIN[:9], k=1).indices[:, 0], np.arange(9))
+
+    y_train = truth(X_TRAIN) + 0.3 * normal(500, 2, seed=8)
+    useless = fit(y_val=EVENLY_NOISY, y_train=y_train, neighbors=True)
+    assert useless.memory is None and "no training row was kept" in useless.report.notes[0]
+
+
+def test_a_predictor_with_neighbors_is_the_public_functions_in_the_targets_units(tmp_path):
+    units = {"target_scale": SCALE, "target_offset": OFFSET, "method": "plain draws"}
+    y_val, y_train = (y * SCALE + OFFSET for y in (wavy(X_VAL), wavy(X_TRAIN, 8)))
+    predictor = fit(y_val=y_val, y_train=y_train, neighbors=True, **units)
+    assert predictor.report.choice == "plain draws with neighbors"
+    x, y = X_VAL[tiny.ORDER], wavy(X_VAL)[tiny.ORDER]
+    model = NET, PARAMS, predictor.stats
+    memory = mcbn.neighbors.fit(*model, X_TRAIN, wavy(X_TRAIN, 8), x, y, mcbn.Gaussian)
+    expected = mcbn.neighbors.predict(*model, X, memory).rescale(SCALE, OFFSET)
+    close(predictor.predict(X), expected, 1e-3)
+    interval = jax.jit(lambda predictor: predictor.interval(X))(predictor)
+    close(interval, mcbn.conformal.interval(expected, predictor.threshold), 1e-3)
+    predictor.save(tmp_path / "file")
+    loaded = mcbn.Predictor.load(tmp_path / "file", NET, PARAMS)
+    same(loaded, predictor)
+    same((loaded.predict(X), loaded.nearest(X)), (predictor.predict(X), predictor.nearest(X)))
 
 
 def test_without_a_gain_it_keeps_the_standard_pass():
@@ -101,14 +152,6 @@ def test_draws_from_shifted_inputs_are_recentered_and_only_noted():
     assert "draws disagree" in report.notes[0]
 
 
-def test_the_held_out_rows_overrule_a_choice_that_is_clearly_worse():
-    y = Y_VAL.copy()
-    y[ROWS.held_out] = truth(X_VAL[ROWS.held_out]) + 1
-    report = fit(y_val=y).report
-    assert report.choice == "standard pass" and report.rejected.overall.low > 0
-    assert "clearly worse" in report.notes[0]
-
-
 def test_the_noise_does_not_collapse_where_the_draws_explain_all_errors():
     draws = mcbn.sample_stats(KEY, NET, PARAMS, X_TRAIN, batch_size=16, num_samples=16)
     f = tiny.outputs(draws, X_VAL)
@@ -123,7 +166,7 @@ def test_without_running_statistics_the_baseline_is_the_draws_average():
     report = fit(net=net).report
     draws = mcbn.sample_stats(KEY, net, PARAMS, X_TRAIN, batch_size=16, num_samples=16)
     average = jax.tree.map(lambda leaf: np.asarray(leaf).mean(0, keepdims=True), draws)
-    errors = (Y_VAL - tiny.outputs(average, X_VAL)[0])[ROWS.held_out]
+    errors = Y_VAL - tiny.outputs(average, X_VAL)[0]
     close(report.comparison["rmse"].other, np.sqrt((errors**2).mean(0)))
     assert list(report.tuning_nll) == ["standard pass", "plain draws"]
     assert "no running statistics" in report.notes[0]
@@ -139,7 +182,6 @@ def test_conditioning_corrects_what_the_draws_can_express(tmp_path):
     predictor = fit(y_val=y, y_train=y_train, where_train=np.isfinite(y_train), **units)
     assert (predictor.report.choice, predictor.report.verdict) == ("conditioned draws", "helps")
     assert np.all(predictor.report.comparison["rmse"].value < 0.15 * SCALE)
-    assert "+ 0.0150 for fitting more" in str(predictor.report)
     predictor.save(tmp_path / "file")
     same(mcbn.Predictor.load(tmp_path / "file", NET, PARAMS).predict(X), predictor.predict(X))
 
@@ -152,7 +194,7 @@ def with_a_variance(params, stats, x):
 def test_a_variance_head_is_scaled():
     predictor = fit(net=tiny.network(with_a_variance), likelihood=mcbn.Heteroscedastic())
     _, variance = with_a_variance(PARAMS, {"norm": (0.0, 1.0)}, X_VAL)
-    scale = ((Y_VAL - truth(X_VAL)) ** 2 / np.asarray(variance))[ROWS.tuning].mean(0)
+    scale = ((Y_VAL - truth(X_VAL)) ** 2 / np.asarray(variance)).mean(0)
     assert predictor.report.choice == "standard pass"
     close(predictor.likelihood.noise_scale, scale, 1e-3)
 
@@ -163,37 +205,20 @@ def test_dense_outputs_count_only_what_where_keeps():
     where = normal(101, 5, seed=3) > -0.5
     where[:, 0], where[7], x[7] = True, False, np.nan
     predictor = fit(x_train, x, np.where(where[..., None], y, np.nan), where=where)
-    rows = tiny.split_rows(KEY, where).held_out
-    errors = (y - truth(x))[rows][where[rows]]
+    errors = (y - truth(x))[where]
     close(predictor.report.comparison["rmse"].other, np.sqrt((errors**2).mean(0)))
-    assert len(rows) == 25 and predictor.threshold.shape == (2,)
+    assert predictor.report.comparison.num_rows == 100 and predictor.threshold.shape == (2,)
 
 
 def test_a_small_validation_set_is_warned_of_with_the_number_needed():
     with pytest.warns(UserWarning) as caught:
-        predictor = fit(x_val=X_VAL[:41], y_val=Y_VAL[:41], level=0.99)
+        predictor = fit(x_val=X_VAL[:19], y_val=Y_VAL[:19], level=0.99)
     assert [str(each.message) for each in caught] == list(predictor.report.notes)
-    assert all("has 41 rows" in note and "396" in note for note in predictor.report.notes)
+    assert all("has 19 rows" in note and "99" in note for note in predictor.report.notes)
     assert caught[0].filename == tiny.__file__
     assert predictor.report.verdict == "too few rows to tell"
     assert np.isinf(predictor.threshold).all()
     assert np.isfinite(fit(level=0.99).threshold).all()
-
-
-def test_a_candidate_must_win_by_a_standard_error_and_keep_its_accuracy():
-    noise = np.resize([1.0, -1.0], 100)  # The standard error of its mean is 0.1.
-
-    def candidate(kind, nll, misses=0):
-        scores = Scores(nll, 1.0 * (np.arange(100) < misses), np.ones(100, int))
-        return Candidate(kind, None, None, scores)
-
-    standard = candidate(Kind.STANDARD, np.zeros(100))
-    assert not displaces(candidate(Kind.PLAIN, noise - 0.09), standard)
-    assert displaces(candidate(Kind.PLAIN, noise - 0.11), standard)
-    assert not displaces(candidate(Kind.PLAIN, np.full(100, -1e-4)), standard)
-    assert not displaces(candidate(Kind.CONDITIONED, noise - 0.11), standard)
-    assert displaces(candidate(Kind.PLAIN, noise - 1, misses=2), standard)
-    assert not displaces(candidate(Kind.PLAIN, noise - 1, misses=8), standard)
 
 
 def test_other_values_compile_nothing_and_progress_is_shown(compiles, capsys):

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import mcbn_jax as mcbn
-from mcbn_jax.predictor._job import split_rows
 from tests.helpers import KEY, normal
 
 PARAMS = {"w": np.array([[1.0, 0.5], [-0.5, 1.0], [0.25, -0.75]], np.float32)}
 SCALE, OFFSET = np.array([10.0, 0.5]), np.array([100.0, -3.0])
 X_TRAIN, X_VAL, X = normal(500, 3), normal(400, 3, seed=1), normal(100, 3, seed=2)
-ROWS = split_rows(KEY, np.ones(400, bool))
+ORDER = np.random.default_rng(np.asarray(jax.random.key_data(KEY))).permutation(400)
+FOLDS = [np.isin(np.arange(400), ORDER[first::5]) for first in range(5)]  # As masks.
 STANDARD = {"norm": mcbn.LayerStats(np.zeros((1, 3)), np.ones((1, 3)))}
 
 
@@ -27,12 +27,17 @@ def apply(params, stats, x, epsilon=1e-5):
     return (x - mean) / jnp.sqrt(var + epsilon) @ params["w"]
 
 
+def row_stats(params, stats, x):
+    rows = x.reshape(len(x), -1, 3)
+    return {"norm": mcbn.LayerStats(rows.mean(1), rows.var(1))}
+
+
 def running_stats(params):
     return {"norm": mcbn.LayerStats(jnp.full(3, 1e-6), jnp.ones(3))}
 
 
 def network(apply=apply, batch_stats=batch_stats):
-    return mcbn.from_functions(batch_stats, apply, running_stats=running_stats)
+    return mcbn.from_functions(batch_stats, apply, running_stats=running_stats, row_stats=row_stats)
 
 
 NET = network()
@@ -52,6 +57,16 @@ def noisier_far_out(x):
     """Targets whose noise grows with the inputs, as the draws' spread does."""
     std = 0.05 + 0.1 * (x**2 @ PARAMS["w"] ** 2)
     return truth(x) + std * normal(*std.shape, seed=3)
+
+
+def unseen(values_by):
+    """For each row, `values_by(rows)` from the rows outside its fold."""
+    return sum(np.where(fold, values_by(~fold).T, 0).T for fold in FOLDS)
+
+
+def wavy(x, seed=7):
+    """Targets that the network misses alike for rows that are alike."""
+    return truth(x) + np.sin(2 * x[:, :2]) + 0.1 * normal(len(x), 2, seed=seed)
 
 
 Y_VAL = noisier_far_out(X_VAL)
