@@ -21,6 +21,7 @@ from mcbn_jax.kernel import summarize
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT, as_samples
 from mcbn_jax.metrics._elements import check_kind
+from mcbn_jax.neighbors import Nearest
 from mcbn_jax.network import LayerStats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.prior import BatchLaw
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "bands",
+    "nearest",
     "p_values",
     "reliability",
     "risk_coverage",
@@ -41,6 +43,7 @@ __all__ = [
     "statistics",
 ]
 
+_MOST_QUERIES = 32
 _MEASURES = ("entropy", "expected_entropy", "mutual_information")
 
 
@@ -251,11 +254,7 @@ def segmentation(
     ax = _new_axes(3, (10, 2.8)) if ax is None else ax
     if np.array(ax, object).size != 3:
         raise ValueError("ax must be three axes, such as plt.subplots(1, 3)[1].")
-    image = np.asarray(images[row])
-    if image.dtype != np.uint8:
-        image = image.astype(float)  # The difference of two small integers may wrap around.
-        image = (image - image.min()) / (np.ptp(image) or 1)
-    ax[0].imshow(image, cmap="gray")
+    _show(ax[0], images[row])
     if palette is None:
         top = max(20, prediction._by_class.shape[-1]) - 0.5
         ax[1].imshow(labels, cmap="tab20", vmin=-0.5, vmax=top, interpolation="nearest")
@@ -266,6 +265,52 @@ def segmentation(
     titles = ("image", "prediction", f"{uncertainty.replace('_', ' ')} (nats)")
     for panel, title in zip(ax, titles, strict=True):
         panel.set(title=title, xticks=[], yticks=[])
+    return ax
+
+
+def nearest(
+    images: ArrayLike,
+    training_images: ArrayLike,
+    found: Nearest,
+    *,
+    labels: ArrayLike | None = None,
+    ax: np.ndarray | None = None,
+) -> np.ndarray:
+    """A row of panels for each query: its image, and then the training images that it resembles.
+
+    Args:
+        images: Up to 32 queries, [N, H, W], or with 1 or 3 channels first or last.
+        training_images: Those of `x_train`, in its order. Only the ones shown are read.
+        found: The result of `neighbors.nearest` for the queries.
+        labels: The training images' labels or names, to write above them beside the distances.
+        ax: A grid of N by k + 1 axes to draw on.
+
+    Returns:
+        That grid.
+    """
+    images, known = as_array(images, "images"), as_array(training_images, "training_images")
+    indices, distances = map(np.asarray, found)
+    shape = len(indices), indices.shape[1] + 1
+    if not len(images) == len(indices) <= _MOST_QUERIES or indices.max() >= len(known):
+        raise ValueError(
+            f"found is of {len(indices):,} queries and names training row {indices.max():,}, and "
+            f"there are {len(images):,} images and {len(known):,} training_images. Pass all of "
+            f"the latter, and up to {_MOST_QUERIES} queries with their own result."
+        )
+    if ax is None:
+        pyplot, size = require("matplotlib.pyplot", "plot"), (1.2 * shape[1], 1.3 * shape[0])
+        _, ax = pyplot.subplots(*shape, figsize=size, layout="constrained", squeeze=False)
+    if np.size(ax) != np.prod(shape):
+        raise ValueError(f"ax must be a grid of axes, such as plt.subplots{shape}[1].")
+    names = None if labels is None else np.asarray(labels)
+    for (row, column), panel in np.ndenumerate(np.reshape(ax, shape)):
+        panel.set_axis_off()
+        if not column:
+            _show(panel, images[row]).set_title("query", fontsize="small")
+        elif (index := indices[row, column - 1]) >= 0:
+            name = f"row {index}" if names is None else names[index]
+            title = f"{name}, {distances[row, column - 1]:.2f}"
+            _show(panel, known[index]).set_title(title, fontsize="small", parse_math=False)
     return ax
 
 
@@ -376,6 +421,20 @@ def _new_axes(count: int = 1, size: tuple[float, float] = (5, 3.6)) -> np.ndarra
 
 def _axes(ax: "Axes | None") -> "Axes":
     return _new_axes()[0] if ax is None else ax
+
+
+def _show(ax: "Axes", image: AnyArray) -> "Axes":
+    """Floats are stretched to full contrast."""
+    image = np.asarray(image)
+    if image.ndim == 3 and image.shape[-1] > 4:
+        image = np.moveaxis(image, 0, -1)
+    if image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(f"An image must be [H, W] or have 1 or 3 channels, but is {image.shape}.")
+    if image.dtype != np.uint8:
+        image = image.astype(float)  # The difference of two small integers may wrap around.
+        image = (image - image.min()) / (np.ptp(image) or 1)
+    ax.imshow(image, cmap="gray")
+    return ax
 
 
 def _legend(ax: "Axes") -> "Axes":
