@@ -108,7 +108,7 @@ def fit(
     where: ArrayLike | None = None,
     where_train: ArrayLike | None = None,
     max_rows: int = 50_000,
-    max_directions: int = 512,
+    max_directions: int = 384,
     full_output: bool = False,
     progress: bool = True,
     mesh: Mesh | None = None,

@@ -67,13 +67,13 @@ class Memory:
     columns: Columns = field(metadata={"static": True})
 
     def __post_init__(self) -> None:
-        if not len(self.indices) == len(self._space.points) == length(self._lessons):
+        if not len(self.indices) == len(self._space.lengths) == length(self._lessons):
             raise ValueError("its memory's rows do not match each other")
 
     def __repr__(self) -> str:
         if not isinstance(self.is_corrected, AnyArray) or not is_concrete(self):
             return "Memory(...)"
-        rows, directions = self._space.points.shape
+        rows, directions = len(self.indices), self._space.points.shape[-1]
         count, total = np.count_nonzero(self.is_corrected), self.is_corrected.size
         effect = f"{count} of {total} output(s) corrected"
         return (

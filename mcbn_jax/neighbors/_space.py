@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from mcbn_jax._base.identity import Watched
 from mcbn_jax._base.pytrees import take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, PyTree
-from mcbn_jax._engine.tiling import ceil_div
+from mcbn_jax._engine.tiling import ceil_div, tile_size
 from mcbn_jax.calibration._labelled import Model
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.kernel._row_stats import average, outputs_and_row_stats
@@ -28,6 +28,7 @@ _NO_VARIANCE = 1e-4  # Directions with a smaller eigenvalue are dropped.
 _ROWS_PER_DIRECTION = 4  # With fewer rows than this for each, the last directions are noise.
 _DIRECTIONS_STEP = 32  # Their number is rounded up, so that like fits share their programs.
 _ROWS_AT_ONCE = 2048
+_BLOCK = 1024
 _COPY = 1e-4  # A squared distance below this share of the squared lengths may be all rounding.
 _NEVER = 1e12  # The squared distance of a row that is not to be found.
 
@@ -108,11 +109,15 @@ class Found(NamedTuple):
 
 @stored("space")
 class Space(NamedTuple):
-    """The kept rows as points. Those of a classifier are compared by direction alone."""
+    """The kept rows as points. Those of a classifier are compared by direction alone.
+
+    The points lie in blocks, the last of which is filled up with zeros. A search widens one block
+    at a time from float16. Widening all at once takes a CPU thirty times as long as one query.
+    """
 
     sketch: Sketch
     whitening: Whitening
-    points: Float[AnyArray, "M D"]
+    points: Float[AnyArray, "blocks block D"]
     lengths: Float[AnyArray, " M"]  # Squared.
 
     @classmethod
@@ -120,12 +125,14 @@ class Space(NamedTuple):
         cls, sketch: Sketch, sketches: np.ndarray, most_directions: int, by_direction: bool
     ) -> Self:
         whitening = Whitening.of(sketches, most_directions)
-        points = np.empty((len(sketches), whitening.basis.shape[1]), np.float16)
+        count, size = len(sketches), tile_size(len(sketches), _BLOCK)
+        blocks = np.zeros((ceil_div(count, size), size, whitening.basis.shape[1]), np.float16)
+        points = blocks.reshape(-1, blocks.shape[-1])[:count]
         for part, target in zip(_in_parts(sketches), _in_parts(points), strict=True):
             white = (part - whitening.center) @ whitening.basis
             target[:] = _unit(white) if by_direction else white
         lengths = np.einsum("md,md->m", points, points, dtype=np.float32)
-        return cls(sketch, whitening, points, lengths)
+        return cls(sketch, whitening, blocks, lengths)
 
     def search(
         self, table: Float[Array, "N F"], count: int, *, by_direction: bool, skips_copies: bool
@@ -134,15 +141,18 @@ class Space(NamedTuple):
         centered = self.sketch(table) - self.whitening.center[None]
         white = jnp.matmul(centered, self.whitening.basis, precision="highest")
         queries = _unit(white) if by_direction else white
-        products = jnp.einsum(
-            "nd,md->nm", queries, self.points.astype(queries.dtype), precision="highest"
-        )
+
+        def with_block(points: Array) -> Array:
+            return jnp.matmul(queries, points.astype(queries.dtype).T, precision="highest")
+
+        by_block = jax.lax.map(with_block, self.points).swapaxes(0, 1)
+        products = jax.lax.collapse(by_block, 1)[:, : len(self.lengths)]
         lengths = (queries**2).sum(1, keepdims=True)
         distances = lengths + self.lengths[None] - 2 * products
         if skips_copies:
             is_copy = distances < _COPY * (lengths + self.lengths.mean())
             distances = jnp.where(is_copy, _NEVER, distances)
-        nearness, slots = jax.lax.top_k(-distances, min(count, len(self.points)))
+        nearness, slots = jax.lax.top_k(-distances, min(count, len(self.lengths)))
         return Found(slots, jnp.maximum(-nearness, 0), (white**2).sum(1))
 
 
