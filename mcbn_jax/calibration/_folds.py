@@ -68,9 +68,9 @@ def compare(prediction: Prediction, other: Prediction, rows: Rows) -> metrics.Co
 
 
 class Presumption(enum.Enum):
-    """How a method does on average. It is the standard errors by which thin evidence is tilted."""
+    """How a method does on average. Without proof, it is taken up to this difference in NLL."""
 
-    WINS = 1.0
+    WINS = np.inf
     OFTEN_WINS = 0.0
     TIES = -np.inf
 
@@ -87,5 +87,4 @@ def is_worthwhile(comparison: metrics.Comparison, presumption: Presumption) -> b
     if nll.high < 0:
         is_classifier = "accuracy" in comparison.scores
         return bool(-nll.difference > (_LEAST_SHARE * nll.other if is_classifier else _LEAST_GAIN))
-    standard_error = (nll.high - nll.low) / 4
-    return bool(-nll.low > _LARGE_GAIN and nll.difference < presumption.value * standard_error)
+    return bool(-nll.low > _LARGE_GAIN and nll.difference < presumption.value)
