@@ -276,7 +276,7 @@ def _report_on(
     far_rows: list[list[int]],
 ) -> FitReport:
     job, (standard, *rivals) = trials.job, trials.tried.values()
-    best_rival = min(rivals, key=lambda rival: rival.nll, default=standard)
+    best_rival = min(rivals, key=lambda rival: (rival.is_idle, rival.nll), default=standard)
     challenger = best_rival if chosen is standard else chosen
     fewest_targets = math.ceil(round(level / (1 - level), 6))
     for_threshold = math.ceil(fewest_targets * length(job.val) / _counts(job.val.mask, job).min())
