@@ -33,7 +33,17 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", ["uci", "images.cifar", "images.camvid", "images.passes", "speed", "scale", "prior"]
+    "module",
+    [
+        "uci",
+        "images.cifar",
+        "images.camvid",
+        "images.passes",
+        "speed",
+        "scale",
+        "neighbors",
+        "prior",
+    ],
 )
 def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
     command = ["-m", f"benchmarks.{module}", "--quick", "--work", tmp_path]

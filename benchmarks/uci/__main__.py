@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from benchmarks.common import Run, parser
 from benchmarks.uci import (
+    coverage,
     extrapolation,
     matched,
     networks,
@@ -21,7 +22,7 @@ from benchmarks.uci import (
 )
 from benchmarks.uci.data import NAMES, Data
 
-PARTS = ("paper", "matched", "standard", "extrapolation", "sensitivity", "thinning")
+PARTS = ("paper", "matched", "standard", "extrapolation", "coverage", "sensitivity", "thinning")
 
 
 def main() -> None:
@@ -33,6 +34,7 @@ def main() -> None:
     by_paper = paper.QUICK if args.quick else paper.Protocol()
     by_standard = standard.QUICK if args.quick else standard.Protocol()
     by_extrapolation = extrapolation.QUICK if args.quick else extrapolation.Protocol()
+    by_coverage = coverage.QUICK if args.quick else coverage.Protocol()
     warnings.filterwarnings("ignore", "The fit reached a bound")
 
     jobs: list[tuple[str, str, str, Callable[[], Any]]] = []
@@ -61,6 +63,9 @@ def main() -> None:
         for split in range(by_extrapolation.splits if "extrapolation" in args.parts else 0):
             compute = functools.partial(extrapolation.scores, run, by_extrapolation, data, split)
             jobs.append(("extrapolation", name, f"{name}/extrapolation{split}/methods", compute))
+        if "coverage" in args.parts and (name == coverage.NAME or args.quick):
+            compute = functools.partial(coverage.shares, data, by_coverage)
+            jobs.append(("coverage", name, f"{name}/coverage", compute))
 
     results: dict[str, dict[str, list[Any]]] = {}
     for kind, name, step, job in (bar := tqdm(jobs, unit="split")):
@@ -78,6 +83,8 @@ def main() -> None:
         matched.report(run, results["matched"])
     if "extrapolation" in results:
         extrapolation.report(run, results["extrapolation"])
+    if "coverage" in results:
+        coverage.report(run, by_coverage, results["coverage"])
     if "sensitivity" in results:
         sensitivity.report(run, results["sensitivity"])
     if "thinning" in results:
@@ -87,6 +94,7 @@ def main() -> None:
         paper=asdict(by_paper),
         standard=asdict(by_standard),
         extrapolation=asdict(by_extrapolation),
+        coverage=asdict(by_coverage),
         epochs=networks.EPOCHS,
     )
 

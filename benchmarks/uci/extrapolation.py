@@ -19,6 +19,8 @@ _TITLES = {
     "standard pass": "single",
     "MCBN with scale": "mcbn",
     "conditioned": "conditioned",
+    "`fit`": "fit",
+    "`fit`, neighbors": "neighbors",
     "dropout with scale": "dropout",
     "ensemble of five": "ensemble",
 }
@@ -70,6 +72,8 @@ def scores(run: Run, protocol: Protocol, data: Data, split: int) -> Scores:
         "single": methods.ensemble(model, members[:1]),
         "mcbn": methods.sampled(model, protocol.draws),
         "conditioned": methods.conditioned(model, protocol.draws),
+        "fit": methods.predicting(methods.one_call(model)),
+        "neighbors": methods.predicting(methods.one_call(model, neighbors=True)),
         "dropout": max(dropouts, key=lambda method: methods.scores(method, val)["pll"]),
         "ensemble": methods.ensemble(model, members),
     }

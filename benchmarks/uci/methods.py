@@ -1,9 +1,12 @@
 """The methods that are compared, each fitted on one set of training and validation rows."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import mcbn_jax as mcbn
@@ -96,34 +99,89 @@ def conditioned(model: Trained, draws: int, objective: str = "nll") -> Method:
     )
 
 
-def one_call(model: Trained) -> Method:
-    """`mcbn.fit` with its defaults. It tunes on only half of the validation rows."""
+def one_call(model: Trained, neighbors: bool = False) -> mcbn.Predictor[mcbn.RegressionPrediction]:
+    """`mcbn.fit` with its defaults."""
     data, val, setting, params = model
-    predictor = mcbn.fit(
+    return mcbn.fit(
         jax.random.key(0),
         mcbn.from_linen(setting.model(data)),
         params,
         val.x_train,
         val.x,
         val.y,
-        mcbn.Heteroscedastic() if setting.heteroscedastic else mcbn.Gaussian(1.0),
+        mcbn.Heteroscedastic if setting.heteroscedastic else mcbn.Gaussian,
         batch_size=setting.batch_size,
         y_train=val.in_units(val.y_train),
+        neighbors=neighbors,
         target_scale=val.y_std,
         target_offset=val.y_mean,
         progress=False,
     )
+
+
+def predicting(predictor: mcbn.Predictor[mcbn.RegressionPrediction]) -> Method:
     return lambda part: predictor.predict(part.x)
 
 
+@functools.cache
+def _members_as_draws(module: nn.Module) -> mcbn.Network:
+    """The layer `member` picks one of the stacked networks. The first describes the rows."""
+    net = mcbn.from_linen(module)
+
+    def member(stacked: Params, index: jax.Array | int) -> Params:
+        return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+    def batch_stats(stacked: Params, x: jax.Array) -> mcbn.Stats:
+        return net.batch_stats(member(stacked, 0), x) | {"member": _numbered(np.zeros(()))}
+
+    def apply(stacked: Params, stats: mcbn.Stats, x: jax.Array) -> Samples:
+        return module.apply(member(stacked, stats["member"].mean[0].astype(int)), x)
+
+    def row_stats(stacked: Params, stats: mcbn.Stats, x: jax.Array) -> mcbn.Stats:
+        assert net.row_stats is not None
+        own = {path: layer for path, layer in stats.items() if path != "member"}
+        return net.row_stats(member(stacked, 0), own, x) | {"member": _numbered(np.zeros(len(x)))}
+
+    return mcbn.from_functions(batch_stats, apply, row_stats=row_stats)
+
+
+def _numbered(numbers: np.ndarray) -> mcbn.LayerStats:
+    return mcbn.LayerStats(jnp.float32(numbers[..., None]), jnp.ones((*numbers.shape, 1)))
+
+
+def ensemble_with_neighbors(model: Trained, members: Sequence[Params]) -> Method:
+    data, val, setting, _ = model
+    module, count = setting.model(data), len(members)
+    running = mcbn.running_stats(mcbn.from_linen(module), members[0], val.x)
+    stats = jax.tree.map(lambda leaf: leaf.repeat(count, 0), running)
+    stats["member"] = _numbered(np.arange(count))
+    trained = _members_as_draws(module), jax.tree.map(lambda *m: jnp.stack(m), *members), stats
+    rows = val.x_train, val.y_train, val.x, (val.y - val.y_mean) / val.y_std
+    kind = mcbn.Heteroscedastic if setting.heteroscedastic else mcbn.Gaussian
+    memory = mcbn.neighbors.fit(*trained, *rows, kind, progress=False)
+
+    def predict(part: Part) -> mcbn.RegressionPrediction:
+        prediction = mcbn.neighbors.predict(*trained, part.x, memory)
+        return cast(mcbn.RegressionPrediction, prediction).rescale(val.y_std, val.y_mean)
+
+    return predict
+
+
 def scores(method: Method, test: Part) -> dict[str, float]:
-    return {name: float(value) for name, value in _scores(method(test), test.y).items()}
+    """`pll_new` leaves out the rows whose inputs are those of a training row."""
+    known = {row.tobytes() for row in test.x_train}
+    is_new = np.array([row.tobytes() not in known for row in test.x])
+    return {name: float(value) for name, value in _scores(method(test), test.y, is_new).items()}
 
 
 @jax.jit
-def _scores(prediction: mcbn.RegressionPrediction, y: jax.Array) -> dict[str, jax.Array]:
+def _scores(
+    prediction: mcbn.RegressionPrediction, y: jax.Array, is_new: jax.Array
+) -> dict[str, jax.Array]:
     return {
         "pll": metrics.log_likelihood(prediction, y),
+        "pll_new": metrics.log_likelihood(prediction, y, where=is_new),
+        "new": is_new.mean(),
         "crps": metrics.crps(prediction, y),
         "rmse": metrics.rmse(prediction, y),
         "coverage": metrics.coverage(prediction.interval(0.9), y),

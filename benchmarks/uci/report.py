@@ -129,8 +129,10 @@ def standard(run: Run, results: Results) -> None:
         "standard pass": "single",
         "MCBN with scale": "mcbn",
         "conditioned": "conditioned",
-        "`mcbn.fit`": "fit",
+        "`fit`": "fit",
+        "`fit`, neighbors": "neighbors",
         "ensemble of five": "ensemble",
+        "ensemble, neighbors": "ensemble_neighbors",
     }
 
     def columns(splits: list[Scores], score: str, digits: int | None = None) -> dict[str, str]:
@@ -139,8 +141,8 @@ def standard(run: Run, results: Results) -> None:
     def counts(marks: dict[str, float]) -> dict[str, str]:
         return {title: ahead(results, method, "pll", marks) for title, method in titles.items()}
 
-    def gap(splits: list[Scores], method: str, other: str) -> str:
-        return mean_and_error((s[method]["pll"] - s[other]["pll"] for s in splits), 3)
+    def gap(splits: list[Scores], method: str, other: str, score: str = "pll") -> str:
+        return mean_and_error((s[method][score] - s[other][score] for s in splits), 3)
 
     table = [
         {"": name}
@@ -163,8 +165,38 @@ def standard(run: Run, results: Results) -> None:
                 "": name,
                 "conditioned less MCBN with scale": gap(splits, "conditioned", "mcbn"),
                 "conditioned less ensemble": gap(splits, "conditioned", "ensemble"),
-                "`mcbn.fit` less standard pass": gap(splits, "fit", "single"),
                 "conditioned, 90% coverage": cell(splits, "conditioned", "coverage", 3),
+            }
+            for name, splits in results.items()
+        ],
+    )
+    run.table(
+        "standard_fit",
+        [
+            {
+                "": name,
+                "less standard pass": gap(splits, "fit", "single"),
+                "less conditioned": gap(splits, "fit", "conditioned"),
+                "the same, at T = 128": gap(splits, "fit", "conditioned_as_fit"),
+                "less ensemble": gap(splits, "fit", "ensemble"),
+                "mean passes": f"{means(results, 'fit', 'passes')[name]:.0f}",
+                "conformal coverage": cell(splits, "fit", "conformal", 3),
+            }
+            for name, splits in results.items()
+        ],
+    )
+    run.table(
+        "standard_neighbors",
+        [
+            {
+                "": name,
+                "less `fit` without": gap(splits, "neighbors", "fit"),
+                "less ensemble": gap(splits, "neighbors", "ensemble"),
+                "the same, without copies": gap(splits, "neighbors", "ensemble", "pll_new"),
+                "copies": f"{1 - means(results, 'fit', 'new')[name]:.0%}",
+                "less ensemble with neighbors": gap(splits, "neighbors", "ensemble_neighbors"),
+                "mean passes": f"{means(results, 'neighbors', 'passes')[name]:.0f}",
+                "conformal coverage": cell(splits, "neighbors", "conformal", 3),
             }
             for name, splits in results.items()
         ],

@@ -17,6 +17,7 @@ from benchmarks.uci import methods, networks
 from benchmarks.uci.data import Data, Part, standard_splits
 from benchmarks.uci.networks import Setting
 from benchmarks.uci.report import Scores
+from mcbn_jax import metrics
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Protocol:
     splits: int = 20
     protein_splits: int = 5
     draws: int = 500
+    draws_of_fit: int = 128
     choosing_draws: int = 100
     l2s: tuple[float, float] = (3e-3, 3e-5)
     batch_sizes: tuple[int, ...] = (32, 128)
@@ -35,7 +37,7 @@ class Protocol:
         return self.protein_splits if name == "protein" else self.splits
 
 
-QUICK = Protocol(2, 2, 20, 20, batch_sizes=(32,), epoch_divisors=(40,), heads=(True,))
+QUICK = Protocol(2, 2, 20, 20, 20, batch_sizes=(32,), epoch_divisors=(40,), heads=(True,))
 
 
 class Candidate(NamedTuple):
@@ -93,12 +95,17 @@ class Experiment:
     def scores(self) -> Scores:
         setting, _, first = self.choice
         model = methods.Trained(self.data, self.val, setting, first)
-        compared = {
+        fits = {"fit": methods.one_call(model), "neighbors": methods.one_call(model, True)}
+        compared = {name: methods.predicting(predictor) for name, predictor in fits.items()} | {
             "single": methods.ensemble(model, [first]),
             "mcbn": methods.sampled(model, self.protocol.draws),
             "conditioned": methods.conditioned(model, self.protocol.draws),
-            "fit": methods.one_call(model),
+            "conditioned_as_fit": methods.conditioned(model, self.protocol.draws_of_fit),
             "ensemble": methods.ensemble(model, self.members()),
+            "ensemble_neighbors": methods.ensemble_with_neighbors(model, self.members()),
         }
         result = {name: methods.scores(method, self.test) for name, method in compared.items()}
+        for name, predictor in fits.items():
+            covered = metrics.coverage(predictor.interval(self.test.x), self.test.y)
+            result[name] |= {"conformal": float(covered), "passes": predictor.report.num_passes}
         return result | {"choice": {"heteroscedastic": float(setting.heteroscedastic)}}

@@ -1,0 +1,1 @@
+"""`mcbn.fit` on five classifiers, beside other ways to improve their probabilities."""
