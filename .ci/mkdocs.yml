@@ -10,6 +10,7 @@ nav:
   - Guide:
       - guide/when.md
       - guide/predictor.md
+      - guide/neighbors.md
       - guide/data.md
       - guide/likelihoods.md
       - guide/calibration.md
@@ -29,6 +30,7 @@ nav:
       - reference/format.md
   - Evidence:
       - evidence/regression.md
+      - evidence/classifiers.md
       - evidence/images.md
       - evidence/shift.md
       - evidence/speed.md

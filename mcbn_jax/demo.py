@@ -60,10 +60,38 @@ def _curve(ax: "Axes") -> None:
     ax.set_title("A 1-D problem, in and beyond the data")
 
 
+def _ripples(ax: "Axes") -> str:
+    def surface(x: np.ndarray) -> np.ndarray:
+        return np.sin(3 * x[:, :1]) * np.cos(3 * x[:, 1:])
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, (3000, 2))
+    y = surface(x) + 0.1 * rng.normal(size=(3000, 1))
+    (x, y), val, (x_test, y_test) = _split(x, y, training=2 / 3, validation=1 / 6)
+    model = _trained(mcbn.models.MLP(), x, y, num_epochs=100)
+    arguments = jax.random.key(1), *model, x, *val
+    fitted = mcbn.fit(*arguments, mcbn.Gaussian, batch_size=_BATCH_SIZE, y_train=y, neighbors=True)
+    standard = mcbn.fit(*arguments, mcbn.Gaussian, batch_size=_BATCH_SIZE, max_passes=1)
+    on_test = mcbn.metrics.compare(fitted.predict(x_test), standard.predict(x_test), y_test)
+    nll, rmse = on_test["nll"], on_test["rmse"]
+    line = np.linspace([-2, 1], [2, 1], 200)
+    ax.plot(line[:, 0], surface(line), "k:", label="truth")
+    ax.plot(line[:, 0], standard.predict(line).mean, "C1", label="standard pass")
+    ax.margins(y=0.35)
+    mcbn.plot.bands(line[:, 0], fitted.predict(line), levels=[0.9], ax=ax)
+    ax.legend(frameon=False, ncols=2, loc="upper center")
+    ax.set_title(f"Ripples: RMSE {rmse.other:.2f}, and {rmse.value:.2f} after fit")
+    return (
+        "Made-up ripples, too fine for the network: the report of mcbn.fit(..., neighbors=True)\n"
+        f"{textwrap.indent(str(fitted.report), '  ')}\n"
+        f"  On {len(y_test)} test rows the NLL falls from {nll.other:.2f} to {nll.value:.2f}, and "
+        f"the RMSE from {rmse.other:.2f} to {rmse.value:.2f}.\n"
+    )
+
+
 def _diabetes(datasets: ModuleType, ax: "Axes") -> str:
-    # `fit` splits the validation rows three ways, so they get a larger share.
     diabetes = datasets.load_diabetes()
-    parts = _split(diabetes.data, diabetes.target, training=0.4, validation=0.4)
+    parts = _split(diabetes.data, diabetes.target)
     (x, y), (x_val, y_val), (x_test, y_test) = parts
     x_val, x_test, x = ((part - x.mean(0)) / x.std(0) for part in (x_val, x_test, x))
     net, params = _trained(mcbn.models.MLP(), x, (y - y.mean()) / y.std(), num_epochs=10, l2=1e-2)
@@ -85,8 +113,8 @@ def _diabetes(datasets: ModuleType, ax: "Axes") -> str:
     mcbn.plot.reliability(prediction, y_test, num_bins=9, ax=ax)
     ax.set_title(f"Diabetes: 90% intervals cover {coverage:.0%}")
     return (
-        "Diabetes progression, in its own units: the report of mcbn.fit\n"
-        f"{textwrap.indent(str(predictor.report), '  ')}\n"
+        "Diabetes progression, in its own units\n"
+        f"  choice: {predictor.report.choice}; verdict: {predictor.report.verdict}\n"
         f"  On {len(y_test)} test rows the intervals cover {coverage:.1%}, and the RMSE is "
         f"{mcbn.metrics.rmse(prediction, y_test):.1f}.\n"
     )
@@ -163,11 +191,12 @@ def _main() -> None:
     parser.add_argument("--output", type=Path, default="mcbn_demo.png", help="the figure to write")
     output = parser.parse_args().output
     datasets = require("sklearn.datasets", "demo")
-    figure = require("matplotlib.figure", "demo").Figure((10, 7.2), layout="constrained")
+    figure = require("matplotlib.figure", "demo").Figure((13, 7.2), layout="constrained")
     output.parent.mkdir(parents=True, exist_ok=True)
-    curve, diabetes, digits, drift = figure.subplots(2, 2).flat
+    ripples, curve, diabetes, digits, drift = figure.subplot_mosaic("aabbcc;dddeee").values()
     _curve(curve)
-    print(_diabetes(datasets, diabetes), _digits(datasets, digits), _drift(drift), sep="\n")
+    reports = _ripples(ripples), _diabetes(datasets, diabetes), _digits(datasets, digits)
+    print(*reports, _drift(drift), sep="\n")
     figure.savefig(output, dpi=100)
     print(f"Saved {output}")
 

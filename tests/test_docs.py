@@ -45,6 +45,9 @@ def elsewhere(tmp_path, monkeypatch):
 def test_the_readme_runs_as_pasted():
     names = run(ROOT / "README.md", {})
     assert 0.85 < mcbn.metrics.coverage((names["low"], names["high"]), names["y_test"]) < 0.95
+    report = names["predictor"].report
+    rmse = mcbn.metrics.rmse(names["predictor"].predict(names["x_test"]), names["y_test"])
+    assert report.verdict == "helps" and 0.4 < rmse / report.comparison["rmse"].other < 0.6
 
 
 @pytest.mark.parametrize(
