@@ -117,10 +117,14 @@ class Describe(_NetworkFunction):
     def __call__(self, params: Params, stats: Stats, x: Inputs) -> Stats:
         return self.with_outputs(params, stats, x)[1]
 
+    @property
+    def replay(self) -> Replay:
+        return Replay(self.planner)
+
     def with_outputs(self, params: Params, stats: Stats, x: Inputs) -> tuple[Outputs, Stats]:
-        """The outputs of `Replay` too, from the same pass."""
+        """The outputs of `replay` too, from the same pass."""
         x = _on_device(x, "x")
-        shapes = jax.eval_shape(Replay(self.planner), params, stats, x)
+        shapes = jax.eval_shape(self.replay, params, stats, x)
 
         def of_one(row: Inputs) -> tuple[Outputs, Stats]:
             ran = self._under("describe", params, stats, jax.tree.map(lambda leaf: leaf[None], row))

@@ -80,7 +80,8 @@ def outputs_and_row_stats(
 ) -> tuple[Outputs, Stats]:
     """Both under one draw. An adapter gives them from one pass, and of others XLA may merge two."""
     assert net.row_stats is not None
-    if with_outputs := getattr(net.row_stats, "with_outputs", None):
+    with_outputs = getattr(net.row_stats, "with_outputs", None)
+    if with_outputs and getattr(net.row_stats, "replay", None) == net.apply:  # Not a wrapper's.
         return with_outputs(params, stats, x)
     outputs = net.apply(params, stats, x)
     own = as_stats(net.row_stats(params, stats, x), "The result of row_stats")
