@@ -303,6 +303,8 @@ def nearest(
     if np.size(ax) != np.prod(shape):
         raise ValueError(f"ax must be a grid of axes, such as plt.subplots{shape}[1].")
     names = None if labels is None else np.asarray(labels)
+    if names is not None and names.shape[:1] != known.shape[:1]:
+        raise ValueError("labels needs one entry for each training image, such as names[y_train].")
     for (row, column), panel in np.ndenumerate(np.reshape(ax, shape)):
         panel.set_axis_off()
         if not column:

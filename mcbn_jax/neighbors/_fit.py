@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from mcbn_jax import calibration
 from mcbn_jax._base.pytrees import is_concrete, length, num_bytes, take_rows
 from mcbn_jax._base.types import ArrayLike, Inputs, Params, Shapes
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.checksums import checksum, checksums, crc
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
@@ -52,6 +53,7 @@ from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction
 
 _MAX_OUTPUTS = 1024
+_MOST_RESIDUAL = 3  # Of the training rows, as a multiple of the validation rows'.
 _CHUNK_BYTES = 8 * MIB
 _CHUNK_ROWS = (16, 512)  # The fewest and the most.
 _COLUMNS_PER_DIRECTION = 2
@@ -122,7 +124,8 @@ def fit(
     rows that they were not fitted on. docs/guide/neighbors.md has the formulas.
 
     The training rows are streamed once. Fitting holds about `6 * max_rows * max_directions` bytes,
-    however many rows and layers there are, and the result a third of that. It runs outside `jit`.
+    however many rows and layers there are, and the result a third of that, beside the kept rows'
+    targets. It runs outside `jit`.
 
     **The result holds features and targets of training rows, and may reveal those rows.**
 
@@ -141,7 +144,8 @@ def fit(
         max_rows: Of more training rows than this, a fair sample is kept. Copies count once.
         max_directions: The most principal directions of the features that are kept.
         full_output: Whether to also return the prediction of `x_val`, each row by a correction
-            that was fitted without it. Score it, or pass it to `conformal.fit`.
+            that was fitted without it. Score it, or pass it to `conformal.fit`. A likelihood that
+            you fitted on these rows yourself has seen them, and flatters that prediction.
         progress: Whether to show a progress bar.
         mesh: As in `predict`.
         memory_budget: As in `predict`.
@@ -188,7 +192,7 @@ def fit(
     del sketches  # They take twice the memory of the points.
     space = jax.device_put(space)
     if isinstance(lessons, ValueLessons):
-        warn_of(sorted(indices[Outliers.of(lessons.residuals[:, None]).rows].tolist()), "y_train")
+        _warn_of_residuals(lessons, indices, ValueLessons.of(base.prediction, rows))
 
     search = Partial(_search_by_direction if is_classifier else _search_by_distance, space)
     found = in_pieces(lambda x: look_at(model, stats, x, search)[1], rows.x)
@@ -216,6 +220,16 @@ _search_by_direction, _search_by_distance = (
     functools.partial(Space.search, count=NUM_NEIGHBORS, by_direction=each, skips_copies=True)
     for each in (True, False)
 )
+
+
+def _warn_of_residuals(training: ValueLessons, indices: np.ndarray, val: ValueLessons) -> None:
+    warn_of(sorted(indices[Outliers.of(training.residuals[:, None]).rows].tolist()), "y_train")
+    on_training, on_val = (np.nanmedian(np.abs(each.residuals)) for each in (training, val))
+    if on_training > _MOST_RESIDUAL * on_val:
+        warn(
+            "The model misses y_train by far more than y_val. Are both in the same units, and is "
+            "y_train in the order of x_train?"
+        )
 
 
 def _uncalibrated(likelihood: Likelihood | type[Likelihood] | CrossFit) -> Likelihood:

@@ -187,7 +187,8 @@ class ValueLessons(NamedTuple):
     residuals: Float[AnyArray, "M L"]
 
     @classmethod
-    def of(cls, prediction: RegressionPrediction, rows: Rows) -> Self:
+    def of(cls, prediction: Prediction, rows: Rows) -> Self:
+        assert isinstance(prediction, RegressionPrediction)
         residuals = np.where(rows.mask, rows.y - prediction.mean, np.nan)
         return cls(_by_output(residuals).astype(prediction.mean.dtype))
 

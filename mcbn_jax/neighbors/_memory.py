@@ -18,6 +18,7 @@ from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._checks.checksums import are_its_draws, are_its_weights
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._data.chunks import Padded
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._engine.devices import Options, as_options
@@ -29,10 +30,12 @@ from mcbn_jax.kernel._row_stats import average, check_describes_rows, only_draw
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._heads import Averaged, Heads
 from mcbn_jax.neighbors._lessons import NUM_NEIGHBORS, LabelLessons, Lessons, Near, Reach
-from mcbn_jax.neighbors._space import Looking, Space, with_features
+from mcbn_jax.neighbors._space import Found, Looking, Space, with_features
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import Prediction
 from mcbn_jax.storage._codec import stored
+
+_FAR = 400  # In the place of a feature that has overflowed. No finite one is larger.
 
 
 @stored("memory", on_device=True)
@@ -95,11 +98,15 @@ class Memory:
                 )
         return np.asarray(True) if is_concrete(found) else found["weights"] & found["draws"]
 
-    def _near(self, table: Float[Array, "N F"]) -> Near:
-        by_direction = isinstance(self._lessons, LabelLessons)
-        found = self._space.search(
-            table, NUM_NEIGHBORS, by_direction=by_direction, skips_copies=True
+    def _search(self, table: Float[Array, "N F"], count: int, *, skips_copies: bool) -> Found:
+        is_of_labels = isinstance(self._lessons, LabelLessons)
+        return self._space.search(
+            table, count, by_direction=is_of_labels, skips_copies=skips_copies
         )
+
+    def _near(self, table: Float[Array, "N F"]) -> Near:
+        table = jnp.nan_to_num(table, nan=_FAR, posinf=_FAR, neginf=-_FAR)
+        found = self._search(table, NUM_NEIGHBORS, skips_copies=True)
         return self._lessons.near(found, self._reach, self._num_classes)
 
 
@@ -136,7 +143,7 @@ def predict(
     Returns:
         A `RegressionPrediction` or a `ClassificationPrediction`.
     """
-    x = _read(net, params, x, memory)
+    x, stats = _read(net, params, x, memory), as_draws(stats)[0]
     options = as_options(mesh, memory_budget, tile)
     cov_limit = as_cov_limit(full_cov, max_result_bytes)
     launched = corrected_padded(
@@ -184,8 +191,12 @@ def corrected_padded(
 def _correct(
     memory: Memory, is_sound: Array, derive: Partial | None, heads: tuple[Prediction, Near]
 ) -> Launched:
+    def unless_unsound(leaf: Array) -> Array:
+        zero = jax.lax.stop_gradient(leaf - leaf)  # On a CPU, `exp` of a constant NaN is garbage.
+        return jnp.where(is_sound, leaf, zero / zero)
+
     corrected = memory._lessons.corrected(*heads, memory._coefficients, memory.is_corrected)
-    prediction = jax.tree.map(lambda leaf: jnp.where(is_sound, leaf, jnp.nan), corrected)
+    prediction = jax.tree.map(unless_unsound, corrected)
     return Launched(prediction, None, None if derive is None else derive(prediction))
 
 
@@ -233,7 +244,7 @@ def nearest(
     Returns:
         Their `indices` and `distances`, with shape [N, k]. A copy of the query is among them.
     """
-    x = _read(net, params, x, memory)
+    x, stats = _read(net, params, x, memory), as_draws(stats)[0]
     k = as_count(k, "k", why="It is the rows to find.", maximum=len(memory.indices))
     center = average(stats)
     look = Partial(_finding(k), memory, memory._belongs_to(params, stats))
@@ -255,8 +266,7 @@ def _finding(count: int) -> functools.partial[Nearest]:
 
 
 def _find(count: int, memory: Memory, is_sound: Array, table: Float[Array, "N F"]) -> Nearest:
-    by_direction = isinstance(memory._lessons, LabelLessons)
-    found = memory._space.search(table, count, by_direction=by_direction, skips_copies=False)
+    found = memory._search(table, count, skips_copies=False)
     is_found = is_sound & jnp.isfinite(found.distances)
     indices = jnp.where(is_found, memory.indices[found.slots], -1)
     return Nearest(indices, jnp.where(is_found, jnp.sqrt(found.distances), jnp.nan))

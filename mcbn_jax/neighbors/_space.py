@@ -24,7 +24,7 @@ _LEAST_VARIANCE = 1e-3  # Of a row, as a share of the layer's. Below it there ma
 _LINEAR_RANGE = 4  # Further out a feature grows as its log, so that no sentinel sets the scale.
 _LEAST_STD = 0.01  # A feature that varies less is not magnified.
 _SHRINKAGE = 0.05  # Is added to each eigenvalue before whitening.
-_NO_VARIANCE = 1e-4  # Directions with a smaller eigenvalue are dropped.
+_NO_VARIANCE = 1e-4  # A direction with a smaller eigenvalue is not asked for.
 _ROWS_PER_DIRECTION = 4  # With fewer rows than this for each, the last directions are noise.
 _DIRECTIONS_STEP = 32  # Their number is rounded up, so that like fits share their programs.
 _ROWS_AT_ONCE = 2048
@@ -36,10 +36,13 @@ _NEVER = 1e12  # The squared distance of a row that is not to be found.
 def features(own: Stats, center: Stats) -> Float[Array, "N F"]:
     """Each channel's mean and log standard deviation in a row, in units of the layer's own."""
     columns = []
-    for path in sorted(center):
-        var = center[path].var + _EPSILON
-        columns.append((own[path].mean - center[path].mean) / jnp.sqrt(var))
-        columns.append(jnp.log(own[path].var / var + _LEAST_VARIANCE) / 2)
+    # By their order, since a PyTorch wrapper may have put a prefix before the keys of one.
+    for row, layer in zip(
+        *([each[path] for path in sorted(each)] for each in (own, center)), strict=True
+    ):
+        var = layer.var + _EPSILON
+        columns.append((row.mean - layer.mean) / jnp.sqrt(var))
+        columns.append(jnp.log(row.var / var + _LEAST_VARIANCE) / 2)
     table = jnp.concatenate([each.reshape(len(each), -1) for each in columns], axis=1)
     return _LINEAR_RANGE * jnp.arcsinh(table.astype(jnp.float32) / _LINEAR_RANGE)
 

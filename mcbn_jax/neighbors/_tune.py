@@ -21,7 +21,6 @@ from mcbn_jax.calibration._folds import (
     without,
 )
 from mcbn_jax.calibration._labelled import Rows
-from mcbn_jax.metrics import Comparison
 from mcbn_jax.neighbors._lessons import Lessons, Near, Reach
 from mcbn_jax.neighbors._space import Found
 from mcbn_jax.predictions import ClassificationPrediction, Prediction
@@ -47,23 +46,29 @@ class Tuned(NamedTuple):
 def tune(lessons: Lessons, found: Found, base: Prediction, rows: Rows, num_classes: int) -> Tuned:
     """`base` is the prediction of the validation `rows`, and `found` are their neighbors."""
     folds, mask = folds_of(length(rows)), _some_targets(rows, num_classes)
-    masks = [mask, *(without(mask, fold) for fold in folds)]
     reaches = [Reach.of(take_rows(found, rows.has_target), each) for each in _BANDWIDTHS]
-    nears = (jax.device_get(_near(lessons, found, reach, num_classes)) for reach in reaches)
-    fits = [[lessons.fit(base, near, rows._replace(mask=m)) for m in masks] for near in nears]
-    best = np.argmin([[fit.loss for fit in by_mask] for by_mask in fits], axis=0)
-    setting, *others = (Setting(reaches[h], fits[h][m].coefficients) for m, h in enumerate(best))
+    nears = [jax.device_get(_near(lessons, found, reach, num_classes)) for reach in reaches]
 
-    def cross_fitted(is_applied: np.ndarray) -> Prediction:
-        def predict(setting: Setting, fold: Fold) -> Prediction:
-            corrected = _corrected(lessons, found, base, num_classes, setting, is_applied)
+    def best_on(mask: np.ndarray) -> Setting:
+        fits = [lessons.fit(base, near, rows._replace(mask=mask)) for near in nears]
+        best = np.argmin([fit.loss for fit in fits])
+        return Setting(reaches[best], fits[best].coefficients)
+
+    setting, others = best_on(mask), [best_on(without(mask, fold)) for fold in folds]
+
+    def cross_fitted(gates: list[np.ndarray]) -> Prediction:
+        def predict(pair: tuple[Setting, np.ndarray], fold: Fold) -> Prediction:
+            corrected = _corrected(lessons, found, base, num_classes, *pair)
             return take_rows(jax.device_get(corrected), fold)
 
-        return unseen(predict, others, folds)
+        return unseen(predict, list(zip(others, gates, strict=True)), folds)
 
-    everywhere = np.ones(setting.coefficients.shape[:-1], bool)
-    is_corrected = _gains(compare(cross_fitted(everywhere), base, rows), base, rows)
-    return Tuned(setting, is_corrected, cross_fitted(is_corrected))
+    everywhere = cross_fitted([np.ones(setting.coefficients.shape[:-1], bool)] * len(folds))
+    is_corrected = _gains(everywhere, base, rows)
+    gates = [is_corrected] * len(folds)
+    if is_corrected.size > 1:  # Picking the outputs is a fit too. Among many, some gain by chance.
+        gates = [_gains(everywhere, base, rows._replace(mask=without(rows.mask, f))) for f in folds]
+    return Tuned(setting, is_corrected, cross_fitted(gates))
 
 
 def _some_targets(rows: Rows, num_classes: int) -> Bool[np.ndarray, "N ..."]:
@@ -72,8 +77,9 @@ def _some_targets(rows: Rows, num_classes: int) -> Bool[np.ndarray, "N ..."]:
     return rows.mask & (np.random.default_rng(0).random(rows.mask.shape) < share)
 
 
-def _gains(comparison: Comparison, base: Prediction, rows: Rows) -> Bool[np.ndarray, "..."]:
+def _gains(corrected: Prediction, base: Prediction, rows: Rows) -> Bool[np.ndarray, "..."]:
     """For a classifier as a whole, and for each output of a regression."""
+    comparison = compare(corrected, base, rows)
     if isinstance(base, ClassificationPrediction):
         misses = (hits(base._by_class, rows.y.astype(np.intp)) != 1)[rows.mask].sum()
         gains = is_worthwhile(comparison, Presumption.OFTEN_WINS)

@@ -1,13 +1,15 @@
+import dataclasses
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
 import mcbn_jax as mcbn
 from mcbn_jax.neighbors._space import Sketch
-from tests.helpers import close, normal, same
+from tests.helpers import close, draw, normal, problem, same
 from tests.neighbors.pooled import DRAWS, NET, STANDARD, TRAIN, VAL, X, fit, fitted, predict, values
 from tests.predictor import tiny
 from tests.predictor.tiny import PARAMS
@@ -84,6 +86,26 @@ def test_the_full_output_is_of_unseen_rows():
     assert not is_moved[2::5].any() and is_moved.sum() > 100
 
 
+def test_among_many_outputs_chance_shows_no_gain():
+    net = tiny.network(lambda *given: jnp.tile(NET.apply(*given), (1, 20)))
+    noise = normal(len(TRAIN) + 40, 40)
+    y_train, y_val = np.split(
+        np.tile(tiny.truth(np.r_[TRAIN, VAL[:40]]).mean(1), 20) + noise, [-40]
+    )
+    rows = {"y_train": y_train, "x_val": VAL[:40], "y_val": y_val, "full_output": True}
+    memory, unseen = fit(net=net, likelihood=mcbn.Gaussian(1.0), **rows)
+    base = mcbn.predict(net, PARAMS, STANDARD, VAL[:40], memory.likelihood)
+    assert memory.is_corrected.any() and mcbn.metrics.compare(unseen, base, y_val).overall.high > 0
+
+
+def test_a_wrapper_of_an_adapter_s_network_is_answered_by_its_own_outputs():
+    inner, params, stats, x, data = problem()
+    net = dataclasses.replace(inner, apply=lambda *given: inner.apply(*given) + 100)
+    model, y = (net, params, draw(stats, slice(1))), 100 + normal(60, 3)
+    memory = mcbn.neighbors.fit(*model, data[:30], y[:30], data[30:], y[30:], mcbn.Gaussian)
+    assert np.abs(mcbn.neighbors.predict(*model, x, memory).mean - 100).max() < 10
+
+
 def test_a_memory_fitted_on_frames_takes_columns_by_name():
     frames = [pd.DataFrame(x[:, 0], columns=list("abc")) for x in (TRAIN, VAL, X)]
     y_train, y_val = (tiny.wavy(each.to_numpy()) for each in frames[:2])
@@ -113,10 +135,12 @@ def test_refusals(message):
         fit(**REFUSALS[message])
 
 
-def test_it_names_a_sentinel_and_is_refused_under_jit():
+def test_it_names_a_sentinel_or_other_units_and_is_refused_under_jit():
     y = Y.copy()
     y[5, 0] = -9999
     with pytest.warns(UserWarning, match="Row 5 of y_train"):
         fit(y_train=y)
+    with pytest.warns(UserWarning, match="in the same units"):
+        fit(y_train=Y + 10)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda y: fit(y_val=y))(values(VAL))

@@ -84,7 +84,7 @@ def test_the_nearest_rows_are_those_of_numpy(kind):
     assert found.indices[-2, 0] == 77 and found.indices[-1].tolist() == [-1] * 3
 
 
-@pytest.mark.parametrize("far", [8, 1e4])
+@pytest.mark.parametrize("far", [8, 1e4, 1e25])
 def test_far_from_the_data_nothing_narrows(far):
     found, base = predict(fitted(), X + far), plain(fitted(), X + far)
     close(found.mean, base.mean)
@@ -113,6 +113,15 @@ def test_a_row_that_is_not_finite_spoils_no_other():
     found = predict(fitted(), x)
     same(np.isnan(found.mean).any(1), np.arange(40) == 3)
     close(np.delete(found.mean, 3, 0), np.delete(predict(fitted()).mean, 3, 0))
+
+
+@pytest.mark.optimized
+def test_under_jit_other_weights_give_probabilities_of_nan():
+    def probs(params):
+        return mcbn.neighbors.predict(NET, params, STANDARD, X[:3], memory).probs
+
+    memory = fitted(mcbn.Categorical)
+    assert np.isnan(jax.jit(probs)({"w": 2 * PARAMS["w"]})).all()
 
 
 def test_other_draws_and_weights_are_refused_or_give_nan():
