@@ -43,6 +43,7 @@ from mcbn_jax.predictions import ClassificationPrediction, Prediction, Regressio
 # A classifier's outputs under all draws are stored up to the lesser of these.
 _MAX_STORED_BYTES = 512 * MIB
 _MAX_STORED_BUDGETS = 8
+_STREAMED_FOLDS = 2  # Each then costs its own passes.
 # Only a missed label speaks against sharpening. The temperature may halve for this many of them.
 _MISSES_PER_HALVING = 2
 _MAX_ELEMENTS = 2**20  # Of each output of a regression. More pixels would not move two weights.
@@ -178,7 +179,8 @@ def _streamed(model: Model, stats: Stats, rows: Rows, template: Classification) 
             net, params, stats, x, y, template, where=where, **keywords
         )
 
-    return _Logits(fit, _predicting(model, stats, rows), folds_of(length(rows), 2))
+    check_spread(rows.mask, by_output=False, count=_STREAMED_FOLDS)
+    return _Logits(fit, _predicting(model, stats, rows), folds_of(length(rows), _STREAMED_FOLDS))
 
 
 def _temperatures(model: Model, stats: Stats, rows: Rows, template: Classification) -> CrossFit:

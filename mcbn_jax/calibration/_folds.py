@@ -23,6 +23,8 @@ _LARGE_GAIN = 0.03
 # A smaller gain is not worth any cost, however sure: in nats, and as a share of a classifier's NLL.
 _LEAST_GAIN = 0.005
 _LEAST_SHARE = 0.01
+# In nats. Draws pay most on a rare row that one pass is far too sure of, which few rows may lack.
+_UNSEEN_ROW = 5
 
 Fold: TypeAlias = Int[np.ndarray, " n"]
 """The numbers of its rows."""
@@ -41,10 +43,13 @@ def without(mask: Bool[np.ndarray, "N ..."], fold: Fold) -> Bool[np.ndarray, "N 
     return kept
 
 
-def check_spread(mask: Bool[np.ndarray, "N ..."], *, by_output: bool) -> None:
+def check_spread(
+    mask: Bool[np.ndarray, "N ..."], *, by_output: bool, count: int = NUM_FOLDS
+) -> None:
     """Refuses targets that some fit would be left without."""
     mask = mask if by_output else mask[..., None]
-    fewest = np.min([targets_per_output(without(mask, each)) for each in folds_of(len(mask))], 0)
+    folds = folds_of(len(mask), count)
+    fewest = np.min([targets_per_output(without(mask, fold)) for fold in folds], 0)
     if not fewest.all():
         raise ValueError(
             f"y_val and where leave output {fewest.argmin()} no target, or too few to fit on some "
@@ -71,7 +76,7 @@ class Presumption(enum.Enum):
     """How a method does on average. Without proof, it is taken up to this difference in NLL."""
 
     WINS = np.inf
-    OFTEN_WINS = 0.0
+    OFTEN_WINS = -_LEAST_GAIN
     TIES = -np.inf
 
 
@@ -87,4 +92,5 @@ def is_worthwhile(comparison: metrics.Comparison, presumption: Presumption) -> b
     if nll.high < 0:
         is_classifier = "accuracy" in comparison.scores
         return bool(-nll.difference > (_LEAST_SHARE * nll.other if is_classifier else _LEAST_GAIN))
-    return bool(-nll.low > _LARGE_GAIN and nll.difference < presumption.value)
+    unseen_gain = _UNSEEN_ROW / comparison.num_rows if presumption is Presumption.WINS else 0
+    return bool(unseen_gain - nll.low > _LARGE_GAIN and nll.difference < presumption.value)

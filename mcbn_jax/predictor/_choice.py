@@ -9,7 +9,7 @@ import numpy as np
 
 from mcbn_jax import calibration, neighbors
 from mcbn_jax._base.pytrees import length, take_rows
-from mcbn_jax._base.warn import Caution, collecting
+from mcbn_jax._base.warn import Caution, Topic, collecting
 from mcbn_jax.calibration import CrossFit
 from mcbn_jax.calibration._folds import Presumption, compare, is_worthwhile
 from mcbn_jax.centering import recenter, running_stats
@@ -54,7 +54,7 @@ class Candidate(NamedTuple):
     @property
     def num_passes(self) -> int:
         """Beside draws, finding the neighbors takes a pass of its own."""
-        return length(self.stats) + (self.kind > Kind.STANDARD_WITH_NEIGHBORS)
+        return length(self.stats) + (self.memory is not None and length(self.stats) > 1)
 
     @property
     def is_idle(self) -> bool:
@@ -86,47 +86,49 @@ class Trials:
         has_running = net.running_stats is not None
         center = running_stats(net, params, self.job.val.x) if has_running else average(pool)
         standard = self._calibrated(Kind.STANDARD, center)
-        rivals = self._of_draws(pool, center if has_running else None) if wishes.most > 1 else []
+        rivals = []
+        if wishes.most_draws > 1:
+            rivals = self._of_draws(pool, center if has_running else None)
         best = self._best(rivals) if wishes.method is None else self.tried[wishes.method.base]
         if not wishes.neighbors:
             return best
         corrected = self._with_neighbors(best)
         if wishes.method is not None:
             return best if corrected.is_idle and corrected.kind is not wishes.method else corrected
-        cheap = [] if best is standard else [self._with_neighbors(standard)]
-        return self._best([*cheap, best, corrected])
+        cheaper = [] if best is standard else [self._with_neighbors(standard), best]
+        return self._best([*cheaper, corrected])
 
     def _of_draws(self, pool: Stats, center: Stats | None) -> list[Candidate]:
-        """A few draws, recentered if that is clearly better, and then all of them conditioned."""
-        _, method, most = self.job.wishes
-        few = self._thinned(pool, min(most, _FEW_DRAWS))
-        draws = self._calibrated(Kind.PLAIN, few)
+        """A few draws, plain and recentered, and then all of the better kind, conditioned."""
+        _, method, most_draws = self.job.wishes
+        few = self._thinned(pool, min(most_draws, _FEW_DRAWS))
+        rivals = [self._calibrated(Kind.PLAIN, few)]
         if center is not None:
-            recentered = self._calibrated(Kind.RECENTERED, recenter(few, center))
-            if self._displaces(recentered, draws, Presumption.TIES):
-                draws, pool = recentered, recenter(pool, center)
+            rivals.append(self._calibrated(Kind.RECENTERED, recenter(few, center)))
+            pool = recenter(pool, center) if self._displaces(rivals[1], rivals[0]) else pool
         may_condition = self.job.units is not None and self.job.examples is not None
         is_wanted = method is None or method.base is Kind.CONDITIONED
-        if may_condition and length(pool) > 1 and is_wanted:
-            return [draws, self._calibrated(Kind.CONDITIONED, self._thinned(pool, most))]
-        return [draws]
+        if may_condition and is_wanted and length(pool) > 1:
+            rivals.append(self._calibrated(Kind.CONDITIONED, self._thinned(pool, most_draws)))
+        return rivals
 
     def _best(self, rivals: list[Candidate]) -> Candidate:
-        """Each rival costs more than those before it, and so must be worth more."""
+        """Each rival costs no less than those before it, and so must be worth more."""
         best = standard = self.tried[Kind.STANDARD]
-        of_draws = Presumption.TIES if self.job.units is None else Presumption.WINS
-
-        def displaces(rival: Candidate, other: Candidate) -> bool:
-            has_its_draws = rival.kind.base is other.kind.base
-            presumption = Presumption.OFTEN_WINS if has_its_draws else of_draws
-            return self._displaces(rival, other, presumption)
-
         for rival in rivals:
-            if not rival.is_idle and displaces(rival, standard) and displaces(rival, best):
+            if not rival.is_idle and all(self._displaces(rival, each) for each in (standard, best)):
                 best = rival
         return best
 
-    def _displaces(self, rival: Candidate, other: Candidate, presumption: Presumption) -> bool:
+    def _displaces(self, rival: Candidate, other: Candidate) -> bool:
+        if any(caution.topic is Topic.FEW_MISSES for caution in other.cautions):
+            return False  # A rival would win by missing more labels, which lets it be surer.
+        if rival.kind.base is other.kind.base:  # They differ by the neighbors alone.
+            presumption = Presumption.OFTEN_WINS
+        elif self.job.units is None or (rival.kind, other.kind) == (Kind.RECENTERED, Kind.PLAIN):
+            presumption = Presumption.TIES
+        else:
+            presumption = Presumption.WINS
         if other.kind is Kind.STANDARD:
             return is_worthwhile(rival.comparison, presumption)
         return is_worthwhile(compare(rival.prediction, other.prediction, self.job.val), presumption)
@@ -159,7 +161,7 @@ class Trials:
         return self._added(kind, stats, fit, None, cautions)
 
     def _with_neighbors(self, base: Candidate) -> Candidate:
-        kind = Kind(base.kind + Kind.STANDARD_WITH_NEIGHBORS)
+        kind = Kind[f"{base.kind.name}_WITH_NEIGHBORS"]
         self.announce(kind.label)
         assert self.job.examples is not None
         (net, params, keywords), (x, y, mask) = self.job.model, self.job.val_in_outputs

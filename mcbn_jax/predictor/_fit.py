@@ -18,6 +18,7 @@ from mcbn_jax._base.warn import Caution, Topic, collecting, warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import ResultSizeError
 from mcbn_jax._checks.settings import as_count, as_key, for_each_output
+from mcbn_jax._data.loaders import is_loader
 from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._data.targets import targets_per_output
 from mcbn_jax._engine.devices import as_options
@@ -157,6 +158,7 @@ def fit(
     applies = _notes(trials, chosen, cautions) | {
         Note.INFINITE_THRESHOLD: np.isinf(np.asarray(threshold)).any(),
         Note.SHORT_LOADER: num_samples is None and length(pool) < _screening.DEFAULT_DRAWS,
+        Note.LOADER_ORDER: chosen.memory is not None and is_loader(x_train),
         Note.Y_TRAIN_UNUSED: y_train is not None and job.examples is None,
     }
     notes = Note(sum(note for note, is_so in applies.items() if is_so))
@@ -212,7 +214,8 @@ def _outliers(
 ) -> list[list[int]]:
     """Warns of those in `x_val` and in `x_train`. An error that the draws foretold is none."""
     found = [each.cautions for each in trials.tried.values()]
-    by_errors = [set(outliers.rows_in(each, "y_val")) for each in found[:2]] or [set()]
+    judges = [trials.tried[kind] for kind in (Kind.STANDARD, Kind.PLAIN) if kind in trials.tried]
+    by_errors = [set(outliers.rows_in(each.cautions, "y_val")) for each in judges] or [set()]
     in_val = trials.job.numbers[[*set.intersection(*by_errors), *inputs.outliers]].tolist()
     in_train = training.outliers + [r for each in found for r in outliers.rows_in(each, "y_train")]
     far_rows = [sorted(set(in_val)), sorted(set(in_train))]

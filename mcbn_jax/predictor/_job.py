@@ -1,4 +1,4 @@
-"""Reading the arguments of `fit`. Whatever can be refused is refused here, before any real work."""
+"""Reading the arguments of `fit`. What their form shows to be wrong is refused before any work."""
 
 import functools
 import itertools
@@ -54,7 +54,7 @@ class Wishes(NamedTuple):
 
     neighbors: bool
     method: Kind | None
-    most: int
+    most_draws: int
 
 
 class Training(NamedTuple):

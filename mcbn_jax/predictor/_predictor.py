@@ -15,6 +15,7 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._data.chunks import Padded
 from mcbn_jax._data.frames import Columns
@@ -34,7 +35,7 @@ from mcbn_jax.predictions import (
     _Rescaled,
 )
 from mcbn_jax.predictor import _saving
-from mcbn_jax.predictor._report import FitReport
+from mcbn_jax.predictor._report import FitReport, Note, in_words
 from mcbn_jax.predictor._units import Units
 from mcbn_jax.shift._monitor import check_suits
 from mcbn_jax.storage._codec import stored
@@ -174,6 +175,8 @@ class Predictor(Generic[PredictionT]):
                 "This predictor holds no training rows. To keep them whether or not they gain, fit "
                 f'it with method="{self.report.choice} with neighbors".'
             )
+        if is_concrete(self.report) and Note.LOADER_ORDER in self.report._notes:
+            warn(in_words(Note.LOADER_ORDER, self.report._findings)[0])
         x = self._rows(x, "x")
         return neighbors.nearest(self.net, self.params, self.stats, x, self.memory, k=k)
 

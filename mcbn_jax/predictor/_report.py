@@ -34,7 +34,7 @@ class Kind(enum.IntEnum):
     @property
     def base(self) -> "Kind":
         """The same without neighbors."""
-        return Kind(self % Kind.STANDARD_WITH_NEIGHBORS)
+        return Kind[self.name.removesuffix("_WITH_NEIGHBORS")]
 
     @property
     def label(self) -> str:
@@ -64,6 +64,7 @@ class Note(enum.IntFlag):
     UNPROVEN = 32768
     HOLDS_ROWS = 65536
     NO_NEIGHBORS = 131072
+    LOADER_ORDER = 262144
 
 
 class Contest(NamedTuple):
@@ -113,7 +114,14 @@ _WORDS = {
         "The predictor and its file hold features and targets of training rows, and may reveal "
         "those rows. Guard them as you do the data."
     ),
-    Note.NO_NEIGHBORS: "Neighbors were tried and not taken, so no training row was kept.",
+    Note.LOADER_ORDER: (
+        "x_train was a loader, so the indices of `nearest` count the rows of one of its epochs. If "
+        "it shuffles, they name no row of your data set. Fit from arrays to look rows up."
+    ),
+    Note.NO_NEIGHBORS: (
+        "Neighbors were tried and not taken, so no training row was kept. To judge them, a "
+        "classifier needs ten misclassified validation labels."
+    ),
     Note.TOO_FEW_ROWS: (
         "The validation set is too small to tell whether anything helps: it has {rows:,} rows, "
         "and needs at least {needed:,}."
@@ -227,7 +235,7 @@ class FitReport:
 
     @property
     def rejected(self) -> Comparison | None:
-        """If the choice is the standard pass, the best of the other candidates against it."""
+        """If the choice is the standard pass, the best other candidate, if any, against it."""
         return None if self._of_rejected is None else self._compared(self._of_rejected)
 
     @property
@@ -314,7 +322,7 @@ class FitReport:
 
     def _tuning_rows(self) -> dict[str, str]:
         losses, challenger_nll = self.tuning_nll, float(self._findings.challenger_nll)
-        if challenger_nll not in losses.values():
+        if np.isfinite(challenger_nll) and challenger_nll not in losses.values():  # Of version 2.
             losses[f"{self._names[0]}, thinned"] = challenger_nll
         return {name: f"{nll:.4f}" for name, nll in losses.items()}
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from mcbn_jax._base.types import Inputs, Params
@@ -14,8 +16,10 @@ from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_positive, check_level
 from mcbn_jax._data.rows import as_uncopied_rows
 from mcbn_jax.kernel import sample_outputs
+from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.metrics import ScoreComparison
+from mcbn_jax.neighbors._space import Looking, with_features
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictor._report import Contest, Findings, FitReport
 from mcbn_jax.predictor._units import Units, as_units
@@ -156,7 +160,7 @@ def save(path: str | os.PathLike[str], predictor: "Predictor[Any]") -> None:
         predictor.memory._belongs_to(params, predictor.stats)
     stats = _draws.for_saving(predictor.stats, predictor.likelihood)
     predictor = _checked(replace(predictor, stats=stats))
-    test = NetworkTest.of(net, params, predictor.stats, probe)
+    test = NetworkTest.of(*_relied_on(predictor), predictor.stats, probe)
     rows = jax.tree.leaves(probe) if test.needs_example else probe
     record = describe(replace(predictor, _probe=rows), "predictor")
     build(record, net=net, params=params)  # What would not load is not saved.
@@ -181,8 +185,18 @@ def load(
         test: NetworkTest = build(record.fields.pop("network_test"))
         predictor = _checked(build(record, net=net, params=params))
         probe = _nested_like(example, predictor._probe, test.needs_example)
-        test.check(net, params, predictor.stats, probe, tolerance)
+        test.check(*_relied_on(predictor), predictor.stats, probe, tolerance)
     return replace(predictor, _probe=probe)
+
+
+def _relied_on(predictor: "Predictor[Any]") -> tuple[Network, Params]:
+    """All that it asks of the network: the outputs, and for a memory the features too."""
+    if predictor.memory is None:
+        return predictor.net, predictor.params
+    if predictor.net.row_stats is None:
+        raise BadFileError("it has neighbors, which need a network with `row_stats=`. Pass that.")
+    looking = Looking(predictor.params, average(predictor.stats), Partial(jnp.asarray))
+    return with_features(predictor.net, is_one_pass=False), looking
 
 
 def _checked(predictor: "Predictor[Any]") -> "Predictor[Any]":

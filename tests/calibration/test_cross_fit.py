@@ -72,10 +72,11 @@ def test_refusals():
         (-0.004, 0.001, None, ""),
         (-0.008, 0.001, 0, ""),
         (-0.1, 0.01, -0.1, ""),
-        (-0.005, 0.005, None, ""),
+        (-0.005, 0.005, None, "WINS"),
+        (0.04, 0.005, None, ""),
         (-0.05, 0.1, None, "WINS OFTEN_WINS"),
         (0.15, 0.1, None, "WINS"),
-        (0.18, 0.1, None, ""),
+        (0.23, 0.1, None, ""),
     ],
 )
 def test_a_gain_is_worthwhile_if_sure_or_likely_and_large(difference, error, accuracy, taken_by):

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import numpy as np
 import pytest
@@ -45,6 +47,9 @@ def test_a_loader_of_pairs_gives_the_draws_and_then_the_neighbors():
     assert predictor.report.choice == "standard pass with neighbors"
     expected = fit(X_TRAIN[:496], y_train=labels(X_TRAIN[:496]), **keywords)
     close(predictor.predict(X), expected.predict(X))
+    loaded = fit(collections.deque(pairs), **keywords)
+    with pytest.warns(UserWarning, match="If it shuffles"):
+        loaded.nearest(X)
     with pytest.raises(TypeError, match="read only once"):
         fit(iter(pairs), **keywords)
 

@@ -1,5 +1,7 @@
 """What `fit` chooses for a regression, and which rows decide what."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -136,6 +138,9 @@ def test_a_predictor_with_neighbors_is_the_public_functions_in_the_targets_units
     loaded = mcbn.Predictor.load(tmp_path / "file", NET, PARAMS)
     same(loaded, predictor)
     same((loaded.predict(X), loaded.nearest(X)), (predictor.predict(X), predictor.nearest(X)))
+    for other in (None, lambda params, stats, x: tiny.row_stats(params, stats, 2 * x)):
+        with pytest.raises(ValueError, match=r"Cannot load .*(row_stats=|something else)"):
+            mcbn.Predictor.load(tmp_path / "file", replace(NET, row_stats=other), PARAMS)
 
 
 def test_without_a_gain_it_keeps_the_standard_pass():
