@@ -28,7 +28,7 @@ test-contract: $(VENV)/.extra-test
 
 # PyTorch is large, so its tests have an environment of their own.
 TORCH_VENV ?= .venv-torch
-WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_downloaded.py \
+WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_classifiers.py benchmarks/test_downloaded.py \
 	kernel/test_export.py test_docs.py
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/.extra-test-torch

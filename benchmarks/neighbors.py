@@ -61,13 +61,16 @@ def stand_in(widths: list[int]) -> tuple[mcbn.Network, Params, mcbn.Stats]:
     """A network whose passes cost next to nothing, with layers of these widths."""
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     layers = {f"layer{i}": normal((16, width)) / 4 for i, width in enumerate(widths)}
-    stats = {p: mcbn.LayerStats(0 * w[:1], 0 * w[:1] + 1) for p, w in layers.items()}
+    stats = {
+        p: mcbn.LayerStats(jnp.zeros((1, n)), jnp.ones((1, n)))
+        for p, n in zip(layers, widths, strict=True)
+    }
     net = mcbn.from_functions(
         lambda params, x: jax.tree.map(lambda leaf: leaf.mean(0), _row_stats(params, None, x)),
         lambda params, stats, x: (x - stats["layer0"].mean[None, :16]) @ params["head"],
         row_stats=_row_stats,
     )
-    return net, *jax.device_put(({"layers": layers, "head": normal((16, NUM_CLASSES))}, stats))
+    return net, jax.device_put({"layers": layers, "head": normal((16, NUM_CLASSES))}), stats
 
 
 def _loader(num_rows: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -77,12 +80,15 @@ def _loader(num_rows: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 def fitting(run: Run) -> None:
-    model, kept = stand_in(WIDTHS[:2] if run.quick else WIDTHS), 250 if run.quick else 50_000
-    memories = {}
+    net, params, stats = stand_in(WIDTHS[:2] if run.quick else WIDTHS)
+    kept = 250 if run.quick else 50_000
+    memories: dict[int, mcbn.neighbors.Memory] = {}
 
     def fit(num_rows: int) -> None:
-        data = _loader(num_rows, 0), None, _loader(NUM_VALIDATION, 1), None
-        memories[num_rows] = mcbn.neighbors.fit(*model, *data, mcbn.Categorical(), max_rows=kept)
+        training, val = _loader(num_rows, 0), _loader(NUM_VALIDATION, 1)
+        memories[num_rows] = mcbn.neighbors.fit(
+            net, params, stats, training, None, val, None, mcbn.Categorical(), max_rows=kept
+        )
 
     fit(kept)  # It compiles.
     table = []

@@ -1,6 +1,6 @@
 """`mcbn.fit` on five classifiers, beside its peers. Run it again to resume.
 
-It needs the `torch` extra, timm, probmetrics and laplace-torch.
+It needs the `torch` extra, timm, probmetrics with numba, and laplace-torch.
 """
 
 import functools
@@ -23,7 +23,7 @@ from benchmarks.speed.timing import race, timer
 
 BASELINE = "temperature"
 FITS = {"`fit`": False, "`fit`, neighbors": True}
-PASSES = {"mirroring": 2, "ensemble of two": 2, "ensemble of five": 5}
+PASSES = {"mirroring": "2", "ensemble of two": "2", "ensemble of five": "5"}
 NUM_CORRUPTED, NUM_TIMED = 2000, 256
 
 
@@ -84,8 +84,9 @@ class Experiment:
             found["last-layer Laplace"] = laplace
         if self.x.ndim == 4:
             found["mirroring"] = lambda: averaged((0, False), (0, True))
-        found["ensemble of two"] = lambda: averaged((0, False), (1, False))
-        found["ensemble of five"] = lambda: averaged(*((seed, False) for seed in range(5)))
+        if self.task.has_ensembles:
+            found["ensemble of two"] = lambda: averaged((0, False), (1, False))
+            found["ensemble of five"] = lambda: averaged(*((seed, False) for seed in range(5)))
         return found
 
     def predictions(self, title: str) -> dict[str, mcbn.ClassificationPrediction]:
@@ -120,8 +121,8 @@ def _corrupted(rows: Rows, level: str) -> Rows:
 
 def _cells(experiment: Experiment, title: str, scored: str) -> dict[str, str]:
     """The changes from a temperature alone, with paired 95% intervals."""
-    pair = (experiment.predictions(each)[scored] for each in (title, BASELINE))
-    comparison = mcbn.metrics.compare(*pair, experiment.scored[scored].y)
+    own, baseline = (experiment.predictions(each)[scored] for each in (title, BASELINE))
+    comparison = mcbn.metrics.compare(own, baseline, experiment.scored[scored].y)
     nll, accuracy = comparison["nll"], comparison["accuracy"]
     if title == BASELINE:
         return {"nll": f"NLL {nll.value:.3f}", "accuracy": f"{100 * accuracy.value:.1f}%"}
@@ -136,7 +137,7 @@ def tables(run: Run, experiments: list[Experiment]) -> None:
     titles = list(experiments[0].methods())
     for score in ("nll", "accuracy"):
         rows = [
-            {"": title, "passes": PASSES.get(title, "below" if title in FITS else 1)}
+            {"": title, "passes": PASSES.get(title, "below" if title in FITS else "1")}
             | {
                 e.name: _cells(e, title, "clean")[score]
                 for e in experiments

@@ -28,7 +28,7 @@ def last_layer(module: torch.nn.Module) -> torch.nn.Linear:
 
 @torch.no_grad()
 def passes(module: torch.nn.Module, x: np.ndarray) -> Passes:
-    features = []
+    features: list[torch.Tensor] = []
     with last_layer(module).register_forward_pre_hook(lambda _, given: features.append(*given)):
         batches = np.array_split(x, -(-len(x) // _BATCH))
         logits = [module(torch.from_numpy(as_inputs(batch))) for batch in batches]

@@ -5,6 +5,7 @@ One network learns protein's target, and one its quartile. Each fit gets other v
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ _BATCH_SIZE = 32
 @dataclass(frozen=True)
 class Protocol:
     sizes: tuple[int, ...] = (40, 100, 400)
-    repeats: int = 50
+    repeats: int = 30
     training_rows: int = 1000
     test_rows: int = 4096
     epochs: int = 50
@@ -36,11 +37,11 @@ def shares(data: Data, protocol: Protocol) -> dict[str, list[list[float]]]:
     part = Part.of(data, *np.split(rng.permutation(len(data.x)), [protocol.training_rows]))
     values = part.y_train, (part.y - part.y_mean) / part.y_std
     labels = [np.digitize(y[:, 0], np.quantile(part.y_train, [0.25, 0.5, 0.75])) for y in values]
-    tasks = {
+    tasks: dict[str, tuple[Any, ...]] = {
         "intervals": (values, mcbn.models.MLP(), "squared_error", mcbn.Gaussian),
         "label sets": (labels, mcbn.models.MLP(4), "cross_entropy", mcbn.Categorical),
     }
-    found = {}
+    found: dict[str, list[list[float]]] = {}
     for title, ((y_train, y), model, loss, likelihood) in tasks.items():
         key, net = jax.random.key(0), mcbn.from_linen(model)
         params, _ = mcbn.training.fit(
