@@ -71,7 +71,8 @@ def laplace(
     """
     from laplace import Laplace
 
-    posterior = Laplace(torch.nn.Sequential(head), "classification", "last_layer", "kron")
+    model = torch.nn.Sequential(torch.nn.Identity(), head)  # It refuses a single module.
+    posterior = Laplace(model, "classification", "last_layer", "kron")
     rows = torch.utils.data.TensorDataset(*map(torch.tensor, training))
     posterior.fit(torch.utils.data.DataLoader(rows, _BATCH))
 
