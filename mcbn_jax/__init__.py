@@ -9,6 +9,12 @@ from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, 
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.kernel import predict, row_stats, sample_outputs, standard_error, summarize, warm_up
+from mcbn_jax.kernel._linearize import (
+    LinearizationError,
+    Linearized,
+    linearization_error,
+    linearize,
+)
 from mcbn_jax.likelihoods import (
     Bernoulli,
     Categorical,
@@ -43,6 +49,8 @@ __all__ = [
     "Heteroscedastic",
     "LayerStats",
     "Likelihood",
+    "LinearizationError",
+    "Linearized",
     "LogMeanExp",
     "Mean",
     "MeanAndVariance",
@@ -64,6 +72,8 @@ __all__ = [
     "from_linen",
     "from_nnx",
     "from_torch",
+    "linearization_error",
+    "linearize",
     "load",
     "metrics",
     "neighbors",

@@ -40,6 +40,7 @@ DIVIDE = "div"
 FLOOR = "floor"
 SELECT = "select_n"
 SIGMOID = "logistic"
+STOP_GRADIENT = "stop_gradient"
 SUM = "reduce_sum"
 # The names of the jitted functions behind `jax.random.normal` and `jax.random.uniform`.
 NORMAL = "_normal"
@@ -64,6 +65,20 @@ def bound_axis_names() -> tuple[Hashable, ...]:
 def varying_axes(array_type: "ArrayType") -> tuple[str, ...]:
     """The axes of an enclosing `shard_map` over which an array of this type differs."""
     return tuple(getattr(array_type, "manual_axis_type").varying)  # noqa: B009
+
+
+def varying_alike(tree: PyTree) -> PyTree:
+    """The arrays, each made to differ over every axis of a `shard_map` that any of them does.
+
+    The gradient of an array that is equal on all devices would be summed over them.
+    """
+    axes = {axis for leaf in jax.tree.leaves(tree) for axis in varying_axes(jax.typeof(leaf))}
+
+    def cast(leaf: Array) -> Array:
+        missing = tuple(axes - set(varying_axes(jax.typeof(leaf))))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
 
 
 def trace_state() -> object:
@@ -243,6 +258,12 @@ class Equation:
     @property
     def is_convolution(self) -> bool:
         return self.name == "conv_general_dilated"
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a matrix product or a convolution, or holds one."""
+        products = (each.name == "dot_general" or each.is_convolution for each in self.nested())
+        return self.name == "dot_general" or self.is_convolution or any(products)
 
     @property
     def batch_axis(self) -> int:

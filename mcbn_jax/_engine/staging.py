@@ -186,11 +186,11 @@ def partition(program: Program) -> Partition:
     def is_input_or_fixed(value: Value) -> bool:
         return value.step is None or (value.varies == Varies.NEVER and is_stored(value))
 
-    pair = _needed_for(program, program.outputs, is_stored, keep_all=program.has_effects)
-    draw = _needed_for(program, _varying(pair.inputs, Varies.BY_DRAW), is_input_or_fixed)
-    row = _needed_for(program, _varying(pair.inputs, Varies.BY_ROW), is_input_or_fixed)
+    pair = needed_for(program, program.outputs, is_stored, keep_all=program.has_effects)
+    draw = needed_for(program, _varying(pair.inputs, Varies.BY_DRAW), is_input_or_fixed)
+    row = needed_for(program, _varying(pair.inputs, Varies.BY_ROW), is_input_or_fixed)
     fixed = _varying(pair.inputs + draw.inputs + row.inputs, Varies.NEVER)
-    once = _needed_for(program, fixed, lambda value: value.step is None)
+    once = needed_for(program, fixed, lambda value: value.step is None)
     # When it runs, a stage is given only what varies. The rest comes from `once`.
     return Partition(
         once=once._replace(inputs=[]),
@@ -214,7 +214,7 @@ def _varying(values: list[Value], varies: Varies) -> list[Value]:
     return [value for value in values if value.varies == varies]
 
 
-def _needed_for(
+def needed_for(
     program: Program, wanted: list[Value], is_given: Callable[[Value], bool], keep_all: bool = False
 ) -> Stage:
     """Walks back from `wanted` to given values, which become the stage's inputs."""
@@ -237,11 +237,11 @@ class Stages(NamedTuple):
 
 def staged(program: Program, parts: Partition) -> Stages:
     """Computes what never varies, and returns the other three stages."""
-    fixed = _run(parts.once.steps, program.constants)
+    fixed = run_steps(parts.once.steps, program.constants)
 
     def run_stage(stage: Stage, *arguments: PyTree) -> list[AnyArray]:
         given = dict(zip(stage.inputs, jax.tree.leaves(arguments), strict=True))
-        arrays = _run(stage.steps, fixed | given)
+        arrays = run_steps(stage.steps, fixed | given)
         return [arrays[value] for value in stage.outputs]
 
     def combine(draw: PyTree, rows: PyTree) -> Outputs:
@@ -271,10 +271,14 @@ def unstaged(function: Callable[[Stats, Inputs], Outputs]) -> Stages:
     return Stages(prepare_draw=lambda stats: stats, prepare_rows=lambda x: x, combine=function)
 
 
-def _run(steps: list[Step], given: dict[Value, AnyArray]) -> dict[Value, AnyArray]:
+def run_steps(
+    steps: list[Step],
+    given: dict[Value, AnyArray],
+    run: Callable[[Equation, list[AnyArray]], Sequence[AnyArray]] = convolutions.run,
+) -> dict[Value, AnyArray]:
     arrays = dict(given)
     for step in steps:
-        results = convolutions.run(step.equation, [arrays[value] for value in step.inputs])
+        results = run(step.equation, [arrays[value] for value in step.inputs])
         arrays.update(zip(step.outputs, results, strict=True))
     return arrays
 

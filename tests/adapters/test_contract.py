@@ -99,6 +99,13 @@ def test_the_rows_own_statistics_add_up_to_those_of_their_batch(framework):
     rows_add_up(net, params, X)
 
 
+def test_a_linearized_network_has_the_slope_of_the_model(subject):
+    net, params = wrapped(subject)
+    stats = sampled(net, params)
+    near = jax.tree.map(lambda leaf: leaf.mean(0) + (leaf - leaf.mean(0)) / 100, stats)
+    assert mcbn.linearization_error(net, params, near, X).std < 0.02
+
+
 def test_the_running_statistics_outlast_donated_weights(subject):
     net, params = wrapped(subject)
     donated = jax.tree.map(jnp.copy, params)
