@@ -32,6 +32,7 @@ from mcbn_jax._math.posterior import Posterior
 from mcbn_jax.calibration._folds import Fold
 from mcbn_jax.calibration._labelled import Model, RunOptions
 from mcbn_jax.kernel import sample_outputs
+from mcbn_jax.kernel._linearize import is_linearized
 from mcbn_jax.likelihoods import Conditioned
 from mcbn_jax.network import Network, Stats
 
@@ -189,6 +190,7 @@ def conditioned_fits(
             draw_checksums=checksums(stats),
             heteroscedastic=validation[0].head is not None,
             columns=held_out.columns,
+            is_linearized=is_linearized(net),
         )
 
     return list(map(likelihood, *by_output))

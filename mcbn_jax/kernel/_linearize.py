@@ -24,6 +24,7 @@ from mcbn_jax._engine.diagnose import final_activation, probe, reader_for, trace
 from mcbn_jax._engine.staging import Program, Stage, Value, Varies
 from mcbn_jax.kernel._row_stats import average, only_draw
 from mcbn_jax.kernel._samples import sample_outputs
+from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
 from mcbn_jax.network import LayerStats, Network, Stats
 
@@ -83,11 +84,44 @@ def first_order(net: Network) -> Network:
     return Network(_Original(net.batch_stats), _FirstOrder(net), *optional)
 
 
+def is_linearized(net: Network) -> bool:
+    return isinstance(net.apply, _FirstOrder)
+
+
+def check_conditioned_on(net: Network, likelihood: object) -> None:
+    """Conditioning weighs the draws so finely that their second order would spoil it."""
+    if isinstance(likelihood, Conditioned) and likelihood.is_linearized != is_linearized(net):
+        fitted, given = ("", "not ") if likelihood.is_linearized else ("not ", "")
+        raise ValueError(
+            f"This Conditioned was fitted on a network that was {fitted}linearized, and net is "
+            f"{given}linearized. Pass the network that it was fitted on, or condition this one."
+        )
+
+
+def network_for(
+    likelihood: Likelihood, net: Network, params: Params, stats: Stats
+) -> tuple[Network, Params]:
+    """So that a predictor's likelihood serves the user's own network, whatever `fit` chose."""
+    if isinstance(likelihood, Conditioned) and likelihood.is_linearized and not is_linearized(net):
+        return linearize(net, params, stats)
+    check_conditioned_on(net, likelihood)
+    return net, params
+
+
 def original(net: Network, params: Params) -> tuple[Network, Params]:
     """The network that this one was linearized from, or else itself."""
     if isinstance(net.apply, _FirstOrder):
         return net.apply.net, _checked(params).params
     return net, params
+
+
+def cost_in_passes(net: Network, params: Params, stats: Stats, x: Inputs) -> int:
+    """Of the linearized network, if a backward pass takes as long as two forward ones."""
+    return 1 + 2 * _num_outputs(trace_pass(net, params, stats, x, 1))
+
+
+def _num_outputs(program: Program) -> int:
+    return sum(value.type.size for value in program.outputs)
 
 
 def _checked(params: Params) -> Linearized:
@@ -176,7 +210,7 @@ def _step(center: Stats, draw: Stats) -> Stats:
 
 def _head(program: Program) -> Stage:
     """The last steps, which hold no product and work on no more values than they return."""
-    count = sum(value.type.size for value in program.outputs)
+    count = _num_outputs(program)
     if count > _MAX_OUTPUTS:
         raise ModelError(
             f"The model has {count:,} outputs for each row, and a linearized one may have "
@@ -256,10 +290,11 @@ def linearization_error(
             f"A spread needs two draws and a row, but got {num_draws} and {length(x)}. Pass the "
             "draws of `sample_stats`, and a few dozen rows."
         )
-    is_linear = isinstance(net.apply, _FirstOrder)
-    both = original(net, params), (net, params) if is_linear else linearize(net, params, stats)
+    linearized = (net, params) if is_linearized(net) else linearize(net, params, stats)
     sample = functools.partial(sample_outputs, mesh=mesh, memory_budget=memory_budget)
-    full, linear = (_as_table(sample(*each, stats, x)) for each in both)
+    full, linear = (
+        _as_table(sample(*each, stats, x)) for each in (original(net, params), linearized)
+    )
     std = full.std(0)
 
     def as_share(error: np.ndarray) -> float:

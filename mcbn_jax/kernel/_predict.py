@@ -22,6 +22,7 @@ from mcbn_jax._engine.diagnose import final_activation, reader_for
 from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query, rehearse
 from mcbn_jax._math.moments import Valid
+from mcbn_jax.kernel._linearize import network_for
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed, SummaryWithEvidence, pack
 from mcbn_jax.likelihoods._heads import Heads, as_likelihood, cov_rows
@@ -156,6 +157,7 @@ def predict_padded(
 ) -> Padded[Launched]:
     """`predict` of rows from a `Reader`. Any padded rows of the result are NaN, and unchecked."""
     likelihood = likelihood._for_draws(stats)
+    net, params = network_for(likelihood, net, params, stats)
     if cov_limit is not None:
         rehearse(
             lambda query: _launch(net, options, cov_limit, query, likelihood), params, stats, x

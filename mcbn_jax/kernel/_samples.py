@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, unsharded
 from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes, check_result_size
 from mcbn_jax._checks.settings import as_count
@@ -16,7 +17,7 @@ from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
-from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._evidence import Packed, pack
 from mcbn_jax.likelihoods._heads import as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, ResultT, as_samples, check_outputs
@@ -126,6 +127,11 @@ def summarize(
         3.0
     """
     likelihood = as_likelihood(likelihood)
+    if isinstance(likelihood, Conditioned) and likelihood.is_linearized:
+        warn(
+            "This Conditioned suits only the samples of a linearized network, and summarize cannot "
+            "tell whether these are. Prefer `predict`, which can."
+        )
     samples = as_samples(samples, likelihood)
     if full_cov:
         shape = jax.tree.leaves(samples)[0].shape[1:] or (1,)

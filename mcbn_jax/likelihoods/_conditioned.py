@@ -51,11 +51,14 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         heteroscedastic: Whether the model returns `(mean, variance)`.
         columns: If it was fitted on frames, the names of their columns. `predict` then takes a
             frame's columns by name.
+        is_linearized: Whether it was fitted on a network from `linearize`. It suits no other, so
+            `predict` then linearizes the network that it is given.
     """
 
     draw_checksums: Float[AnyArray, "T 2"]
     heteroscedastic: bool = field(default=False, metadata={"static": True})
     columns: Columns = field(default=(), metadata={"static": True})
+    is_linearized: bool = field(default=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         """Checks the arrays, which may come from a file, and puts them on the device."""

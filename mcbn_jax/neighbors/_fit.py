@@ -40,6 +40,7 @@ from mcbn_jax.calibration._labelled import (
     target_shaped_field,
     unchecked_summary,
 )
+from mcbn_jax.kernel._linearize import check_conditioned_on
 from mcbn_jax.kernel._row_stats import check_describes_rows
 from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
@@ -247,6 +248,7 @@ def _calibrated(
         return calibration.cross_fit(net, params, stats, x, y, likelihood, where=mask, **keywords)
     if isinstance(likelihood, Likelihood):
         likelihood = CrossFit(likelihood, model.predict(stats, rows.x, likelihood))
+    check_conditioned_on(model.net, likelihood.likelihood)
     values = target_shaped_field(likelihood.prediction)
     if values.shape != rows.y.shape:
         raise ValueError(

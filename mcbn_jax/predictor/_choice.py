@@ -10,9 +10,13 @@ import numpy as np
 from mcbn_jax import calibration, neighbors
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.warn import Caution, Topic, collecting
+from mcbn_jax._checks.errors import Trial
+from mcbn_jax._engine.diagnose import probe
 from mcbn_jax.calibration import CrossFit
 from mcbn_jax.calibration._folds import Presumption, compare, is_worthwhile
+from mcbn_jax.calibration._labelled import Model
 from mcbn_jax.centering import recenter, running_stats
+from mcbn_jax.kernel._linearize import cost_in_passes, linearize
 from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Conditioned
 from mcbn_jax.metrics import Comparison
@@ -31,16 +35,20 @@ class Candidate(NamedTuple):
 
     Attributes:
         kind: Which one it is.
+        model: The network, linearized if the kind says so.
         stats: Its draws.
-        fit: Its likelihood and its prediction of unseen rows, in the units of the model's outputs.
+        num_passes: What a prediction costs.
+        fit: Its calibration before any neighbors, in the units of the model's outputs.
         memory: Its neighbors, if any.
-        prediction: That prediction in the targets' units.
+        prediction: Of unseen rows, in the targets' units.
         comparison: It against the standard pass's.
         cautions: What fitting it warned of. The user hears of it only if it is chosen.
     """
 
     kind: Kind
+    model: Model
     stats: Stats
+    num_passes: int
     fit: CrossFit
     memory: neighbors.Memory | None
     prediction: Prediction
@@ -50,11 +58,6 @@ class Candidate(NamedTuple):
     @property
     def nll(self) -> float:
         return float(self.comparison.overall.value)
-
-    @property
-    def num_passes(self) -> int:
-        """Beside draws, finding the neighbors takes a pass of its own."""
-        return length(self.stats) + (self.memory is not None and length(self.stats) > 1)
 
     @property
     def is_idle(self) -> bool:
@@ -86,10 +89,9 @@ class Trials:
         has_running = net.running_stats is not None
         center = running_stats(net, params, self.job.val.x) if has_running else average(pool)
         standard = self._calibrated(Kind.STANDARD, center)
-        rivals = []
+        best = standard
         if wishes.most_draws > 1:
-            rivals = self._of_draws(pool, center if has_running else None)
-        best = self._best(rivals) if wishes.method is None else self.tried[wishes.method.base]
+            best = self._of_draws(pool, center if has_running else None)
         if not wishes.neighbors:
             return best
         corrected = self._with_neighbors(best)
@@ -98,19 +100,51 @@ class Trials:
         cheaper = [] if best is standard else [self._with_neighbors(standard), best]
         return self._best([*cheaper, corrected])
 
-    def _of_draws(self, pool: Stats, center: Stats | None) -> list[Candidate]:
-        """A few draws, plain and recentered, and then all of the better kind, conditioned."""
+    def _of_draws(self, pool: Stats, center: Stats | None) -> Candidate:
+        """A few draws, plain and recentered; all of the better kind, conditioned; linearized."""
         _, method, most_draws = self.job.wishes
         few = self._thinned(pool, min(most_draws, _FEW_DRAWS))
-        rivals = [self._calibrated(Kind.PLAIN, few)]
+        rivals, pools = [self._calibrated(Kind.PLAIN, few)], {Kind.PLAIN: pool}
+        fullest = Kind.PLAIN
         if center is not None:
             rivals.append(self._calibrated(Kind.RECENTERED, recenter(few, center)))
-            pool = recenter(pool, center) if self._displaces(rivals[1], rivals[0]) else pool
+            pools[Kind.RECENTERED] = recenter(pool, center)
+            fullest = Kind.RECENTERED if self._displaces(rivals[1], rivals[0]) else Kind.PLAIN
+        pools[Kind.CONDITIONED] = pools[fullest]
+        if method is not None and method.is_linearized:
+            return self._linearized(method.draws, pools[method.draws])
         may_condition = self.job.units is not None and self.job.examples is not None
         is_wanted = method is None or method.base is Kind.CONDITIONED
         if may_condition and is_wanted and length(pool) > 1:
-            rivals.append(self._calibrated(Kind.CONDITIONED, self._thinned(pool, most_draws)))
-        return rivals
+            fullest = Kind.CONDITIONED
+            rivals.append(self._calibrated(fullest, self._thinned(pools[fullest], most_draws)))
+        if method is not None:
+            return self.tried[method.base]
+        best = self._best(rivals)
+        if not self._may_linearize(best, pool):
+            return best
+        return self._best([self._linearized(fullest, pools[fullest]), best])
+
+    def _may_linearize(self, best: Candidate, pool: Stats) -> bool:
+        """Whether it could save passes, or make up for draws that `max_passes` forbade."""
+        (net, params, _), x, allowed = self.job.model, self.job.val.x, self.job.wishes.most_draws
+        to_beat = best.num_passes if allowed >= _FEW_DRAWS else allowed + 1
+        if cost_in_passes(net, params, pool, x) >= min(to_beat, _FEW_DRAWS):
+            return False
+        linear_net, linear_params = linearize(net, params, pool)
+        trial = Trial(lambda params, x: probe(linear_net, params, pool, x), linear_params)
+        return trial.succeeds(x)  # JAX cannot differentiate every model.
+
+    def _linearized(self, draws: Kind, pool: Stats) -> Candidate:
+        (net, params, keywords), allowed = self.job.model, self.job.wishes.most_draws
+        num_passes = cost_in_passes(net, params, pool, self.job.val.x)
+        if num_passes > allowed:
+            raise ValueError(
+                f"Linearized draws of this network cost {num_passes} passes, which is more than "
+                "max_passes leaves. Raise it, or ask for another method."
+            )
+        model = Model(*linearize(net, params, pool), keywords)
+        return self._calibrated(Kind[f"LINEARIZED_{draws.name}"], pool, model, num_passes)
 
     def _best(self, rivals: list[Candidate]) -> Candidate:
         """Each rival costs no less than those before it, and so must be worth more."""
@@ -127,6 +161,8 @@ class Trials:
             presumption = Presumption.OFTEN_WINS
         elif self.job.units is None or (rival.kind, other.kind) == (Kind.RECENTERED, Kind.PLAIN):
             presumption = Presumption.TIES
+        elif other.kind.is_linearized and length(rival.stats) < _FEW_DRAWS:
+            presumption = Presumption.OFTEN_WINS
         else:
             presumption = Presumption.WINS
         if other.kind is Kind.STANDARD:
@@ -144,27 +180,31 @@ class Trials:
         with collecting():  # Calibrating raises the same cautions.
             return thin(net, params, pool, x, num_samples=count, likelihood=of_labels, **keywords)
 
-    def _calibrated(self, kind: Kind, stats: Stats) -> Candidate:
+    def _calibrated(
+        self, kind: Kind, stats: Stats, model: Model | None = None, num_passes: int | None = None
+    ) -> Candidate:
         self.announce(kind.label)
-        (net, params, keywords), (x, y, mask) = self.job.model, self.job.val_in_outputs
-        examples = self.job.examples if kind is Kind.CONDITIONED else None
+        model, (x, y, mask) = model or self.job.model, self.job.val_in_outputs
+        examples = self.job.examples if kind.draws is Kind.CONDITIONED else None
         x_train, y_train, where_train = examples or (None, None, None)
         with collecting() as cautions:
             fit = calibration.cross_fit(
-                *(net, params, stats, x, y, self.job.template),
+                *(model.net, model.params, stats, x, y, self.job.template),
                 where=mask,
                 x_train=x_train,
                 y_train=y_train,
                 where_train=where_train,
-                **keywords,
+                **model.keywords,
             )
-        return self._added(kind, stats, fit, None, cautions)
+        num_passes, judged = num_passes or length(stats), self._judged(fit.prediction)
+        self.tried[kind] = Candidate(kind, model, stats, num_passes, fit, None, *judged, cautions)
+        return self.tried[kind]
 
     def _with_neighbors(self, base: Candidate) -> Candidate:
         kind = Kind[f"{base.kind.name}_WITH_NEIGHBORS"]
         self.announce(kind.label)
         assert self.job.examples is not None
-        (net, params, keywords), (x, y, mask) = self.job.model, self.job.val_in_outputs
+        (net, params, keywords), (x, y, mask) = base.model, self.job.val_in_outputs
         x_train, y_train, where_train = self.job.examples
         with collecting() as cautions:
             memory, unseen = neighbors.fit(
@@ -175,22 +215,21 @@ class Trials:
                 progress=self.progress,
                 **keywords,
             )
-        memory = replace(memory, columns=self.job.columns if any(self.job.columns) else ())
-        fit = base.fit._replace(prediction=unseen)
-        return self._added(kind, base.stats, fit, memory, base.cautions + cautions)
+        prediction, comparison = self._judged(unseen)
+        self.tried[kind] = base._replace(
+            kind=kind,
+            num_passes=base.num_passes + (length(base.stats) > 1),  # To find them, beside draws.
+            memory=replace(memory, columns=self.job.columns if any(self.job.columns) else ()),
+            prediction=prediction,
+            comparison=comparison,
+            cautions=base.cautions + cautions,
+        )
+        return self.tried[kind]
 
-    def _added(
-        self,
-        kind: Kind,
-        stats: Stats,
-        fit: CrossFit,
-        memory: neighbors.Memory | None,
-        cautions: list[Caution],
-    ) -> Candidate:
-        prediction, units = fit.prediction, self.job.units
+    def _judged(self, prediction: Prediction) -> tuple[Prediction, Comparison]:
+        """In the targets' units, and against the standard pass."""
+        units = self.job.units
         if units is not None and not units.is_identity:
             prediction = jax.device_get(cast(RegressionPrediction, prediction).rescale(*units))
         standard = self.tried[Kind.STANDARD].prediction if self.tried else prediction
-        comparison = compare(prediction, standard, self.job.val)
-        self.tried[kind] = Candidate(kind, stats, fit, memory, prediction, comparison, cautions)
-        return self.tried[kind]
+        return prediction, compare(prediction, standard, self.job.val)

@@ -69,10 +69,10 @@ def fit(
     """Chooses and calibrates the best way to predict with a trained network, and reports on it.
 
     The candidates are the standard pass, 16 plain or recentered draws, and for a regression with
-    `y_train` all draws conditioned on it. Each may be corrected by `neighbors`. A dearer one must
-    be worth its passes. All validation rows calibrate, and each is also predicted by a fit that did
-    not see it. Those predictions choose, set the conformal threshold and make the report. It is an
-    extension to the paper, and cannot be traced.
+    `y_train` all draws conditioned on it. The draws may be linearized, and each candidate may be
+    corrected by `neighbors`. A dearer one must be worth its passes. All validation rows calibrate,
+    and each is also predicted by a fit that did not see it. Those predictions choose, set the
+    conformal threshold and make the report. It is an extension to the paper, and cannot be traced.
 
     It warns of outliers and of copied rows, and refuses a model whose rows affect each other.
 
@@ -180,6 +180,7 @@ def fit(
         _probe=made_up_rows(job.val.x, [job.training.data.x, job.val.x], count=4),
         columns=job.columns,
         memory=chosen.memory,
+        center=chosen.model.params.center if chosen.kind.is_linearized else None,
     )
 
 

@@ -287,7 +287,7 @@ def _check_inputs(model: Model, x_train: Inputs, x_val: Inputs, batch_size: int)
 
 
 def _check_wishes(job: Job, prediction: Shapes) -> None:
-    base = None if job.wishes.method is None else job.wishes.method.base
+    base = None if job.wishes.method is None else job.wishes.method.draws
     if base is Kind.RECENTERED and job.model.net.running_stats is None:
         raise ValueError("net has no running statistics to recenter on. Ask for 'plain draws'.")
     if base is Kind.CONDITIONED and job.units is None:

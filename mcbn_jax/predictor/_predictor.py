@@ -21,6 +21,7 @@ from mcbn_jax._data.chunks import Padded
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader
 from mcbn_jax._engine.devices import Options, as_options
+from mcbn_jax.kernel._linearize import Linearized, first_order, original
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size
 from mcbn_jax.likelihoods import Likelihood
@@ -73,6 +74,8 @@ class Predictor(Generic[PredictionT]):
         columns: For each array of the inputs, the names of its columns or None.
         monitor: What `detect` and `novelty` compare with, if `with_monitor` has set it.
         memory: The training rows that correct a prediction, if the choice is "with neighbors".
+        center: The draws' average, if the choice is "linearized". `likelihood` and `memory` are
+            then those of the network that `linearize(net, params, stats)` returns.
     """
 
     net: Network
@@ -87,6 +90,7 @@ class Predictor(Generic[PredictionT]):
     columns: Columns = field(metadata={"static": True})
     monitor: shift.Monitor | None = None
     memory: neighbors.Memory | None = None
+    center: Stats | None = None
 
     def predict(
         self,
@@ -178,7 +182,7 @@ class Predictor(Generic[PredictionT]):
         if is_concrete(self.report) and Note.LOADER_ORDER in self.report._notes:
             warn(in_words(Note.LOADER_ORDER, self.report._findings)[0])
         x = self._rows(x, "x")
-        return neighbors.nearest(self.net, self.params, self.stats, x, self.memory, k=k)
+        return neighbors.nearest(*self._model, self.stats, x, self.memory, k=k)
 
     def warm_up(
         self,
@@ -204,13 +208,21 @@ class Predictor(Generic[PredictionT]):
 
         serve_each_size(serve, self._rows(x, "x"), max_rows, mesh)
 
+    @property
+    def _model(self) -> tuple[Network, Params]:
+        """The network that answers."""
+        if self.center is None:
+            return self.net, self.params
+        net, params = original(self.net, self.params)
+        return first_order(net), Linearized(params, self.center)
+
     def _rows(self, x: Inputs, name: str) -> Inputs:
         return Reader.like(self._probe, self.columns).uncopied_rows(x, name)
 
     def _answer(
         self, x: Inputs, options: Options, cov_limit: int | None = None, checks_values: bool = True
     ) -> Padded[_Answer]:
-        arguments = self.net, self.params, self.stats, self._rows(x, "x")
+        arguments = *self._model, self.stats, self._rows(x, "x")
         # `fit` has told logits from probabilities, on more rows than a request may have.
         is_settled = isinstance(self.likelihood, Classification) and self.likelihood.from_logits
         launch = predict_padded

@@ -30,6 +30,12 @@ class Kind(enum.IntEnum):
     PLAIN_WITH_NEIGHBORS = 5
     RECENTERED_WITH_NEIGHBORS = 6
     CONDITIONED_WITH_NEIGHBORS = 7
+    LINEARIZED_PLAIN = 8
+    LINEARIZED_RECENTERED = 9
+    LINEARIZED_CONDITIONED = 10
+    LINEARIZED_PLAIN_WITH_NEIGHBORS = 11
+    LINEARIZED_RECENTERED_WITH_NEIGHBORS = 12
+    LINEARIZED_CONDITIONED_WITH_NEIGHBORS = 13
 
     @property
     def base(self) -> "Kind":
@@ -37,10 +43,20 @@ class Kind(enum.IntEnum):
         return Kind[self.name.removesuffix("_WITH_NEIGHBORS")]
 
     @property
+    def draws(self) -> "Kind":
+        """The same without neighbors, and not linearized."""
+        return Kind[self.base.name.removeprefix("LINEARIZED_")]
+
+    @property
+    def is_linearized(self) -> bool:
+        return self.base is not self.draws
+
+    @property
     def label(self) -> str:
         if self is not self.base:
             return f"{self.base.label} with neighbors"
-        return "standard pass" if self is Kind.STANDARD else f"{self.name.lower()} draws"
+        words = self.name.lower().replace("_", " ")
+        return "standard pass" if self is Kind.STANDARD else f"{words} draws"
 
 
 class Note(enum.IntFlag):
@@ -210,7 +226,7 @@ class FitReport:
     def choice(self) -> str:
         """`"standard pass"`, `"plain draws"`, `"recentered draws"` or `"conditioned draws"`.
 
-        Any of them may end in `" with neighbors"`.
+        Draws may begin with `"linearized "`, and any of them may end in `" with neighbors"`.
         """
         return Kind(int(self._findings.chosen)).label
 
@@ -240,7 +256,7 @@ class FitReport:
 
     @property
     def num_passes(self) -> int:
-        """The passes of the network that each prediction costs."""
+        """The passes of the network that each prediction costs. A backward one counts as two."""
         return int(self._findings.num_passes)
 
     @property
@@ -277,7 +293,8 @@ class FitReport:
 
     def _choice_line(self) -> str:
         passes, drawn = self.num_passes, int(self._findings.num_drawn)
-        thinned = f", thinned from {drawn:,}" if 1 < passes < drawn else ""
+        is_thinned = 1 < passes < drawn and not Kind(int(self._findings.chosen)).is_linearized
+        thinned = f", thinned from {drawn:,}" if is_thinned else ""
         asked = ", as `method` asked" if Note.ASKED_FOR in self._notes else ""
         cost = f"{passes:,} pass{'es' * (passes > 1)} a prediction{thinned}"
         return f"{self.choice}{asked}, at {cost}."

@@ -157,7 +157,7 @@ def save(path: str | os.PathLike[str], predictor: "Predictor[Any]") -> None:
     if predictor.monitor is not None:
         check_weights(has_its_weights(predictor.monitor, params))
     if predictor.memory is not None:
-        predictor.memory._belongs_to(params, predictor.stats)
+        predictor.memory._belongs_to(predictor._model[1], predictor.stats)
     stats = _draws.for_saving(predictor.stats, predictor.likelihood)
     predictor = _checked(replace(predictor, stats=stats))
     test = NetworkTest.of(*_relied_on(predictor), predictor.stats, probe)
@@ -191,12 +191,13 @@ def load(
 
 def _relied_on(predictor: "Predictor[Any]") -> tuple[Network, Params]:
     """All that it asks of the network: the outputs, and for a memory the features too."""
+    net, params = predictor._model
     if predictor.memory is None:
-        return predictor.net, predictor.params
-    if predictor.net.row_stats is None:
+        return net, params
+    if net.row_stats is None:
         raise BadFileError("it has neighbors, which need a network with `row_stats=`. Pass that.")
-    looking = Looking(predictor.params, average(predictor.stats), Partial(jnp.asarray))
-    return with_features(predictor.net, is_one_pass=False), looking
+    looking = Looking(params, average(predictor.stats), Partial(jnp.asarray))
+    return with_features(net, is_one_pass=False), looking
 
 
 def _checked(predictor: "Predictor[Any]") -> "Predictor[Any]":

@@ -1,3 +1,5 @@
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -169,6 +171,21 @@ def test_linearizing_again_only_moves_the_center_and_compiles_nothing(compiles):
     compiles.clear()
     same(linear_samples(*elsewhere, stats, x), expected)
     assert not compiles
+
+
+def test_a_conditioned_likelihood_is_never_used_with_the_other_network():
+    net, params, stats, x, data = problem(1)
+    linear = mcbn.linearize(net, params, stats)
+    rows = data[:40], data[:40, 0], data[40:], data[40:, 0]
+    of_linear = mcbn.calibration.condition(*linear, stats, *rows, progress=False)
+    expected = mcbn.predict(*linear, stats, x, of_linear)
+    same(mcbn.predict(net, params, stats, x, of_linear), expected)
+    with pytest.warns(UserWarning, match="only the samples of a linearized"):
+        close(mcbn.summarize(mcbn.sample_outputs(*linear, stats, x), of_linear), expected)
+    with pytest.raises(ValueError, match="net is not linearized"):
+        mcbn.neighbors.fit(net, params, stats, *rows, of_linear, progress=False)
+    with pytest.raises(ValueError, match="net is linearized"):
+        mcbn.predict(*linear, stats, x, dataclasses.replace(of_linear, is_linearized=False))
 
 
 @pytest.mark.optimized

@@ -40,7 +40,7 @@ def test_a_loader_gives_one_draw_for_each_full_batch(loader):
 
 def test_an_endless_loader_is_read_up_to_the_default(monkeypatch):
     monkeypatch.setattr("mcbn_jax.predictor._screening.DEFAULT_DRAWS", 16)
-    assert fit(itertools.cycle(BATCHES[:-1]), num_samples=None).report.num_passes == 16
+    assert fit(itertools.cycle(BATCHES[:-1]), num_samples=None).stats["norm"].mean.shape == (16, 3)
 
 
 def test_columns_are_lined_up_by_name():

@@ -73,11 +73,58 @@ def test_the_report_scores_the_choice_and_a_constant_variance_on_unseen_rows():
 
 
 def test_it_thins_to_sixteen_draws_or_to_max_passes():
-    predictor = fit(num_samples=32)
+    predictor = fit(num_samples=32, method="plain draws")
     assert predictor.report.num_passes == len(predictor.stats["norm"].mean) == 16
     assert "thinned from 32" in str(predictor.report)
     assert len(fit(max_passes=8, method="plain draws").stats["norm"].mean) == 8
     assert list(fit(max_passes=1).report.tuning_nll) == ["standard pass"]
+
+
+def test_it_linearizes_where_that_costs_next_to_nothing(tmp_path):
+    predictor = fit(num_samples=32)
+    report, stats = predictor.report, predictor.stats
+    assert report.choice.startswith("linearized") and report.num_passes == 1 + 2 * 2
+    assert report.tuning_nll[report.choice] < min(report.tuning_nll.values()) + 0.005
+    assert len(stats["norm"].mean) == 32 and "thinned" not in str(report)
+    assert predictor.net is NET and predictor.params is PARAMS
+    linear = mcbn.linearize(NET, PARAMS, stats)
+    same(predictor.predict(X), mcbn.predict(*linear, stats, X, predictor.likelihood))
+    close(jax.jit(lambda predictor: predictor.predict(X))(predictor), predictor.predict(X))
+    predictor.save(tmp_path / "file")
+    same(mcbn.Predictor.load(tmp_path / "file", NET, PARAMS).predict(X), predictor.predict(X))
+
+
+def without_a_slope(params, stats, x):
+    outputs = tiny.apply(params, stats, x)
+    return jax.numpy.round(64 * outputs) / 64 @ np.eye(2, dtype=np.float32)
+
+
+def without_a_gradient(params, stats, x):
+    start = tiny.apply(params, stats, x)
+    return jax.lax.while_loop(
+        lambda y: y.sum() > 1e9, lambda y: y @ np.eye(2, dtype=np.float32), start
+    )
+
+
+@pytest.mark.parametrize("apply", [without_a_slope, without_a_gradient])
+def test_it_keeps_the_full_draws_of_a_network_that_linearizing_fails(apply):
+    assert fit(net=tiny.network(apply)).report.num_passes == 16
+
+
+def test_max_passes_bounds_linearized_draws_too():
+    assert fit(max_passes=5).report.choice.startswith("linearized")
+    assert fit(max_passes=4).report.num_passes == 4
+    with pytest.raises(ValueError, match="cost 5 passes"):
+        fit(max_passes=4, method="linearized plain draws")
+
+
+def test_linearized_draws_take_neighbors_and_are_saved_with_them(tmp_path):
+    data = {"y_val": wavy(X_VAL), "y_train": wavy(X_TRAIN, 8)}
+    predictor = fit(**data, method="linearized conditioned draws with neighbors")
+    assert predictor.report.num_passes == 6 and predictor.report.verdict == "helps"
+    predictor.save(tmp_path / "file")
+    loaded = mcbn.Predictor.load(tmp_path / "file", NET, PARAMS)
+    same((loaded.predict(X), loaded.nearest(X)), (predictor.predict(X), predictor.nearest(X)))
 
 
 @pytest.mark.parametrize("base", ["standard pass", "recentered draws", "conditioned draws"])
@@ -153,7 +200,7 @@ def test_without_a_gain_it_keeps_the_standard_pass():
 
 def test_draws_from_shifted_inputs_are_recentered_and_only_noted():
     report = fit(x_train=2 * X_TRAIN + 3).report
-    assert (report.choice, report.verdict) == ("recentered draws", "helps")
+    assert (report.choice, report.verdict) == ("linearized recentered draws", "helps")
     assert "draws disagree" in report.notes[0]
 
 
@@ -173,7 +220,7 @@ def test_without_running_statistics_the_baseline_is_the_draws_average():
     average = jax.tree.map(lambda leaf: np.asarray(leaf).mean(0, keepdims=True), draws)
     errors = Y_VAL - tiny.outputs(average, X_VAL)[0]
     close(report.comparison["rmse"].other, np.sqrt((errors**2).mean(0)))
-    assert list(report.tuning_nll) == ["standard pass", "plain draws"]
+    assert list(report.tuning_nll) == ["standard pass", "plain draws", "linearized plain draws"]
     assert "no running statistics" in report.notes[0]
 
 
@@ -185,7 +232,9 @@ def test_conditioning_corrects_what_the_draws_can_express(tmp_path):
     y_train[0, 1] = np.nan
     units = {"target_scale": SCALE, "target_offset": OFFSET}
     predictor = fit(y_val=y, y_train=y_train, where_train=np.isfinite(y_train), **units)
-    assert (predictor.report.choice, predictor.report.verdict) == ("conditioned draws", "helps")
+    assert predictor.report.choice == "linearized conditioned draws"
+    by_hand = mcbn.predict(NET, PARAMS, predictor.stats, X, predictor.likelihood)
+    close(predictor.predict(X), by_hand.rescale(SCALE, OFFSET), 1e-6)
     assert np.all(predictor.report.comparison["rmse"].value < 0.15 * SCALE)
     predictor.save(tmp_path / "file")
     same(mcbn.Predictor.load(tmp_path / "file", NET, PARAMS).predict(X), predictor.predict(X))

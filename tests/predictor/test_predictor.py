@@ -29,7 +29,7 @@ from tests.predictor.tiny import (
 
 def test_it_passes_through_jit_and_another_fit_compiles_nothing(compiles):
     first = fitted()
-    second = fit(2 * X_TRAIN, X_VAL[:399], Y_VAL[:399], level=0.8)
+    second = fit(2 * X_TRAIN, X_VAL[:399], Y_VAL[:399], level=0.8, method="plain draws")
     interval = jax.jit(lambda predictor, x: predictor.interval(x))
     close(interval(first, X), first.interval(X))
     close(jax.jit(first.interval)(X), first.interval(X))

@@ -81,7 +81,8 @@ def fit(x_train=X_TRAIN, x_val=X_VAL, y_val=Y_VAL, likelihood=mcbn.Gaussian, net
 @functools.cache
 def fitted():
     """In the targets' own units."""
-    return fit(y_val=Y_VAL * SCALE + OFFSET, target_scale=SCALE, target_offset=OFFSET)
+    units = {"target_scale": SCALE, "target_offset": OFFSET}
+    return fit(y_val=Y_VAL * SCALE + OFFSET, method="recentered draws", **units)
 
 
 LABELS = (truth(X_VAL) + np.random.default_rng(4).gumbel(size=(400, 2)) / 2).argmax(-1)
