@@ -49,7 +49,7 @@ def test_columns_are_lined_up_by_name():
         "target_scale": pd.Series(SCALE, y.columns)[::-1],
         "target_offset": pd.Series(OFFSET, y.columns),
     }
-    predictor = fit(frame(X_TRAIN), frame(X_VAL, "bca"), y, **units)
+    predictor = fit(frame(X_TRAIN), frame(X_VAL, "bca"), y, method="recentered draws", **units)
     expected = fitted().predict(X)
     for x in (X, frame(X, "cba"), frame(X).assign(remark="unused")):
         close(predictor.predict(x), expected)
