@@ -22,8 +22,8 @@ from mcbn_jax._checks.stats import as_draws, as_stats, check_layers
 from mcbn_jax._engine import staging
 from mcbn_jax._engine.diagnose import final_activation, probe, reader_for, trace_pass
 from mcbn_jax._engine.staging import Program, Stage, Value, Varies
-from mcbn_jax.kernel._row_stats import average, only_draw
-from mcbn_jax.kernel._samples import sample_outputs
+from mcbn_jax.kernel._row_stats import average
+from mcbn_jax.kernel._samples import only_draw, sample_outputs
 from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
 from mcbn_jax.network import LayerStats, Network, Stats

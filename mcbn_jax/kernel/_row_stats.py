@@ -1,6 +1,5 @@
 """What each normalization layer says of a single row. It is an extension to the paper."""
 
-import functools
 from dataclasses import dataclass
 
 import jax
@@ -8,13 +7,15 @@ from jax.sharding import Mesh
 
 from mcbn_jax._base.identity import Watched
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import copy_host_arrays, length, shapes, take_rows
+from mcbn_jax._base.pytrees import copy_host_arrays, length, shapes
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import ModelError, check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
+from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws, as_stats
+from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax.kernel._samples import sample_outputs
+from mcbn_jax.kernel._samples import one_pass
 from mcbn_jax.network import Network, Stats
 
 
@@ -53,8 +54,8 @@ def row_stats(
     x = reader_for(net, params).uncopied_rows(x, "x")
     describing = Network(net.batch_stats, _OwnStats(net))
     one_draw = average(copy_host_arrays(as_draws(stats)[0]))
-    sample = functools.partial(sample_outputs, mesh=mesh, memory_budget=memory_budget)
-    return only_draw(sample(describing, params, one_draw, x, max_result_bytes=max_result_bytes))
+    limit = as_count(max_result_bytes, "max_result_bytes")
+    return one_pass(describing, params, one_draw, x, as_options(mesh, memory_budget), limit)
 
 
 def check_describes_rows(net: Network) -> None:
@@ -70,9 +71,6 @@ def check_describes_rows(net: Network) -> None:
 def average(stats: Stats) -> Stats:
     """The mean of the draws, as a set of one."""
     return jax.tree.map(lambda leaf: leaf.mean(0, keepdims=True), stats)
-
-
-only_draw = jax.jit(functools.partial(take_rows, rows=0))
 
 
 def outputs_and_row_stats(

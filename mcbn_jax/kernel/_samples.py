@@ -7,12 +7,13 @@ import jax
 from jax.sharding import Mesh
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, unsharded
-from mcbn_jax._base.types import Inputs, Params, PyTree, Samples
+from mcbn_jax._base.pytrees import is_symbolic, length, num_bytes, take_rows, unsharded
+from mcbn_jax._base.types import Inputs, Outputs, Params, PyTree, Samples
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES, check_cov_sizes, check_result_size
 from mcbn_jax._checks.settings import as_count
+from mcbn_jax._data.chunks import Padded
 from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
@@ -59,10 +60,32 @@ def sample_outputs(
     options = as_options(mesh, memory_budget, tile)
     limit = as_count(max_result_bytes, "max_result_bytes")
     x = reader_for(net, params).uncopied_rows(x, "x")
-    rehearse(functools.partial(_sample_outputs, net, options, limit), params, stats, x)
-    query = as_query(params, stats, x, mesh)
-    samples = run_padded(_sample_outputs, net, (options, limit), query)
+    samples = _sample_padded(net, params, stats, x, options, limit)
     return samples._replace(axis=1).trimmed(via_host=False)  # They are T times a prediction.
+
+
+def one_pass(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    x: Inputs,
+    options: Options,
+    limit: int = MAX_RESULT_BYTES,
+) -> Outputs:
+    """The outputs under a set of one draw, for rows from a `Reader`."""
+    samples = _sample_padded(net, params, stats, x, options, limit)
+    return samples.holding(only_draw(samples.arrays)).trimmed()
+
+
+only_draw = jax.jit(functools.partial(take_rows, rows=0))
+
+
+def _sample_padded(
+    net: Network, params: Params, stats: Stats, x: Inputs, options: Options, limit: int
+) -> Padded[Samples]:
+    rehearse(functools.partial(_sample_outputs, net, options, limit), params, stats, x)
+    query = as_query(params, stats, x, options.mesh)
+    return run_padded(_sample_outputs, net, (options, limit), query)
 
 
 @jit(0, 1, 2)

@@ -24,9 +24,9 @@ from mcbn_jax._data.frames import Columns
 from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import MIB
-from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
-from mcbn_jax.kernel._row_stats import average, check_describes_rows, only_draw
+from mcbn_jax.kernel._row_stats import average, check_describes_rows
+from mcbn_jax.kernel._samples import one_pass
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._heads import Averaged, Heads
 from mcbn_jax.neighbors._lessons import NUM_NEIGHBORS, LabelLessons, Lessons, Near, Reach
@@ -248,15 +248,9 @@ def nearest(
     k = as_count(k, "k", why="It is the rows to find.", maximum=len(memory.indices))
     center = average(stats)
     look = Partial(_finding(k), memory, memory._belongs_to(params, stats))
-    samples = sample_outputs(
-        with_features(net, is_one_pass=True),
-        Looking(params, center, look),
-        center,
-        x,
-        mesh=mesh,
-        memory_budget=memory_budget,
-    )
-    return only_draw(samples[1])
+    finding = with_features(net, is_one_pass=True), Looking(params, center, look)
+    _, found = one_pass(*finding, center, x, as_options(mesh, memory_budget))
+    return found
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
-from mcbn_jax._data.chunks import Padded
+from mcbn_jax._data.chunks import Padded, resized
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader
 from mcbn_jax._engine.devices import Options, as_options
@@ -39,6 +39,7 @@ from mcbn_jax.predictor import _saving
 from mcbn_jax.predictor._report import FitReport, Note, in_words
 from mcbn_jax.predictor._units import Units
 from mcbn_jax.shift._monitor import check_suits
+from mcbn_jax.shift._novelty import novelty_padded
 from mcbn_jax.storage._codec import stored
 
 
@@ -194,6 +195,8 @@ class Predictor(Generic[PredictionT]):
     ) -> None:
         """Compiles `predict`, and `interval` or `label_sets`, for up to `max_rows` rows.
 
+        With a monitor it compiles `novelty` and `detect` too.
+
         Args:
             x: An example of a request, as in `mcbn.warm_up`.
             max_rows: The rows of the largest request.
@@ -206,7 +209,15 @@ class Predictor(Generic[PredictionT]):
             answer = self._answer(rows, options, checks_values=False)
             return [answer.holding(part) for part in answer.arrays]
 
-        serve_each_size(serve, self._rows(x, "x"), max_rows, mesh)
+        def watch(monitor: shift.Monitor, rows: Inputs) -> list[Padded]:
+            unspread = as_options(None, memory_budget)
+            return [novelty_padded(self.net, self.params, monitor, rows, unspread)]
+
+        x = self._rows(x, "x")
+        serve_each_size(serve, x, max_rows, mesh)
+        if self.monitor is not None:
+            serve_each_size(functools.partial(watch, self.monitor), x, max_rows, None)
+            self.detect(resized(self._probe, self.monitor.batch_size))
 
     @property
     def _model(self) -> tuple[Network, Params]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,15 @@ from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import abstract_rows, length, shapes, take_rows, unsharded
 from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
 from mcbn_jax._checks.errors import explained
-from mcbn_jax._data.chunks import map_chunks
+from mcbn_jax._data.chunks import Padded, map_chunks
 from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._engine.devices import Options, as_options, spread_map
 from mcbn_jax._engine.diagnose import failure_of
 from mcbn_jax._engine.loops import map_tiles
+from mcbn_jax._engine.padding import run_padded
+from mcbn_jax._engine.passes import Query
 from mcbn_jax._engine.staging import flatten, peak_bytes
-from mcbn_jax._engine.tiling import tile_size
+from mcbn_jax._engine.tiling import Cost, rows_below, rows_per_step, tile_size
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
@@ -48,7 +50,6 @@ _EXAMPLES = 32  # The fewest rows that say in which layers a row has a variance.
 # Rounding can leave a variance of this share of the squared mean where there is none.
 _ROUNDING = 1e-6
 _HEADROOM = 3  # XLA's buffers can take twice the estimate of `peak_bytes`, and scoring needs some.
-_Result = TypeVar("_Result")
 
 
 def novelty(
@@ -98,42 +99,51 @@ def novelty(
         [False, True]
     """
     x = read_rows(net, params, monitor, x, "x")
-    with precision_of(monitor):
-        p = _novelty(net, as_options(None, memory_budget), params, monitor, x)
+    p = novelty_padded(net, params, monitor, x, as_options(None, memory_budget))
     check_weights(has_its_weights(monitor, params))
-    return p
+    return p.trimmed()
+
+
+def novelty_padded(
+    net: Network, params: Params, monitor: Monitor, x: Inputs, options: Options
+) -> Padded[Float[Array, " N"]]:
+    with precision_of(monitor):
+        return run_padded(_novelty, net, (options,), Query(params, {}, x), monitor)
 
 
 @jit(0, 1)
-def _novelty(
-    net: Network, options: Options, params: Params, monitor: Monitor, x: Inputs
-) -> Float[Array, " N"]:
-    params, monitor, x = unsharded((params, monitor, x))
-    test = monitor._rows
+def _novelty(net: Network, options: Options, query: Query, monitor: Monitor) -> Float[Array, " N"]:
+    (params, _, x, num_real), monitor = unsharded((query, monitor))
+    test, entropy = monitor._rows, monitor._rows.entropy
     if length(x) == 0:
         return jnp.zeros(0, test.reference.dtype)
-
     stats_of = functools.partial(checked_stats_of_row, net, params, monitor)
+
+    def scores_of(rows: Inputs) -> Float[Array, " n"]:
+        scores = score(test.metric, jax.vmap(stats_of)(rows))
+        if entropy is None:
+            return scores
+        entropies = _entropies(net, options, params, entropy.stats, entropy.likelihood, rows)
+        return _with_entropy(entropy, scores, entropies)
+
     with explained("x", x):
-        scores = _map_rows(stats_of, functools.partial(score, test.metric), x, options)
-    if test.entropy is not None:
-        entropies = _entropies(net, options, params, test.entropy.stats, test.entropy.likelihood, x)
-        scores = _with_entropy(test.entropy, scores, entropies)
+        size = _rows_per_tile(stats_of, x, options, is_padded=num_real is not None)
+        scores = map_tiles(scores_of, x, size, count=num_real)
     is_sound = are_finite(x) & has_its_weights(monitor, params)
     return jnp.where(is_sound, p_values(test.reference, scores), jnp.nan)
 
 
-def _map_rows(
-    stats_of: Callable[[Inputs], Stats],
-    reduce: Callable[[Stats], _Result],
-    x: Inputs,
-    options: Options,
-) -> _Result:
-    """`reduce` of the statistics of all rows, for as many rows at a time as the budget holds."""
+def _rows_per_tile(
+    stats_of: Callable[[Inputs], Stats], x: Inputs, options: Options, is_padded: bool = False
+) -> int:
+    """As many as the budget holds, or fewer if the loop is to stop before the padding."""
     program = flatten(lambda _, row: stats_of(row), None, take_rows(x, 0))
-    bytes_per_row = _HEADROOM * peak_bytes(program.steps, program.outputs)
-    size = tile_size(length(x), options.budget // (bytes_per_row + 1))
-    return map_tiles(lambda rows: reduce(jax.vmap(stats_of)(rows)), x, size)
+    bytes_per_row = peak_bytes(program.steps, program.outputs) + 1
+    limit = options.budget // (_HEADROOM * bytes_per_row)
+    if is_padded:
+        span = 2 * rows_below(length(x))
+        limit = min(limit, rows_per_step(1, span, Cost(bytes_per_row, 0), options.platform))
+    return tile_size(length(x), limit)
 
 
 def _entropies(
@@ -223,7 +233,7 @@ def stats_of_each_row(
 
     def on_device(rows: Inputs, whole: tuple[Params, list[AnyArray]]) -> Stats:
         stats_of = functools.partial(stats_of_row, net, copies, *whole)
-        return _map_rows(stats_of, lambda stats: stats, rows, options)
+        return map_tiles(jax.vmap(stats_of), rows, _rows_per_tile(stats_of, rows, options))
 
     return spread_map(on_device, options.mesh, unsharded(x), unsharded((params, fillers)))
 

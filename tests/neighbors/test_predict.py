@@ -107,6 +107,17 @@ def test_it_is_the_same_under_jit_on_a_mesh_in_tiles_and_for_any_number_of_rows(
     assert predict(memory, X[:35], DRAWS).mean.shape == (35, 2) and not compiles
 
 
+def test_nearest_and_row_stats_serve_other_sizes_from_the_same_programs(compiles):
+    def answers(x):
+        model = NET, PARAMS, DRAWS, x
+        return mcbn.neighbors.nearest(*model, fitted(mcbn.Gaussian, True)), mcbn.row_stats(*model)
+
+    expected = jax.tree.map(lambda leaf: np.asarray(leaf)[:35], answers(X))
+    compiles.clear()
+    close(answers(X[:35]), expected)
+    assert not compiles
+
+
 def test_a_row_that_is_not_finite_spoils_no_other():
     x = X.copy()
     x[3] = np.nan

@@ -66,6 +66,16 @@ def test_a_row_depends_neither_on_the_others_nor_on_the_tiles_nor_on_jit(kind):
     close(p[5:], [np.nan, 1 / 601])
 
 
+@KINDS
+def test_requests_of_other_sizes_share_a_program(kind, compiles):
+    x = new(kind, 500)
+    expected = np.asarray(novelty(NET, PARAMS, monitor(kind), x))
+    compiles.clear()
+    for count in (257, 300, 499):
+        close(novelty(NET, PARAMS, monitor(kind), x[:count]), expected[:count], 2e-3)
+    assert not compiles
+
+
 def test_no_rows_and_other_weights():
     assert novelty(NET, PARAMS, monitor(), new("rows", 0)).shape == (0,)
     with pytest.raises(ValueError, match="other weights"):

@@ -78,6 +78,15 @@ def test_a_predictor_carries_a_monitor_through_its_file_and_lines_up_columns(pat
     assert stored.monitor is None and "for batches of 8 rows" in repr(loaded)
 
 
+def test_after_warm_up_a_predictors_monitor_compiles_nothing(compiles):
+    stored = mcbn.Predictor.load(ROOT / "tests/data/version_2_predictor.npz", tiny.NET, tiny.PARAMS)
+    predictor = stored.with_monitor(fit(tiny.X_VAL, tiny.NET, tiny.PARAMS))
+    predictor.warm_up(tiny.X[:1], max_rows=2)
+    compiles.clear()
+    assert [len(predictor.novelty(tiny.X[:count])) for count in range(3)] == [0, 1, 2]
+    assert predictor.detect(tiny.X[:SIZE]).p_value.shape == () and not compiles
+
+
 def test_a_predictor_refuses_a_monitor_of_other_columns_and_uses_the_names_that_it_lacks():
     stored = mcbn.Predictor.load(ROOT / "tests/data/version_2_predictor.npz", tiny.NET, tiny.PARAMS)
     fitted = fit(pd.DataFrame(tiny.X_VAL, columns=[*"abc"]), tiny.NET, tiny.PARAMS)
