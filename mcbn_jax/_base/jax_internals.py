@@ -286,6 +286,21 @@ class Equation:
         channels_out, channels_in, *window = (kernel.shape[axis] for axis in axes)
         return Kernel(channels_in, channels_out, tuple(window))
 
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether a convolution has the layouts NHWC and HWIO, or their like for other ranks."""
+        numbers = self._eqn.params["dimension_numbers"]
+        return bool(numbers == _channels_last(len(numbers.lhs_spec)))
+
+    def run_with_channels_last(self, inputs: Sequence[AnyArray]) -> list[Array]:
+        """The same convolution in those layouts, between transposes."""
+        old = self._eqn.params["dimension_numbers"]
+        new = _channels_last(len(old.lhs_spec))
+        params = self._eqn.params | {"dimension_numbers": new}
+        operands = list(map(jax.numpy.moveaxis, inputs, old, new))
+        (result,) = Equation(self._eqn.replace(params=params)).run(operands)
+        return [jax.numpy.moveaxis(result, new.out_spec, old.out_spec)]
+
     def run_dilated(self, inputs: Sequence[AnyArray]) -> list[Array]:
         """The same plain convolution, with all that is measured along its first axis doubled."""
         params = dict(self._eqn.params)
@@ -295,6 +310,11 @@ class Equation:
         (before, after), second = params["padding"]
         params["padding"] = ((2 * before, 2 * after), second)
         return Equation(self._eqn.replace(params=params)).run(inputs)
+
+
+def _channels_last(rank: int) -> jax.lax.ConvDimensionNumbers:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return jax.lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
 
 
 def _is_body(parameter: object) -> bool:

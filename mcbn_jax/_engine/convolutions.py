@@ -1,6 +1,10 @@
-"""Running traced steps so that an x86-64 CPU takes the faster of its libraries for convolutions.
+"""Running traced steps so that a CPU takes the fastest of its libraries for convolutions.
 
-XLA gives wide 2-D convolutions to YNNPACK, which keeps to one core, and the rest to Eigen. Its
+Those libraries want the channels last. XLA moves them there only outside loops, and inside one it
+falls back on code that is ten times slower. So we move them. A gradient's convolutions need that
+too, since their kernels are transposed.
+
+On x86-64, XLA gives wide 2-D convolutions to YNNPACK, which keeps to one core, and the rest to Eigen. Its
 option for that choice works on the outermost `jit` alone, which is the caller's. But YNNPACK takes
 no dilated input. So we spread the lines of the input and of the kernel twice as far apart, and
 double the stride and the padding. That is the same sum of the same products, and Eigen gets it.
@@ -23,13 +27,15 @@ _NARROW = 16
 
 def run(equation: Equation, inputs: Sequence[AnyArray]) -> Sequence[AnyArray]:
     """`equation.run(inputs)`, with the faster convolutions, those inside a loop too."""
+    if _needs_moving(equation):
+        return call(equation.run_with_channels_last, inputs)
     if _suits_eigen(equation):
         return jax.lax.platform_dependent(
             *inputs,
             cpu=lambda *arrays: equation.run_dilated(arrays),
             default=lambda *arrays: equation.run(arrays),
         )
-    if not any(map(_suits_eigen, equation.nested())):
+    if not any(_needs_moving(each) or _suits_eigen(each) for each in equation.nested()):
         return equation.run(inputs)
     called = None if equation.is_remat else equation.called()
     return _interpret(called, inputs) if called else equation.run(inputs, _interpret)
@@ -45,6 +51,10 @@ def call(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 def _interpret(body: Body, inputs: Sequence[AnyArray]) -> list[AnyArray]:
     return body.walk(inputs, run, lambda constant: constant.array)
+
+
+def _needs_moving(equation: Equation) -> bool:
+    return equation.is_convolution and not equation.has_channels_last
 
 
 def _suits_eigen(equation: Equation) -> bool:

@@ -90,6 +90,24 @@ def test_remat_is_kept_in_drawing_and_inside_a_loop():
     assert lowered(drawn, params).as_text().count(DILATED) == 2
 
 
+@pytest.mark.parametrize(
+    ("x", "kernel", "options"),
+    [
+        ((2, 4, 9), (6, 2, 3), {"feature_group_count": 2}),
+        ((2, 4, 7, 6), (5, 4, 3, 2), {"lhs_dilation": (2, 1), "rhs_dilation": (1, 2)}),
+        ((2, 3, 4, 5, 6), (2, 3, 1, 2, 3), {}),
+    ],
+)
+def test_channels_that_come_first_are_moved_last(x, kernel, options):
+    rank, args = len(x) - 2, (normal(*x), normal(*kernel, seed=1))
+    settings = {"stride": (2,) * rank, "padding": [(1, 0)] * rank, "dimension_numbers": None}
+    plain = functools.partial(convolve, **settings, **options)
+    moved = functools.partial(convolutions.call, plain)
+    close(jax.jit(moved)(*args), plain(*args), 1e-4)
+    assert "[b, f, 0" in lowered(plain, *args).as_text()
+    assert "[b, f, 0" not in lowered(moved, *args).as_text()
+
+
 def convolutional():
     model = nn.Sequential([nn.BatchNorm(False), nn.Conv(24, (3, 3)), nn.BatchNorm(False)])
     return mcbn.from_linen(model), randomized(model, IMAGES)
