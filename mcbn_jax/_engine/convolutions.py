@@ -4,10 +4,11 @@ Those libraries want the channels last. XLA moves them there only outside loops,
 falls back on code that is ten times slower. So we move them. A gradient's convolutions need that
 too, since their kernels are transposed.
 
-On x86-64, XLA gives wide 2-D convolutions to YNNPACK, which keeps to one core, and the rest to Eigen. Its
-option for that choice works on the outermost `jit` alone, which is the caller's. But YNNPACK takes
-no dilated input. So we spread the lines of the input and of the kernel twice as far apart, and
-double the stride and the padding. That is the same sum of the same products, and Eigen gets it.
+On x86-64, XLA gives wide 2-D convolutions to YNNPACK, which keeps to one core, and the rest to
+Eigen. Its option for that choice works on the outermost `jit` alone, which is the caller's. But
+YNNPACK takes no dilated input. So we spread the lines of the input and of the kernel twice as far
+apart, and double the stride and the padding. That is the same sum of the same products, and Eigen
+gets it.
 """
 
 import platform

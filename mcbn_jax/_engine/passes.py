@@ -331,13 +331,18 @@ class Passes:
         divide = partition if jax_internals.can_run_equations() else undivided
         parts = divide(self.program)
         probed_rows = length(self.program.shapes)
-        per_pair = peak_bytes(parts.per_pair.steps, parts.per_pair.outputs) // probed_rows
-        per_row = peak_bytes(parts.per_row.steps, parts.per_row.outputs) // probed_rows
+        pair, row = parts.per_pair, parts.per_row
+        per_row = peak_bytes(row.steps, row.outputs) // probed_rows
+        prepared = sum(num_bytes(value.type) for value in row.outputs) // probed_rows
+        per_pair = peak_bytes(pair.steps, pair.outputs, besides=row.outputs) // probed_rows
+        if per_pair >= prepared:  # The draws do more than read it, and XLA may copy it for each.
+            per_pair = peak_bytes(pair.steps, pair.outputs) // probed_rows
         return Cost(
             per_pair=max(per_pair, added.per_pair, 1),
             per_row=per_row + added.per_row,
             stored=added.stored,
             weights=num_bytes(self._query.params),
+            prepared=prepared,
         )
 
     def _tile(self, work: _Work, added: Cost) -> Tile:

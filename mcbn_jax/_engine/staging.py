@@ -283,13 +283,15 @@ def run_steps(
     return arrays
 
 
-def peak_bytes(steps: Sequence[Step], results: Sequence[Value]) -> int:
+def peak_bytes(
+    steps: Sequence[Step], results: Sequence[Value], besides: Sequence[Value] = ()
+) -> int:
     """The most that the steps hold at once for their rows. Fusion only lowers it."""
     live = {value for value in results if value.step}
     peak = 0
     for step in reversed(steps):  # Going back, a value lives from its last reader to its maker.
         live |= {value for value in step.inputs if value.step and Varies.BY_ROW in value.varies}
-        held = sum(num_bytes(value.type) for value in live)
+        held = sum(num_bytes(value.type) for value in live.difference(besides))
         peak = max(peak, held + _bytes_inside(step))
         live -= set(step.outputs)
     return peak

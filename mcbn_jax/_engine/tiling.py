@@ -19,6 +19,8 @@ _SHARES_OF_THE_BUDGET = 3
 _CPU_MAX_ROWS = 8192
 # Draws fill a tile up to here: enough for XLA to use every core, and little enough for the cache.
 _CPU_WORKING_SET = 5 * MIB
+# A product of this many draws with as many rows runs at the processor's full rate.
+_MANY_DRAWS = 512
 # Starting a tile's operations takes about as long as computing this many bytes of activations.
 _CPU_START = 8 * 1024
 _ACCELERATOR_START = 16 * MIB
@@ -52,12 +54,14 @@ class Cost(NamedTuple):
         per_row: For each row's work that no draw affects, and for its running summary.
         stored: For each row's finished outputs, which need not stay in a cache.
         weights: Of the model. They are no part of the budget, but every tile reads them anew.
+        prepared: The part of `per_row` that every tile of draws reads anew.
     """
 
     per_pair: int
     per_row: int
     stored: int = 0
     weights: int = 0
+    prepared: int = 0
 
 
 def budget_for(memory_budget: int | None, platform: str, weight_bytes: int = 0) -> int:
@@ -82,6 +86,8 @@ def tile_size(total: int, limit: int) -> int:
 def choose_tile(num_draws: int, num_rows: int, cost: Cost, platform: str, budget: int) -> Tile:
     """A tile within the budget, but never less than one draw of one row."""
     room = budget // _SHARES_OF_THE_BUDGET
+    if cost.prepared > cost.per_pair:
+        return _with_draws_first(num_draws, num_rows, cost, platform, room)
     # Rows come first. They enlarge the model's own products, where draws add an axis to all else.
     most_rows = room // max(cost.per_pair + cost.per_row, cost.stored)
     if platform == "cpu":
@@ -90,6 +96,15 @@ def choose_tile(num_draws: int, num_rows: int, cost: Cost, platform: str, budget
     rows = tile_size(num_rows, most_rows)
     most_draws = (room // rows - cost.per_row) // cost.per_pair
     return Tile(tile_size(num_draws, most_draws), rows)
+
+
+def _with_draws_first(num_draws: int, num_rows: int, cost: Cost, platform: str, room: int) -> Tile:
+    """Where a draw does less than read what was prepared for a row, as after `linearize`."""
+    draws = tile_size(num_draws, min(_MANY_DRAWS, (room - cost.per_row) // cost.per_pair))
+    most_rows = room // max(draws * cost.per_pair + cost.per_row, cost.stored)
+    if platform == "cpu":
+        most_rows = min(most_rows, _CPU_MAX_ROWS, _CPU_WORKING_SET // (draws * cost.per_pair))
+    return Tile(draws, tile_size(num_rows, most_rows))
 
 
 def rows_per_step(num_draws: int, span: int, cost: Cost, platform: str) -> int:

@@ -131,7 +131,10 @@ class Moments(NamedTuple):
         if full_cov:
             vectors = jax.vmap(as_vectors)(_masked(centred, valid))
             products = jnp.einsum("t...i,t...j->...ij", vectors, vectors, precision="highest")
-        return cls(size, origin, offset, _sum(centred**2, valid), products)
+        # As a product, since XLA's own sum of squares is several times slower for a lone output.
+        ones = jnp.ones(len(values), values.dtype)
+        squares = jnp.tensordot(ones, _masked(centred**2, valid), 1, precision="highest")
+        return cls(size, origin, offset, squares, products)
 
     def merge(self, other: Self) -> Self:
         size = self.size + other.size

@@ -193,7 +193,8 @@ def _extrapolated(
     units = jnp.eye(len(value), dtype=value.dtype) + jnp.zeros_like(value)[None]
     # One output at a time, so that memory does not grow with their number.
     jacobian = jax.lax.map(lambda unit: ravel_pytree(pull_back(unit))[0], units)
-    change = jnp.matmul(jacobian, ravel_pytree(_step(center, draw))[0], precision="highest")
+    step, _ = ravel_pytree(_step(center, draw))
+    change = jnp.inner(step, jacobian, precision="highest")  # In this order, draws come out first.
     return value + change.astype(value.dtype)
 
 

@@ -34,9 +34,11 @@ def test_temporary_memory_keeps_to_the_budget(draws, rows, budget):
 @given(st.integers(1, 10**5), st.integers(1, 10**7), st.integers(1, 10**7), st.data())
 def test_a_tile_fits_its_budget(num_draws, num_rows, per_pair, data):
     platform = data.draw(st.sampled_from(["cpu", "gpu", "tpu"]))
-    draws, rows = choose_tile(num_draws, num_rows, Cost(per_pair, 50), platform, 8 * MIB)
+    per_row = data.draw(st.sampled_from([50, 3000, 10**7]))
+    cost = Cost(per_pair, per_row, prepared=per_row)
+    draws, rows = choose_tile(num_draws, num_rows, cost, platform, 8 * MIB)
     assert 1 <= draws <= num_draws and 1 <= rows <= num_rows
-    assert draws * rows == 1 or rows * (draws * per_pair + 50) <= 8 * MIB
+    assert draws * rows == 1 or rows * (draws * per_pair + per_row) <= 8 * MIB
 
 
 def test_a_large_model_gets_larger_tiles_within_any_budget_that_the_user_sets():
