@@ -63,6 +63,9 @@ class Network:
             if function is not None and not isinstance(function, Watched):
                 object.__setattr__(self, name, Function(function))
 
+    def __hash__(self) -> int:
+        return hash(self.apply)  # Every eager call pays for it, and one function tells enough.
+
 
 def from_functions(
     batch_stats: _BatchStatsFn,

@@ -38,16 +38,12 @@ def run_padded(
 
     The jitted `function` returns None for a padded query that `is_too_large_to_pad`.
     """
-
-    def run(query: Query) -> _Result | None:
-        return function(net, *settings, query, *arrays)
-
-    result, num_real = None, None
     if _should_pad(jax.tree.leaves(query.x)):
-        result, num_real = _run_at_capacity(run, query), length(query.x)
-    if result is None:
-        result, num_real = run(query), None
-    return Padded(safe_to_return(cast(_Result, result), query), num_real)
+        result = _run_at_capacity(lambda query: function(net, *settings, query, *arrays), query)
+        if result is not None:
+            return Padded(safe_to_return(result, query), length(query.x))
+    result = function(net, *settings, query, *arrays)
+    return Padded(safe_to_return(cast(_Result, result), query), None)
 
 
 def safe_to_return(result: _Result, query: Query) -> _Result:

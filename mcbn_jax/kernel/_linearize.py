@@ -102,9 +102,10 @@ def network_for(
     likelihood: Likelihood, net: Network, params: Params, stats: Stats
 ) -> tuple[Network, Params]:
     """So that a predictor's likelihood serves the user's own network, whatever `fit` chose."""
-    if isinstance(likelihood, Conditioned) and likelihood.is_linearized and not is_linearized(net):
-        return linearize(net, params, stats)
-    check_conditioned_on(net, likelihood)
+    if isinstance(likelihood, Conditioned):
+        if likelihood.is_linearized and not is_linearized(net):
+            return linearize(net, params, stats)
+        check_conditioned_on(net, likelihood)
     return net, params
 
 
