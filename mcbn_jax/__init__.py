@@ -8,12 +8,17 @@ from mcbn_jax import calibration, conformal, metrics, neighbors, plot, prior, sh
 from mcbn_jax.adapters import from_equinox, from_haiku, from_keras, from_linen, from_nnx, from_torch
 from mcbn_jax.adapters._check import Report, check
 from mcbn_jax.centering import recenter, running_stats
-from mcbn_jax.kernel import predict, row_stats, sample_outputs, standard_error, summarize, warm_up
-from mcbn_jax.kernel._linearize import (
+from mcbn_jax.kernel import (
     LinearizationError,
     Linearized,
     linearization_error,
     linearize,
+    predict,
+    row_stats,
+    sample_outputs,
+    standard_error,
+    summarize,
+    warm_up,
 )
 from mcbn_jax.likelihoods import (
     Bernoulli,
