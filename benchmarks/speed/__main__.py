@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 
 from benchmarks.common import Run, hardware, parser
-from benchmarks.speed import contest, convolutions, first_answer, request_sizes
+from benchmarks.speed import contest, convolutions, first_answer, one_row, request_sizes
 from benchmarks.speed.cells import PEER, Tables
 from benchmarks.speed.parts import Kept, Part, run_parts
 from benchmarks.speed.workloads import QUICK, WORKLOADS
 
-_PARTS = (*WORKLOADS, "convolutions", "first-answer", "requests", "real-size")
+_PARTS = (*WORKLOADS, "convolutions", "first-answer", "one-row", "requests", "real-size")
 _LIST_VERSIONS = (
     "import json; from importlib import metadata; "
     "print(json.dumps({d.name.lower().replace('_', '-'): d.version "
@@ -49,7 +49,9 @@ def _parts(run: Run, peer: Path | None, rounds: int) -> dict[str, Part]:
         for name, workload in workloads.items()
     }
     profile = functools.partial(convolutions.measure, workloads["resnet20-bulk"], rounds)
+    lone = functools.partial(one_row.measure, WORKLOADS["mlp-row"], 3 if run.quick else 1000)
     return parts | {
+        "one-row": Part(("one_row",), lambda: {"one_row": lone()}),
         "convolutions": Part(convolutions.TABLES, profile),
         "first-answer": Part(
             ("first_answer",), lambda: {"first_answer": first_answer.measure(run.quick)}

@@ -5,8 +5,9 @@ from tests.helpers import ROOT, python
 
 @pytest.mark.subprocess
 @pytest.mark.torch
-def test_quick_mode_writes_every_committed_table(tmp_path):
-    printed = python("-m", "benchmarks.classifiers", "--quick", "--work", tmp_path, "--data", ".")
-    written = {path.name for path in tmp_path.glob("quick/classifiers/results/*")}
-    assert written == {path.name for path in ROOT.glob("benchmarks/results/classifiers_*")}
-    assert "ensemble of five" in printed and "nan" not in printed
+@pytest.mark.parametrize(("name", "row"), [("classifiers", "of five"), ("linearized", "thinned")])
+def test_quick_mode_writes_every_committed_table(name, row, tmp_path):
+    printed = python("-m", f"benchmarks.{name}", "--quick", "--work", tmp_path, "--data", ".")
+    written = {path.name for path in tmp_path.glob(f"quick/{name}/results/*")}
+    assert written == {path.name for path in ROOT.glob(f"benchmarks/results/{name}_*")}
+    assert row in printed and "nan" not in printed
