@@ -137,7 +137,7 @@ def measure(run: Run, problem: Problem, peer: Timer | None = None) -> list[Row]:
 
     first, num_draws = seconds([FULL, LINEARIZED], 1), len(jax.tree.leaves(draws)[0])
     count = int(np.clip(np.ceil(num_draws * first[LINEARIZED] / first[FULL]), 2, num_draws))
-    of_labels = None if isinstance(likelihood, mcbn.Gaussian) else likelihood
+    of_labels = likelihood if isinstance(likelihood, mcbn.Categorical | mcbn.Bernoulli) else None
     few = mcbn.thin(*problem.model, problem.x_thin, num_samples=count, likelihood=of_labels)
     models[f"{count} thinned draws"] = net, params, few
 

@@ -158,8 +158,8 @@ class _FirstOrder(Watched):
         of_one_row = trace_pass(self.net, params, center, x, 1)
         under_draw = functools.partial(_row_under, of_one_row, only_draw(center), stats)
 
-        def as_the_model_has_it(rows: Array, like: Value) -> Array:
-            rows = rows.reshape(length(x), *like.type.shape[1:])
+        def as_the_model_has_it(values: AnyArray, like: Value) -> Array:
+            rows = jnp.reshape(values, (length(x), *like.type.shape[1:]))
             is_marked = final_activation(like) == CHANNELS_FIRST
             return jax_internals.mark(rows, CHANNELS_FIRST) if is_marked else rows
 
@@ -292,11 +292,11 @@ def linearization_error(
             f"A spread needs two draws and a row, but got {num_draws} and {length(x)}. Pass the "
             "draws of `sample_stats`, and a few dozen rows."
         )
-    linearized = (net, params) if is_linearized(net) else linearize(net, params, stats)
-    sample = functools.partial(sample_outputs, mesh=mesh, memory_budget=memory_budget)
-    full, linear = (
-        _as_table(sample(*each, stats, x)) for each in (original(net, params), linearized)
-    )
+    sample = functools.partial(sample_outputs, x=x, mesh=mesh, memory_budget=memory_budget)
+    full = _as_table(sample(*original(net, params), stats))
+    if not is_linearized(net):
+        net, params = linearize(net, params, stats)
+    linear = _as_table(sample(net, params, stats))
     std = full.std(0)
 
     def as_share(error: np.ndarray) -> float:
