@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+import jax
 from tqdm.auto import tqdm
 
 from benchmarks.common import Run, parser
@@ -70,6 +71,8 @@ def main() -> None:
     results: dict[str, dict[str, list[Any]]] = {}
     for kind, name, step, job in (bar := tqdm(jobs, unit="split")):
         bar.set_description(step)
+        if name not in results.get(kind, {}):
+            jax.clear_caches()  # The programs of all parts together pass Linux's limit on mappings.
         results.setdefault(kind, {}).setdefault(name, []).append(run.step(step, job))
 
     if args.sets and not args.quick:
