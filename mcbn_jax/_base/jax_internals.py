@@ -9,6 +9,7 @@ exactly.
 import functools
 import importlib
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -300,6 +301,22 @@ class Equation:
         operands = list(map(jax.numpy.moveaxis, inputs, old, new))
         (result,) = Equation(self._eqn.replace(params=params)).run(operands)
         return [jax.numpy.moveaxis(result, new.out_spec, old.out_spec)]
+
+    @property
+    def is_smaller_than_its_kernel(self) -> bool:
+        """Whether the image of a convolution with its channels last has the fewer positions."""
+        image, kernel = (operand.aval.shape for operand in self.inputs)
+        return math.prod(image[1:-1]) < math.prod(kernel[:-2])
+
+    def run_after_padding(self, inputs: Sequence[AnyArray]) -> list[Array]:
+        """The same convolution with its channels last, on an image that was padded beforehand."""
+        (image, kernel), params = inputs, self._eqn.params
+        around = zip(params["padding"], params["lhs_dilation"], strict=True)
+        widths = [(before, after, spread - 1) for (before, after), spread in around]
+        padded = jax.lax.pad(image, np.zeros((), image.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+        padded = jax.lax.optimization_barrier(padded)  # Or XLA would fold it back in.
+        plain = {"padding": ((0, 0),) * len(widths), "lhs_dilation": (1,) * len(widths)}
+        return Equation(self._eqn.replace(params=params | plain)).run([padded, kernel])
 
     def run_dilated(self, inputs: Sequence[AnyArray]) -> list[Array]:
         """The same plain convolution, with all that is measured along its first axis doubled."""

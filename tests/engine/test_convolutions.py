@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import re
 
 import flax.linen as nn
 import jax
@@ -36,6 +37,8 @@ def lowered(function, *args, platform="cpu"):
         ((3, 1, 24, 20), {"stride": (3, 1), "padding": [(-1, 4), (0, 2)]}, True),
         ((3, 2, 24, 20), {"rhs_dilation": (3, 2), "padding": "VALID"}, True),
         ((20, 24, 3, 2), {"dimension_numbers": ("NWHC", "OIHW", "NCHW")}, True),
+        ((9, 8, 24, 20), {"stride": (2, 1)}, True),
+        ((9, 8, 24, 20), {"lhs_dilation": (1, 3), "padding": [(3, 1), (-1, 0)]}, True),
         ((1, 1, 24, 20), {}, False),
         ((3, 3, 24, 20), {"padding": [(-3, -4), (0, 0)]}, False),
         ((3, 3, 6, 20), {"feature_group_count": 4}, False),
@@ -125,6 +128,19 @@ def test_eager_and_transformed_calls_agree_with_the_model():
     close(jax.jvp(outputs, (IMAGES,), (IMAGES,))[0], expected, 1e-4)
     with jax.disable_jit():
         close(outputs(IMAGES), expected, 1e-4)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("size", [1, 2])
+def test_in_a_loop_an_image_smaller_than_the_kernel_keeps_its_channels_last(size):
+    def layouts(convolution):
+        def looped(x, kernel):
+            return jax.lax.map(lambda images: convolution(images, kernel), x)
+
+        program = lowered(looped, normal(3, 4, size, size, 24), normal(3, 3, 24, 24)).compile()
+        return set(re.findall(r"dim_labels=([\w>-]+)", program.as_text()))
+
+    assert layouts(functools.partial(convolutions.call, convolve)) == {"b01f_01io->b01f"}
 
 
 @pytest.mark.optimized
