@@ -23,7 +23,8 @@ from benchmarks.speed.timing import race, timer
 
 BASELINE = "temperature"
 FITS = {"`fit`": False, "`fit`, neighbors": True}
-PASSES = {"mirroring": "2", "ensemble of two": "2", "ensemble of five": "5"}
+ENSEMBLES = {"ensemble of two": 2, "ensemble of five": 5}
+PASSES = ENSEMBLES | {"mirroring": 2}
 NUM_CORRUPTED, NUM_TIMED = 2000, 256
 
 
@@ -84,9 +85,9 @@ class Experiment:
             found["last-layer Laplace"] = laplace
         if self.x.ndim == 4:
             found["mirroring"] = lambda: averaged((0, False), (0, True))
-        if self.task.has_ensembles:
-            found["ensemble of two"] = lambda: averaged((0, False), (1, False))
-            found["ensemble of five"] = lambda: averaged(*((seed, False) for seed in range(5)))
+        for title, count in ENSEMBLES.items():
+            if count <= self.task.num_members:
+                found[title] = functools.partial(averaged, *((i, False) for i in range(count)))
         return found
 
     def predictions(self, title: str) -> dict[str, mcbn.ClassificationPrediction]:
@@ -137,7 +138,7 @@ def tables(run: Run, experiments: list[Experiment]) -> None:
     titles = list(experiments[0].methods())
     for score in ("nll", "accuracy"):
         rows = [
-            {"": title, "passes": PASSES.get(title, "below" if title in FITS else "1")}
+            {"": title, "passes": PASSES.get(title, "below" if title in FITS else 1)}
             | {
                 e.name: _cells(e, title, "clean")[score]
                 for e in experiments
@@ -148,7 +149,12 @@ def tables(run: Run, experiments: list[Experiment]) -> None:
         run.table(score, rows)
     shifted = [(e, level) for e in experiments for level in LEVELS if level in e.scored]
     rows = [
-        {"": title} | {f"{e.name}, {level}": _cells(e, title, level)["nll"] for e, level in shifted}
+        {"": title}
+        | {
+            f"{e.name}, {level}": _cells(e, title, level)["nll"]
+            for e, level in shifted
+            if title in e.methods()
+        }
         for title in titles
     ]
     run.table("corrupted", rows)

@@ -45,7 +45,7 @@ class Task(NamedTuple):
     epochs: int
     batch_size: int
     learning_rate: float
-    has_ensembles: bool = True
+    num_members: int = 5
 
 
 def as_inputs(x: np.ndarray) -> np.ndarray:
@@ -148,11 +148,13 @@ def _tiny() -> nn.Module:
 
 TASKS = {
     "ResNet-8, CIFAR-10": Task(_cifar10, _resnet8, 12, 32, 0.01),
-    "ResNet-18, CIFAR-10": Task(_cifar10, functools.partial(_resnet18, 10), 2, 128, 0.002),
+    "ResNet-18, CIFAR-10": Task(
+        _cifar10, functools.partial(_resnet18, 10), 2, 128, 0.002, num_members=2
+    ),
     "CNN, Fashion-MNIST": Task(_fashion, _small_cnn, 5, 64, 0.01),
     "MLP, protein": Task(_protein, _mlp, 30, 128, 0.01),
     "ResNet-18, CIFAR-100": Task(
-        _cifar100, functools.partial(_resnet18, 100), 10, 64, 0.002, has_ensembles=False
+        _cifar100, functools.partial(_resnet18, 100), 10, 64, 0.002, num_members=1
     ),
 }
 QUICK = {"tiny": Task(_made_up, _tiny, 2, 8, 0.01)}
