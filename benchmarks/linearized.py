@@ -93,7 +93,7 @@ def resnet18(sources: Sources) -> Problem:
         small = torch.from_numpy(as_inputs(images))
         return torch.nn.functional.interpolate(small, 224, mode="bicubic").numpy()
 
-    train, _, test = TASKS["ResNet-18, CIFAR-10"].read(sources)
+    train, _, test = TASKS["ResNet-8, CIFAR-10"].read(sources)
     module = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     x_train = enlarged(train.x[:256])
     net, params = mcbn.from_torch(module, x_train[:2], reorder_kernels=True)

@@ -1,4 +1,4 @@
-"""`mcbn.fit` on five classifiers, beside its peers. Run it again to resume.
+"""`mcbn.fit` on four classifiers, beside its peers. Run it again to resume.
 
 It needs the `torch` extra, timm, probmetrics with numba, and laplace-torch.
 """
@@ -169,7 +169,7 @@ def tables(run: Run, experiments: list[Experiment]) -> None:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--tasks", nargs="+", choices=TASKS, help="by default, all five")
+    options.add_argument("--tasks", nargs="+", choices=TASKS, help="by default, all four")
     options.add_argument(
         "--fashion",
         type=Path,

@@ -1,6 +1,5 @@
 """The data and the network of each task. All networks are PyTorch modules that end in `Linear`."""
 
-import functools
 import gzip
 from collections.abc import Callable
 from pathlib import Path
@@ -122,12 +121,12 @@ def _resnet8() -> nn.Module:
     return nn.Sequential(_conv(3, 16), nn.ReLU(), *blocks, *head)
 
 
-def _resnet18(num_classes: int) -> nn.Module:
+def _resnet18() -> nn.Module:
     """Its weights are for large images, so it gets these at 64 pixels."""
     import timm
 
     name = "hf_hub:timm/resnet18.a1_in1k"
-    module = timm.create_model(name, pretrained=True, num_classes=num_classes)
+    module = timm.create_model(name, pretrained=True, num_classes=100)
     return nn.Sequential(nn.Upsample(scale_factor=2), module)
 
 
@@ -148,13 +147,8 @@ def _tiny() -> nn.Module:
 
 TASKS = {
     "ResNet-8, CIFAR-10": Task(_cifar10, _resnet8, 12, 32, 0.01),
-    "ResNet-18, CIFAR-10": Task(
-        _cifar10, functools.partial(_resnet18, 10), 2, 128, 0.002, num_members=2
-    ),
     "CNN, Fashion-MNIST": Task(_fashion, _small_cnn, 5, 64, 0.01),
     "MLP, protein": Task(_protein, _mlp, 30, 128, 0.01),
-    "ResNet-18, CIFAR-100": Task(
-        _cifar100, functools.partial(_resnet18, 100), 10, 64, 0.002, num_members=1
-    ),
+    "ResNet-18, CIFAR-100": Task(_cifar100, _resnet18, 10, 64, 0.002, num_members=1),
 }
 QUICK = {"tiny": Task(_made_up, _tiny, 2, 8, 0.01)}
