@@ -1,1 +1,1 @@
-"""`mcbn.fit` on five classifiers, beside other ways to improve their probabilities."""
+"""`mcbn.fit` on four classifiers, beside other ways to improve their probabilities."""
