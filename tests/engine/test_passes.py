@@ -27,7 +27,7 @@ def test_a_model_with_side_effects_runs_whole():
 
 
 def test_layers_ahead_of_the_first_stochastic_one_stay_out_of_the_loop():
-    args = abstract(mcbn.models.ResNet(width=4), (8, 8, 3), 6, 2, layers=["block_2"])
+    args = abstract(mcbn.models.ResNet(width=4), (12, 12, 3), 6, 2, layers=["block_2"])
     program = jax.make_jaxpr(functools.partial(mcbn.predict, tile=(2, 2)))(
         *args, mcbn.Categorical()
     )
