@@ -29,7 +29,8 @@ STORED = {
     "entropy_test": "likelihood stats score_knots entropy_knots",
     "layer_metric": "center scale basis variances residual location spread",
     "layer_pool": "center location spread",
-    "predictor": "stats likelihood threshold level units report probe columns monitor memory",
+    "predictor": "stats likelihood threshold level units report probe columns monitor "
+    "memory center",
     "memory": "likelihood is_corrected indices space lessons reach coefficients draw_checksums "
     "checksum crc num_classes columns",
     "space": "sketch whitening points lengths",
