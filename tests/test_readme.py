@@ -12,7 +12,7 @@ MANUAL = sorted(pages.DOCS.rglob("*.md"))
 
 
 def cells(line):
-    return [cell.strip(" *") for cell in line.strip("|").split("|")]
+    return [cell.strip(" *") for cell in line[1:-1].split("|")]
 
 
 def column(table, heading, *row_start):
@@ -28,25 +28,41 @@ def figure(table, heading, *row_start):
     return cell.split(" ± ")[0]
 
 
-def fit():
-    gaps = [
-        cell.split(" ± ") for cell in column("uci_standard_gaps", "`mcbn.fit` less standard pass")
-    ]
-    wins = sum(float(gap) > 2 * float(error) for gap, error in gaps)
-    ahead = figure("uci_standard_pll", "`mcbn.fit`", "ahead of our ensemble")
-    behind = len(gaps) - int(ahead.split(" of ")[0])
+def classifiers():
+    headings, _, *rows = map(
+        cells, pages.read_tables(pages.RESULTS)["classifiers_nll"].splitlines()
+    )
+
+    def gains(method):
+        (row,) = (row[headings.index("passes") + 1 :] for row in rows if row[0] == method)
+        found = [0 - float(cell.split()[0]) for cell in row if cell]
+        return f"{min(found):.1f}% to {max(found):.1f}%"
+
+    without, five = gains("`fit`"), gains("ensemble of five")
     return [
-        f"Beats the standard pass by two standard errors on {wins}",
-        f"Behind an ensemble of five on {behind}",
+        f"{gains('`fit`, neighbors')}, from one pass and a search",
+        f"Without neighbors: {without}. Five networks, on three of them: {five}",
     ]
 
 
-def classifier():
-    standard = figure("cifar_plain", "NLL", "standard BN")
-    tempered = figure("cifar_tempered", "NLL", "standard BN")
+def regression():
+    def counts(table):
+        gaps = [map(float, cell.split(" ± ")) for cell in column(table, "less ensemble")]
+        scores = [gap / error for gap, error in gaps]
+        return f"{sum(z > 2 for z in scores)}, behind on {sum(z < -2 for z in scores)}"
+
     return [
-        figure("cifar_plain", "NLL", "MCBN, T = 128"),
-        f"Standard pass: {standard}. A temperature alone: {tempered}",
+        f"Ahead of five networks on {counts('uci_standard_neighbors')}",
+        f"Without neighbors: ahead on {counts('uci_standard_fit')}",
+    ]
+
+
+def linearize():
+    passes = column("linearized_times", "standard passes")[1]
+    _, own, thinned, *_ = column("linearized_times", "error of the std")
+    return [
+        f"{passes} passes, and a std off by {own}",
+        f"Thinned draws in that time: off by {thinned}",
     ]
 
 
@@ -76,8 +92,9 @@ def speed():
 def test_every_figure_in_the_readme_is_that_of_the_results():
     rows = map(cells, re.findall(r"^\| `.*", README.read_text(encoding="utf-8"), re.M))
     assert {call: figures for call, _, *figures in rows} == {
-        "`fit(..., y_train=y_train)`": fit(),
-        "`predict(..., Categorical())`": classifier(),
+        "`fit(..., Categorical, neighbors=True)`": classifiers(),
+        "`fit(..., Gaussian, neighbors=True)`": regression(),
+        "`linearize(...)`": linearize(),
         "`shift.detect(...)`": detect(),
         "`shift.adapt(..., likelihood=...)`": adapt(),
         "`predict(..., Gaussian(tau))`": speed(),
