@@ -138,7 +138,7 @@ def tables(run: Run, experiments: list[Experiment]) -> None:
     titles = list(experiments[0].methods())
     for score in ("nll", "accuracy"):
         rows = [
-            {"": title, "passes": PASSES.get(title, "below" if title in FITS else 1)}
+            {"": title, "passes": "below" if title in FITS else str(PASSES.get(title, 1))}
             | {
                 e.name: _cells(e, title, "clean")[score]
                 for e in experiments
