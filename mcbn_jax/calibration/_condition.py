@@ -32,7 +32,7 @@ from mcbn_jax._math.posterior import Posterior
 from mcbn_jax.calibration._folds import Fold
 from mcbn_jax.calibration._labelled import Model, RunOptions
 from mcbn_jax.kernel import sample_outputs
-from mcbn_jax.kernel._linearize import is_linearized
+from mcbn_jax.kernel._linearize import check_linear_about, is_linearized
 from mcbn_jax.likelihoods import Conditioned
 from mcbn_jax.network import Network, Stats
 
@@ -157,6 +157,7 @@ def conditioned_fits(
     as_count(num_draws, "The number of draws in stats", 2, "Draw more, such as 64.")
     if not is_concrete(params, stats, training, held_out):
         raise TypeError("condition streams rows through the host. Call it outside jit.")
+    check_linear_about(net, params, stats)
     num_train, num_val = length(training.x), length(held_out.x)
 
     evaluate = functools.partial(sample_outputs, net, params, stats, **keywords)

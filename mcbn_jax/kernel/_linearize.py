@@ -29,6 +29,7 @@ from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
 from mcbn_jax.network import LayerStats, Network, Stats
 
 _MAX_OUTPUTS = 64
+_ROUNDING = 1e-3  # Of an average of draws, in the layer's own units.
 _EPSILON = 1e-5  # Batch normalization adds about this to a variance.
 
 _Arrays: TypeAlias = dict[Value, AnyArray]
@@ -54,14 +55,15 @@ def linearize(net: Network, params: Params, stats: Stats) -> tuple[Network, Line
         f(x; ω̄) + J(x) · (ω - ω̄)        with J = ∂f/∂ω at ω̄
 
     A row then costs one pass, and a backward pass for each output. What the model does after its
-    last product, such as a softmax or the softplus of a variance, is kept exact. It is an
-    approximation, so see `linearization_error`, and calibrate the new network itself.
+    last product, such as a softmax or the softplus of a variance, is kept exact if it has up to
+    64 values. It is an approximation, so see `linearization_error`, and calibrate the new network.
 
     Args:
         net: The network. It may have up to 64 outputs for each row, and JAX must be able to
             differentiate it.
         params: Its parameters.
         stats: The draws that it will be used with, or others of about the same average.
+            `calibration.condition` needs the same ones.
 
     Returns:
         `(net, params)`, which every function takes in the place of the originals.
@@ -98,6 +100,20 @@ def check_conditioned_on(net: Network, likelihood: object) -> None:
         )
 
 
+def check_linear_about(net: Network, params: Params, stats: Stats) -> None:
+    """`network_for` finds a `Conditioned`'s network again from its draws alone."""
+    if not is_linearized(net):
+        return
+    steps = _step(_checked(params).center, average(stats))
+    for path, step in steps.items():
+        var = stats[path].var.mean(0, keepdims=True) + _EPSILON
+        if (step.mean**2 / var + (step.var / var) ** 2).max() > _ROUNDING**2:
+            raise ValueError(
+                "net was linearized about other draws than stats, and conditioning needs the "
+                "same. Pass both results of `linearize(net, params, stats)`."
+            )
+
+
 def network_for(
     likelihood: Likelihood, net: Network, params: Params, stats: Stats
 ) -> tuple[Network, Params]:
@@ -118,11 +134,13 @@ def original(net: Network, params: Params) -> tuple[Network, Params]:
 
 def cost_in_passes(net: Network, params: Params, stats: Stats, x: Inputs) -> int:
     """Of the linearized network, if a backward pass takes as long as two forward ones."""
-    return 1 + 2 * _num_outputs(trace_pass(net, params, stats, x, 1))
+    program = trace_pass(net, params, stats, x, 1)
+    is_allowed = _size(program.outputs) <= _MAX_OUTPUTS
+    return 1 + 2 * _size(_features(_head(program)) if is_allowed else program.outputs)
 
 
-def _num_outputs(program: Program) -> int:
-    return sum(value.type.size for value in program.outputs)
+def _size(values: list[Value]) -> int:
+    return sum(value.type.size for value in values)
 
 
 def _checked(params: Params) -> Linearized:
@@ -170,7 +188,7 @@ class _FirstOrder(Watched):
 def _row_under(program: Program, center: Stats, draw: Stats, row: Inputs) -> list[AnyArray]:
     """The outputs of one row: linear in the draw up to the head, and from there exact."""
     head = _head(program)
-    features = [value for value in head.inputs if value.step]
+    features = _features(head)
     _, unravel = ravel_pytree([jnp.zeros(each.type.shape, each.type.dtype) for each in features])
 
     def inputs(stats: Stats) -> _Arrays:
@@ -211,24 +229,44 @@ def _step(center: Stats, draw: Stats) -> Stats:
 
 
 def _head(program: Program) -> Stage:
-    """The last steps, which hold no product and work on no more values than they return."""
-    count = _num_outputs(program)
+    """The last steps, which stay exact.
+
+    Each value that they read costs a backward pass. So they read more values than they return only
+    to keep a sigmoid or a softmax, whose first order would leave [0, 1].
+    """
+    count = _size(program.outputs)
     if count > _MAX_OUTPUTS:
         raise ModelError(
             f"The model has {count:,} outputs for each row, and a linearized one may have "
             f"{_MAX_OUTPUTS}, since each costs a backward pass. Use a few draws from `thin`, or "
             "linearize a network that returns only the outputs that you need."
         )
+    narrow, wide = _last_steps(program, count), _last_steps(program, _MAX_OUTPUTS)
+    return wide if _num_bounded(wide) > _num_bounded(narrow) else narrow
+
+
+def _last_steps(program: Program, width: int) -> Stage:
+    """Those that hold no product, and work on at most `width` values."""
 
     def is_given(value: Value) -> bool:
         if value.step is None or value.varies != Varies.BY_BOTH:
             return value.step is None
         sizes = [each.type.size for each in value.step.inputs if Varies.BY_ROW in each.varies]
-        return program.has_effects or value.step.equation.is_product or max(sizes) > count
+        return program.has_effects or value.step.equation.is_product or max(sizes) > width
 
     head = staging.needed_for(program, program.outputs, is_given)
-    has_more_inputs = sum(value.type.size for value in head.inputs if value.step) > count
-    return Stage(program.outputs, [], program.outputs) if has_more_inputs else head
+    return Stage(program.outputs, [], program.outputs) if _size(_features(head)) > width else head
+
+
+def _features(head: Stage) -> list[Value]:
+    """What it reads of the rest of the pass."""
+    return [value for value in head.inputs if value.step]
+
+
+def _num_bounded(head: Stage) -> int:
+    """How many of its results come from a sigmoid or a softmax."""
+    results = (value for step in head.steps for value in step.outputs)
+    return sum(final_activation(value) in ("sigmoid", "softmax") for value in results)
 
 
 def _passing_gradients(equation: Equation, inputs: Sequence[AnyArray]) -> Sequence[AnyArray]:

@@ -89,6 +89,8 @@ def test_the_error_is_that_of_numpy_whether_or_not_the_network_is_linearized_yet
     "head",
     [
         jax.nn.softmax,
+        lambda outputs: jax.nn.softmax(9 * outputs)[:, 1:],
+        lambda outputs: jax.nn.sigmoid(outputs[:, 1] - outputs[:, 0]),
         lambda outputs: (outputs[:, 0], jax.nn.softplus(outputs[:, 1]), outputs[:, 2] > 0),
         lambda outputs: jnp.exp(outputs / 9).squeeze(),
     ],
@@ -96,6 +98,13 @@ def test_the_error_is_that_of_numpy_whether_or_not_the_network_is_linearized_yet
 def test_what_follows_the_last_product_stays_exact(head):
     linear = by_finite_differences(*problem().args[1:])
     close(linear_samples(*ending_in(head)), jax.vmap(head)(linear))
+
+
+def test_conditioning_refuses_a_network_that_is_linear_about_other_draws():
+    net, params, stats, _, data = problem(1)
+    linear = mcbn.linearize(net, params, jax.tree.map(lambda leaf: leaf[:5], stats))
+    with pytest.raises(ValueError, match="linearized about other draws"):
+        mcbn.calibration.condition(*linear, stats, data[:40], data[:40, 0], data[40:], data[40:, 0])
 
 
 @pytest.mark.parametrize(
