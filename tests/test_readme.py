@@ -12,14 +12,18 @@ MANUAL = sorted(pages.DOCS.rglob("*.md"))
 
 
 def cells(line):
-    return [cell.strip(" *") for cell in line[1:-1].split("|")]
+    return [cell.strip(" *") for cell in line.strip("|").split("|")]
+
+
+def rows_of(table, *row_start):
+    """The rows of a result table that start with these cells, each by its headings."""
+    headings, _, *rows = map(cells, pages.read_tables(pages.RESULTS)[table].splitlines())
+    chosen = [row for row in rows if tuple(row[: len(row_start)]) == row_start]
+    return [dict(zip(headings, row, strict=True)) for row in chosen]
 
 
 def column(table, heading, *row_start):
-    """A column of a result table, in the rows that start with these cells."""
-    headings, _, *rows = map(cells, pages.read_tables(pages.RESULTS)[table].splitlines())
-    chosen = [row for row in rows if tuple(row[: len(row_start)]) == row_start]
-    return [row[headings.index(heading)] for row in chosen]
+    return [row[heading] for row in rows_of(table, *row_start)]
 
 
 def figure(table, heading, *row_start):
@@ -29,13 +33,10 @@ def figure(table, heading, *row_start):
 
 
 def classifiers():
-    headings, _, *rows = map(
-        cells, pages.read_tables(pages.RESULTS)["classifiers_nll"].splitlines()
-    )
-
     def gains(method):
-        (row,) = (row[headings.index("passes") + 1 :] for row in rows if row[0] == method)
-        found = [0 - float(cell.split()[0]) for cell in row if cell]
+        (row,) = rows_of("classifiers_nll", method)
+        changes = [cell for heading, cell in row.items() if heading not in ("", "passes") and cell]
+        found = [0 - float(cell.split()[0]) for cell in changes]
         return f"{min(found):.1f}% to {max(found):.1f}%"
 
     without, five = gains("`fit`"), gains("ensemble of five")
