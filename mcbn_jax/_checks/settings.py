@@ -71,9 +71,9 @@ def _held_by(dtype: np.dtype, given: np.ndarray, name: str, zero: bool) -> np.nd
     return held
 
 
-def check_level(level: ArrayLike) -> None:
+def check_level(level: ArrayLike, name: str = "level") -> None:
     if is_concrete(level) and not np.all((np.asarray(level) > 0) & (np.asarray(level) < 1)):
-        raise ValueError(f"level must lie between 0 and 1, but got {level!s}. For 90% pass 0.9.")
+        raise ValueError(f"{name} must lie between 0 and 1, but got {level!s}. For 90% pass 0.9.")
 
 
 def num_outputs(shape: Shape) -> int:

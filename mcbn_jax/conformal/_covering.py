@@ -1,8 +1,4 @@
-"""Split-conformal intervals and label sets (Lei et al., 2018; Sadinle et al., 2019).
-
-They cover with probability at least `level`, whatever the model, if the calibration rows are
-exchangeable with the queries and were used for nothing else: no training, no τ, no temperature.
-"""
+"""Split-conformal intervals and label sets (Lei et al., 2018; Sadinle et al., 2019)."""
 
 import math
 from fractions import Fraction
@@ -27,7 +23,8 @@ from mcbn_jax.metrics._elements import (
 )
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
-__all__ = ["fit", "interval", "label_sets"]
+RUNGS = 1000
+"""A `ladder` has a threshold for each level that is a multiple of 1 / RUNGS."""
 
 _ROUNDINGS = 8  # The error that a few operations can add up to, in units of a float's `eps`.
 # How far a network's outputs may differ between two programs, such as those for requests of two
@@ -41,7 +38,12 @@ _LARGEST_USUAL_SCORE = 10  # In standard deviations. Only a larger threshold is 
 
 
 def fit(
-    prediction: Prediction, y: ArrayLike, *, level: float, where: ArrayLike | None = None
+    prediction: Prediction,
+    y: ArrayLike,
+    *,
+    level: float,
+    where: ArrayLike | None = None,
+    per_class: bool = False,
 ) -> Float[Array, "..."]:
     """The `ceil((n + 1) * level)`-th smallest of n calibration scores, or infinity if n is too few.
 
@@ -55,9 +57,13 @@ def fit(
         y: Their targets.
         level: The coverage wanted, such as 0.9.
         where: Which targets to use, with the shape of `y` or of its leading axes.
+        per_class: Whether to cover each class at `level`, by a threshold from its own labels. By
+            default only their average is covered, and a rare class may nearly always be left out.
 
     Returns:
-        The threshold: a scalar, or one for each output of a regression with several.
+        The threshold: a scalar, or one for each output of a regression with several. With
+        `per_class` its shape is [C], and for D binary outputs [D, 2]. A class with too few labels
+        gets infinity, and so is in every set.
 
     Examples:
         >>> standard_normals = mcbn.summarize(jnp.zeros((1, 19)), mcbn.Gaussian(tau=1.0))
@@ -66,18 +72,23 @@ def fit(
     """
     check_level(level)
     targets = targets_for(prediction, y, where)
-    if isinstance(prediction, ClassificationPrediction):
-        shape, width = prediction._label_shape, 1
-    else:
-        shape = prediction.mean.shape
-        width = num_outputs(shape)
-    rank = _rank(_counts(targets.where, shape, width), math.prod(shape) // width, level)
-    threshold, has_nan = _score_at(rank, prediction, targets, width)
+    rank = _rank(_counts(prediction, targets, per_class), np.size(targets.y), level)
+    threshold, has_nan = _score_at(rank, prediction, targets, per_class)
     if is_concrete(has_nan) and has_nan:
         raise ValueError("prediction holds NaN. Drop those rows, or mask them with `where=`.")
     if is_concrete(threshold) and isinstance(prediction, RegressionPrediction):
         _warn_of_outliers(prediction, targets, np.asarray(threshold))
     return threshold
+
+
+def ladder(
+    prediction: Prediction, y: ArrayLike, where: ArrayLike | None, per_class: bool
+) -> Float[Array, "rungs ..."]:
+    """What `fit` gives for each of the levels 0.001, 0.002, ..., 0.999, from one sort."""
+    targets = targets_for(prediction, y, where)
+    counts = np.asarray(_counts(prediction, targets, per_class), np.int64)
+    ranks = -(-np.outer(np.arange(1, RUNGS), counts + 1) // RUNGS)
+    return _score_at(ranks.astype(np.int32), prediction, targets, per_class)[0]
 
 
 def _warn_of_outliers(
@@ -93,8 +104,17 @@ def _warn_of_outliers(
     warn_of(Outliers.of(by_row).rows, "y")
 
 
-def _counts(where: AnyArray | None, shape: Shape, width: int) -> Int[AnyArray, " width"]:
-    """How many scores each output has. They are counted where the mask is."""
+def _counts(prediction: Prediction, targets: Targets, per_class: bool) -> Int[AnyArray, " width"]:
+    """How many scores each threshold has. They are counted where the mask is."""
+    if isinstance(prediction, RegressionPrediction):
+        if per_class:
+            raise TypeError("per_class is for classifiers. A regression has a threshold by output.")
+        shape, width = prediction.mean.shape, num_outputs(prediction.mean.shape)
+    elif per_class:
+        return class_counts(prediction, targets).reshape(-1)
+    else:
+        shape, width = prediction._label_shape, 1
+    where = targets.where
     if where is None:
         return np.full(width, math.prod(shape) // width)
     if isinstance(where, np.ndarray):
@@ -105,6 +125,27 @@ def _counts(where: AnyArray | None, shape: Shape, width: int) -> Int[AnyArray, "
 @jit(1, 2)
 def _counts_on_device(where: Array, shape: Shape, width: int) -> Int[Array, " width"]:
     return spread_mask(where, shape).reshape(-1, width).sum(0)
+
+
+def class_shape(prediction: ClassificationPrediction) -> Shape:
+    """That of a value for each class: [C], or [D, 2] for several binary outputs."""
+    width = 1 if prediction.log_complement is None else num_outputs(prediction._label_shape)
+    return (prediction._num_classes,) if width == 1 else (width, 2)
+
+
+def _classes(prediction: ClassificationPrediction, targets: Targets) -> Int[Array, " n"]:
+    """Each label's place among the classes of all outputs. One that is masked comes after them."""
+    labels, mask = targets.as_labels(prediction._label_shape, prediction._num_classes)
+    count, size = prediction._num_classes, math.prod(class_shape(prediction))
+    places = labels.reshape(-1, size // count) + jnp.arange(0, size, count)[None]
+    return jnp.where(mask.reshape(-1), places.reshape(-1), size)
+
+
+@jit()
+def class_counts(prediction: ClassificationPrediction, targets: Targets) -> Int[Array, "..."]:
+    """How many labels each class has, in its `class_shape`."""
+    shape = class_shape(prediction)
+    return jnp.bincount(_classes(prediction, targets), length=math.prod(shape)).reshape(shape)
 
 
 def _rank(counts: AnyArray, most: int, level: float | Scalar) -> AnyArray:
@@ -133,21 +174,38 @@ def _traced_rank(counts: Int[Array, " width"], level: Scalar) -> Int[Array, " wi
 
 @jit(3)
 def _score_at(
-    rank: Int[AnyArray, " width"], prediction: Prediction, targets: Targets, width: int
+    rank: Int[AnyArray, "... width"], prediction: Prediction, targets: Targets, per_class: bool
 ) -> tuple[Float[Array, "..."], Bool[Array, ""]]:
-    """Each output's score of that rank, or NaN if any of its scores is, and whether any is."""
+    """Each threshold's score of that rank, or NaN if any of its scores is, and whether any is."""
+    *levels, width = rank.shape
     if isinstance(prediction, ClassificationPrediction):
         log_probs, labels, mask = ClassificationElements.of(prediction, targets)
         scores = _label_scores(pick(log_probs, labels))
     else:
         scores, mask = _interval_scores(prediction, targets)
-    scores = jnp.where(mask, scores, jnp.inf).reshape(-1, width)
-    ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
-    threshold = ordered[jnp.maximum(rank, 1) - 1, jnp.arange(width)]
+    scores = jnp.where(mask, scores, jnp.inf).reshape(-1, 1 if per_class else width)
+    if isinstance(prediction, ClassificationPrediction) and per_class:
+        shape = class_shape(prediction)
+        threshold = _within_classes(rank, scores[:, 0], _classes(prediction, targets))
+    else:
+        shape = () if width == 1 else (width,)
+        ordered = jnp.concatenate([jnp.sort(scores, axis=0), jnp.full((1, width), jnp.inf)])
+        threshold = jnp.take_along_axis(ordered, jnp.maximum(rank, 1).reshape(-1, width) - 1, 0)
     if isinstance(prediction, RegressionPrediction):
-        threshold = _past_ties(threshold, scores, prediction)
-    threshold = jnp.where(jnp.isnan(scores).any(0), jnp.nan, threshold)
-    return threshold[0] if width == 1 else threshold, jnp.isnan(threshold).any()
+        threshold = jax.lax.map(lambda each: _past_ties(each, scores, prediction), threshold)
+    threshold = jnp.where(jnp.isnan(scores).any(0, keepdims=True), jnp.nan, threshold)
+    return threshold.reshape((*levels, *shape)), jnp.isnan(threshold).any()
+
+
+def _within_classes(
+    rank: Int[AnyArray, "... width"], scores: Float[Array, " n"], classes: Int[Array, " n"]
+) -> Float[Array, "levels width"]:
+    """The score of each rank among those of its own class, or infinity if they are too few."""
+    width = rank.shape[-1]
+    classes, scores = jax.lax.sort((classes, scores), num_keys=2)
+    edges = jnp.searchsorted(classes, jnp.arange(width + 1))[None]
+    places = edges[:, :-1] + jnp.maximum(rank, 1).reshape(-1, width) - 1
+    return jnp.where(places < edges[:, 1:], jnp.append(scores, jnp.inf)[places], jnp.inf)
 
 
 def _past_ties(
@@ -232,15 +290,18 @@ def label_sets(
 
     Args:
         prediction: A classifier's prediction on the queries.
-        threshold: The scalar from `fit`.
+        threshold: From `fit`: a scalar, or one for each class.
 
     Returns:
         Whether each label is in its set, with shape [N, ..., C].
     """
     check_kind(prediction, ClassificationPrediction)
     threshold = as_positive(threshold, "threshold", zero=True, infinite=True)
-    if threshold.ndim:
-        raise ValueError(f"threshold must be a scalar, but has shape {threshold.shape}.")
+    if threshold.shape not in ((), class_shape(prediction)):
+        raise ValueError(
+            f"threshold must be a scalar, or for each class of shape {class_shape(prediction)}, "
+            f"but has shape {threshold.shape}."
+        )
     return _label_sets(prediction, threshold)
 
 
@@ -250,5 +311,6 @@ def _label_sets(
 ) -> Bool[Array, "N ... C"]:
     eps = jnp.finfo(jnp.result_type(prediction.log_probs, jnp.float32)).eps
     log_probs = prediction._by_class * (1 - _LOGIT_ROUNDINGS * eps) + _ROUNDINGS * eps
+    threshold = jnp.broadcast_to(threshold, log_probs.shape)
     scores = jnp.where(threshold > _LEAST_LOG_SCORE, -log_probs, _complement(log_probs))
     return ~(scores > threshold)

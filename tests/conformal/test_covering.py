@@ -55,6 +55,51 @@ def test_label_sets_hold_the_ranked_share_of_their_calibration_set(likelihood):
     assert conformal.label_sets(prediction, np.inf).all()
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("likelihood", "shape", "of_threshold"),
+    [
+        (mcbn.Categorical(), (60, 5, 4), (4,)),
+        (mcbn.Bernoulli(), (60, 5, 3), (3, 2)),
+        (mcbn.Bernoulli(), (300,), (2,)),
+    ],
+)
+def test_each_class_has_the_rank_of_its_own_labels(wrap, likelihood, shape, of_threshold):
+    prediction = mcbn.summarize(normal(1, *shape), likelihood)
+    rng, labels = np.random.default_rng(0), prediction.labels.shape
+    y = rng.choice(3, labels, p=[0.8, 0.19, 0.01]) % of_threshold[-1]
+    where = rng.random(labels) < 0.8
+    fit = wrap(lambda y, w: conformal.fit(prediction, y, level=0.8, where=w, per_class=True))
+    threshold = fit(np.where(where, y, 255), where)
+    assert threshold.shape == of_threshold
+    scores = 1 - np.exp(prediction.log_prob(y))
+    held = np.take_along_axis(conformal.label_sets(prediction, threshold), y[..., None], -1)[..., 0]
+    for *output, label in np.ndindex(of_threshold):
+        own = (..., *output)
+        is_counted = (where & (y == label))[own]
+        ordered = np.append(np.sort(scores[own][is_counted]), np.inf)
+        rank = -(-4 * len(ordered) // 5)
+        close(threshold[(*output, label)], ordered[rank - 1])
+        assert held[own][is_counted].sum() == min(rank, is_counted.sum())
+
+
+def test_a_rare_class_is_covered_only_by_a_threshold_of_its_own():
+    rng = np.random.default_rng(0)
+    y = (rng.random((500, 800)) < 0.05).astype(int)
+    logits = 2 * (rng.standard_normal(y.shape) + 2 * y - 1) + special.logit(0.05)
+
+    def holds_the_rare(logits, y, per_class):
+        first, second = (mcbn.summarize(x[None], mcbn.Bernoulli()) for x in jnp.split(logits, 2))
+        threshold = conformal.fit(first, y[:400], level=0.9, per_class=per_class)
+        return conformal.label_sets(second, threshold)[:, 1]
+
+    pooled, apart = (
+        jax.vmap(holds_the_rare, (0, 0, None))(logits, y, each)[y[:, 400:] == 1].mean()
+        for each in (False, True)
+    )
+    assert pooled < 0.3 and 0.9 <= apart < 0.95
+
+
 def saturated():
     return mcbn.summarize(np.tile([0.0, -20, -40, -60], (1, 20, 1)), mcbn.Categorical())
 
@@ -118,5 +163,9 @@ def test_refusals():
         conformal.fit(standard(3), np.zeros(3), level=90)
     with pytest.raises(ValueError, match="prediction holds NaN"):
         conformal.fit(jax.tree.map(lambda v: v * np.nan, standard(3)), np.zeros(3), level=0.5)
+    with pytest.raises(TypeError, match="per_class is for classifiers"):
+        conformal.fit(standard(3), np.zeros(3), level=0.5, per_class=True)
+    with pytest.raises(ValueError, match=r"for each class of shape \(4,\)"):
+        conformal.label_sets(saturated(), np.ones(3))
     with pytest.raises(TypeError, match="must be a ClassificationPrediction"):
         conformal.label_sets(standard(3), 0.5)
