@@ -35,7 +35,7 @@ from mcbn_jax.calibration._labelled import (
 )
 from mcbn_jax.calibration._temperature import fit_temperature, fit_temperature_streaming
 from mcbn_jax.kernel import sample_outputs
-from mcbn_jax.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
@@ -139,6 +139,23 @@ def cross_fit(
     folds = folds_of(length(rows))
     fitted, *others = conditioned_fits(model, stats, training, val, folds)
     return CrossFit(fitted, unseen(_predicting(model, stats, rows), others, folds))
+
+
+def rescaled(model: Model, stats: Stats, rows: Rows, likelihood: Conditioned) -> CrossFit:
+    """Without training rows, only one factor for each output's variance can be fitted again."""
+    prediction = cast(RegressionPrediction, model.predict(stats, rows.x, likelihood))
+    errors = rows.y - prediction.mean.astype(np.float64)
+    var = prediction.epistemic_var + prediction.aleatoric_var
+    _check_outputs(errors, np.stack([prediction.epistemic_var, var], axis=-1), rows.mask)
+
+    def fit(mask: np.ndarray) -> Conditioned:
+        by_output = -1, num_outputs(errors.shape)
+        factors = (errors**2 / var).reshape(by_output).mean(0, where=mask.reshape(by_output))
+        return likelihood._with_variances_times(factors)
+
+    folds = folds_of(length(rows))
+    others = [fit(without(rows.mask, fold)) for fold in folds]
+    return CrossFit(fit(rows.mask), unseen(_predicting(model, stats, rows), others, folds))
 
 
 def _predicting(model: Model, stats: Stats, rows: Rows) -> Callable[[Likelihood, Fold], Prediction]:

@@ -1,4 +1,4 @@
-"""Abstaining on doubtful rows, with a bound on the error of the rest (Angelopoulos et al., 2021)."""
+"""Abstaining on doubtful rows, with a bound on the others' error (Angelopoulos et al., 2021)."""
 
 import math
 
@@ -74,7 +74,7 @@ def fit_abstention(
             "Pass `tolerance=` for a regression, and only for that: it is the largest miss that "
             "counts as no error."
         )
-    tolerance = None if tolerance is None else as_positive(tolerance, "tolerance", zero=True)
+    tolerance = as_positive(0 if tolerance is None else tolerance, "tolerance", zero=True)
     errors, has_target = map(np.asarray, _errors(prediction, targets, tolerance))
     doubts, errors = np.asarray(_doubts(prediction))[has_target], errors[has_target]
     if np.isnan(doubts).any():

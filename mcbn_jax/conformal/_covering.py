@@ -111,7 +111,7 @@ def _counts(prediction: Prediction, targets: Targets, per_class: bool) -> Int[An
             raise TypeError("per_class is for classifiers. A regression has a threshold by output.")
         shape, width = prediction.mean.shape, num_outputs(prediction.mean.shape)
     elif per_class:
-        return class_counts(prediction, targets).reshape(-1)
+        return _class_counts(prediction, targets)
     else:
         shape, width = prediction._label_shape, 1
     where = targets.where
@@ -142,10 +142,8 @@ def _classes(prediction: ClassificationPrediction, targets: Targets) -> Int[Arra
 
 
 @jit()
-def class_counts(prediction: ClassificationPrediction, targets: Targets) -> Int[Array, "..."]:
-    """How many labels each class has, in its `class_shape`."""
-    shape = class_shape(prediction)
-    return jnp.bincount(_classes(prediction, targets), length=math.prod(shape)).reshape(shape)
+def _class_counts(prediction: ClassificationPrediction, targets: Targets) -> Int[Array, " width"]:
+    return jnp.bincount(_classes(prediction, targets), length=math.prod(class_shape(prediction)))
 
 
 def _rank(counts: AnyArray, most: int, level: float | Scalar) -> AnyArray:

@@ -33,7 +33,7 @@ from mcbn_jax.predictions import RegressionPrediction
 
 _FIT_FIELDS = tuple(each.name for each in dataclasses.fields(Posterior))
 _POSITIVE = ("unit", "precisions", "novelty_precisions", "novelty_limits", "novelty_edge")
-_NOT_NEGATIVE = ("plain_scales", "scales", "novelty_scale")
+_VARIANCE_WEIGHTS = ("plain_scales", "scales", "novelty_scale")
 _REFIT = "Pass the draws that `calibration.condition` was given, or call it again with these."
 
 
@@ -99,6 +99,12 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
     @property
     def _columns(self) -> Columns:
         return self.columns
+
+    def _with_variances_times(self, factors: Float[np.ndarray, " D"]) -> Self:
+        weights = {
+            name: (np.asarray(getattr(self, name)).T * factors).T for name in _VARIANCE_WEIGHTS
+        }
+        return dataclasses.replace(self, **weights)
 
     def _check_count(self, count: int, name: str) -> None:
         if count != len(self.draw_checksums):
@@ -235,7 +241,7 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
 def _is_in_range(name: str, values: np.ndarray) -> bool:
     if name in _POSITIVE and (values <= 0).any():
         return False
-    if name in _NOT_NEGATIVE and (values < 0).any():
+    if name in _VARIANCE_WEIGHTS and (values < 0).any():
         return False
     return bool(np.isfinite(values).all())
 

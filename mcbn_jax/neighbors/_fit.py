@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
 from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
@@ -46,9 +47,9 @@ from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._regression import as_one_draw
 from mcbn_jax.neighbors._collect import Kept, collect
-from mcbn_jax.neighbors._lessons import NUM_NEIGHBORS, LabelLessons, ValueLessons
+from mcbn_jax.neighbors._lessons import NUM_NEIGHBORS, LabelLessons, Lessons, ValueLessons
 from mcbn_jax.neighbors._memory import Memory
-from mcbn_jax.neighbors._space import Sketch, Space, look_at
+from mcbn_jax.neighbors._space import Found, Sketch, Space, look_at
 from mcbn_jax.neighbors._tune import tune
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction, Prediction
@@ -195,9 +196,8 @@ def fit(
     if isinstance(lessons, ValueLessons):
         _warn_of_residuals(lessons, indices, ValueLessons.of(base.prediction, rows))
 
-    search = Partial(_search_by_direction if is_classifier else _search_by_distance, space)
-    found = in_pieces(lambda x: look_at(model, stats, x, search)[1], rows.x)
     num_classes = shapes._num_classes if is_classifier else 0
+    found = _found(space, lessons, model, stats, rows)
     tuned = tune(lessons, found, base.prediction, rows, num_classes)
     memory = Memory(
         likelihood=base.likelihood,
@@ -215,6 +215,28 @@ def fit(
     )
     memory = jax.device_put(memory)
     return (memory, tuned.prediction) if full_output else memory
+
+
+def retuned(
+    memory: Memory, model: Model, stats: Stats, rows: Rows, base: CrossFit
+) -> tuple[Memory, Prediction]:
+    """The same training rows, with a correction that is fitted on other validation rows."""
+    lessons = jax.device_get(memory._lessons)
+    found = _found(memory._space, lessons, model, stats, rows)
+    tuned = tune(lessons, found, base.prediction, rows, memory._num_classes)
+    memory = replace(
+        memory,
+        likelihood=base.likelihood,
+        is_corrected=tuned.is_corrected,
+        _reach=tuned.setting.reach,
+        _coefficients=tuned.setting.coefficients,
+    )
+    return jax.device_put(memory), tuned.prediction
+
+
+def _found(space: Space, lessons: Lessons, model: Model, stats: Stats, rows: Rows) -> Found:
+    search = _search_by_direction if isinstance(lessons, LabelLessons) else _search_by_distance
+    return in_pieces(lambda x: look_at(model, stats, x, Partial(search, space))[1], rows.x)
 
 
 _search_by_direction, _search_by_distance = (

@@ -1,8 +1,9 @@
 """One call from a trained network to a calibrated predictor.
 
 `_fit.py` has the steps in order: read the arguments (`_job`), draw and look for dirty rows
-(`_screening`), try each way to predict and choose one (`_choice`), set its threshold, and report
-(`_report`). The result is a `Predictor` (`_predictor`), which `_saving` stores.
+(`_screening`), try each way to predict and choose one (`_choice`), and set its threshold and report
+(`_assessment`, `_report`). The result is a `Predictor` (`_predictor`). `_renewal` adapts and
+recalibrates it, `_saving` stores it, and `_onnx` exports it.
 """
 
 from mcbn_jax.predictor._fit import fit

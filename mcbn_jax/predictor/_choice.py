@@ -13,13 +13,15 @@ from mcbn_jax._base.warn import Caution, Topic, collecting
 from mcbn_jax._checks.errors import Trial
 from mcbn_jax._engine.diagnose import probe
 from mcbn_jax.calibration import CrossFit
+from mcbn_jax.calibration._cross_fit import rescaled
 from mcbn_jax.calibration._folds import Presumption, compare, is_worthwhile
 from mcbn_jax.calibration._labelled import Model
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.kernel._linearize import cost_in_passes, linearize
 from mcbn_jax.kernel._row_stats import average
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Conditioned
+from mcbn_jax.likelihoods import Bernoulli, Categorical, Conditioned, Likelihood
 from mcbn_jax.metrics import Comparison
+from mcbn_jax.neighbors._fit import retuned
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import Prediction, RegressionPrediction
 from mcbn_jax.predictor._job import Job
@@ -85,13 +87,10 @@ class Trials:
     tried: dict[Kind, Candidate] = field(default_factory=dict)
 
     def choose(self, pool: Stats) -> Candidate:
-        (net, params, _), wishes = self.job.model, self.job.wishes
-        has_running = net.running_stats is not None
-        center = running_stats(net, params, self.job.val.x) if has_running else average(pool)
-        standard = self._calibrated(Kind.STANDARD, center)
-        best = standard
+        wishes, has_running = self.job.wishes, self.job.model.net.running_stats is not None
+        best = standard = self.standard_pass(pool)
         if wishes.most_draws > 1:
-            best = self._of_draws(pool, center if has_running else None)
+            best = self._of_draws(pool, standard.stats if has_running else None)
         if not wishes.neighbors:
             return best
         corrected = self._with_neighbors(best)
@@ -99,6 +98,38 @@ class Trials:
             return best if corrected.is_idle and corrected.kind is not wishes.method else corrected
         cheaper = [] if best is standard else [self._with_neighbors(standard), best]
         return self._best([*cheaper, corrected])
+
+    def standard_pass(self, pool: Stats) -> Candidate:
+        """The first candidate, with which all others are compared."""
+        net, params, _ = self.job.model
+        has_running = net.running_stats is not None
+        center = running_stats(net, params, self.job.val.x) if has_running else average(pool)
+        return self._calibrated(Kind.STANDARD, center)
+
+    def again(
+        self,
+        kind: Kind,
+        model: Model,
+        stats: Stats,
+        likelihood: Likelihood,
+        memory: neighbors.Memory | None,
+        num_passes: int,
+    ) -> Candidate:
+        """An earlier choice, calibrated on these rows. What its training rows taught it stays."""
+        rows = self.job.val_in_outputs
+        with collecting() as cautions:
+            if isinstance(likelihood, Conditioned):
+                fit = rescaled(model, stats, rows, likelihood)
+            else:
+                x, y, mask = rows
+                arguments = model.net, model.params, stats, x, y, self.job.template
+                fit = calibration.cross_fit(*arguments, where=mask, **model.keywords)
+            unseen = fit.prediction
+            if memory is not None:
+                memory, unseen = retuned(memory, model, stats, rows, fit)
+        judged = self._judged(unseen)
+        self.tried[kind] = Candidate(kind, model, stats, num_passes, fit, memory, *judged, cautions)
+        return self.tried[kind]
 
     def _of_draws(self, pool: Stats, center: Stats | None) -> Candidate:
         """A few draws, plain and recentered; all of the better kind, conditioned; linearized."""

@@ -1,45 +1,36 @@
 """One call from a trained network to a calibrated predictor."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from mcbn_jax import conformal
 from mcbn_jax._base.pytrees import length
-from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params
-from mcbn_jax._base.warn import Caution, Topic, collecting, warn
+from mcbn_jax._base.types import ArrayLike, Inputs, Params
+from mcbn_jax._base.warn import collecting
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.limits import ResultSizeError
-from mcbn_jax._checks.settings import as_count, as_key, for_each_output
+from mcbn_jax._checks.settings import as_count, as_key
 from mcbn_jax._data.loaders import is_loader
 from mcbn_jax._data.made_up import made_up_rows
-from mcbn_jax._data.targets import targets_per_output
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._fitting import outliers
-from mcbn_jax._math.densities import pick
-from mcbn_jax.calibration._folds import Fold, folds_of, loses_accuracy, unseen, without
+from mcbn_jax.calibration._folds import loses_accuracy
 from mcbn_jax.calibration._labelled import Model, RunOptions, as_template
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network
-from mcbn_jax.predictions import Prediction, RegressionPrediction
 from mcbn_jax.predictor import _job, _screening
+from mcbn_jax.predictor._assessment import Remarks, assess
 from mcbn_jax.predictor._choice import Candidate, Trials
-from mcbn_jax.predictor._job import FEWEST_TO_JUDGE, Job
 from mcbn_jax.predictor._predictor import Predictor
-from mcbn_jax.predictor._report import Contest, Findings, FitReport, Kind, Note, in_words
+from mcbn_jax.predictor._renewal import baseline_for
+from mcbn_jax.predictor._report import Kind, Note
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE
-
-_WARNED = Note.TOO_FEW_ROWS | Note.INFINITE_THRESHOLD | Note.REPEATED_ROWS | Note.TRAINING_ROWS
-# These need no action, and so are notes and no warnings.
-_NOTED = {Topic.DRAWS_DISAGREE: Note.DRAWS_DISAGREE, Topic.FEW_MISSES: Note.FEW_MISSES}
 
 
 def fit(
@@ -58,6 +49,7 @@ def fit(
     max_passes: int | None = None,
     num_samples: int | None = None,
     level: float = 0.9,
+    per_class: bool = False,
     where: ArrayLike | None = None,
     where_train: ArrayLike | None = None,
     target_scale: ArrayLike = 1.0,
@@ -99,6 +91,8 @@ def fit(
         num_samples: The number of draws before any thinning. By default 128, or as many as a
             shorter loader yields.
         level: The coverage of `interval` and `label_sets`.
+        per_class: Whether a classifier's label sets are to cover each class at `level`, and not
+            only their average. Each class then needs `level / (1 - level)` labels or more.
         where: Which of `y_val` to use, with its shape or that of its leading axes.
         where_train: The same for `y_train`.
         target_scale: For a regression, the targets and all results are in the units
@@ -131,12 +125,12 @@ def fit(
         x_train, y_train, where_train, x_val, y_val, where, target_scale, target_offset
     )
     _job.check_eager(key, params, given, level)
-    level = _job.as_level(level)
+    promise = _job.as_promise(level, per_class, template)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 2, "One draw has no spread.")
     model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
-    job = _job.read(key, model, given, template, wishes, batch_size)
+    job = _job.read(key, model, given, template, wishes, promise, batch_size)
     units = None if job.units is None else job.units.for_jax()
 
     with _shown_steps(progress) as announce, _own_remedies():
@@ -151,22 +145,13 @@ def fit(
         finally:  # Outliers may be why a step refuses.
             far_rows = _outliers(trials, inputs, training)
 
-    with collecting():  # Reading the targets has raised the same cautions.
-        threshold = conformal.fit(chosen.prediction, job.val.y, level=level, where=job.val.mask)
-        coverage = _coverage(chosen.prediction, job, level)
-    cautions = [*of_drawing, *chosen.cautions]
-    applies = _notes(trials, chosen, cautions) | {
-        Note.INFINITE_THRESHOLD: np.isinf(np.asarray(threshold)).any(),
-        Note.SHORT_LOADER: num_samples is None and length(pool) < _screening.DEFAULT_DRAWS,
-        Note.LOADER_ORDER: chosen.memory is not None and is_loader(x_train),
-        Note.Y_TRAIN_UNUSED: y_train is not None and job.examples is None,
-    }
-    notes = Note(sum(note for note, is_so in applies.items() if is_so))
-    notes |= _screening.repeats(job.val, inputs, training)
-    report = _report_on(trials, chosen, length(pool), level, coverage, notes, far_rows)
-    others = [each.message for each in cautions if each.topic not in (*_NOTED, Topic.OUTLIERS)]
-    for message in dict.fromkeys([*others, *in_words(report._notes & _WARNED, report._findings)]):
-        warn(message)
+    repeats = _screening.repeats(job.val, inputs, training)
+    notes = dict.fromkeys(repeats, True) | _notes_on_the_choice(trials, chosen)
+    notes[Note.SHORT_LOADER] = num_samples is None and length(pool) < _screening.DEFAULT_DRAWS
+    notes[Note.LOADER_ORDER] = chosen.memory is not None and is_loader(x_train)
+    notes[Note.Y_TRAIN_UNUSED] = y_train is not None and job.examples is None
+    remarks = Remarks(notes, of_drawing, far_rows, num_drawn=length(pool))
+    threshold, ladder, report = assess(trials, chosen, remarks)
 
     return Predictor(
         net=net,
@@ -181,6 +166,8 @@ def fit(
         columns=job.columns,
         memory=chosen.memory,
         center=chosen.model.params.center if chosen.kind.is_linearized else None,
+        _ladder=ladder,
+        _baseline=baseline_for(job, chosen.stats, pool, batch_size),
     )
 
 
@@ -225,90 +212,14 @@ def _outliers(
     return far_rows
 
 
-def _coverage(prediction: Prediction, job: Job, level: float) -> Float[np.ndarray, "..."]:
-    """The share of each fold's targets that the other folds' threshold covers, by output."""
-    (_, y, mask), folds = job.val, folds_of(length(job.val))
-
-    def is_covered(threshold: Array, fold: Fold) -> np.ndarray:
-        # As floats, since `jit` would let a large integer wrap around.
-        return np.asarray(_is_covered(prediction, threshold, y.astype(np.float64)))[fold]
-
-    fits = [conformal.fit(prediction, y, level=level, where=without(mask, each)) for each in folds]
-    covered = unseen(is_covered, fits, folds) & mask
-    return for_each_output(_counts(covered, job) / _counts(mask, job))
-
-
-@jax.jit
-def _is_covered(prediction: Prediction, threshold: Array, y: AnyArray) -> Bool[Array, "N ..."]:
-    if isinstance(prediction, RegressionPrediction):
-        low, high = conformal.interval(prediction, threshold)
-        return (low <= y) & (y <= high)
-    return pick(conformal.label_sets(prediction, threshold), y.astype(int)) == 1
-
-
-def _counts(mask: np.ndarray, job: Job) -> np.ndarray:
-    """For each threshold. A classifier has one, and a regression one for each output."""
-    return targets_per_output(mask[..., None] if job.units is None else mask)
-
-
-def _notes(trials: Trials, chosen: Candidate, cautions: list[Caution]) -> dict[Note, bool]:
-    job, tried = trials.job, trials.tried.values()
-    are_few, is_asked = length(job.val) < FEWEST_TO_JUDGE, job.wishes.method is not None
+def _notes_on_the_choice(trials: Trials, chosen: Candidate) -> dict[Note, bool]:
+    wishes, tried = trials.job.wishes, trials.tried.values()
+    is_asked = wishes.method is not None
     is_unproven = chosen.kind is not Kind.STANDARD and not chosen.comparison.overall.high < 0
-    by_output = job.val.mask.reshape(length(job.val), -1, np.size(chosen.comparison["nll"].value))
-    return {_NOTED[each.topic]: True for each in cautions if each.topic in _NOTED} | {
-        Note.TOO_FEW_ROWS: are_few,
-        Note.RARE_OUTPUT: not are_few and by_output.any(1).sum(0).min() < FEWEST_TO_JUDGE // 2,
-        Note.RARE_CLASS: _screening.has_rare_class(chosen.prediction, job.val),
-        Note.NO_RUNNING_STATS: job.model.net.running_stats is None,
+    return {
         Note.NOT_CONDITIONED: any(each.is_idle for each in tried if each.memory is None),
         Note.LOST_ACCURACY: not is_asked and any(loses_accuracy(each.comparison) for each in tried),
         Note.ASKED_FOR: is_asked,
         Note.UNPROVEN: is_unproven and not is_asked,
-        Note.HOLDS_ROWS: chosen.memory is not None,
-        Note.NO_NEIGHBORS: job.wishes.neighbors and chosen.memory is None,
+        Note.NO_NEIGHBORS: wishes.neighbors and chosen.memory is None,
     }
-
-
-def _report_on(
-    trials: Trials,
-    chosen: Candidate,
-    num_drawn: int,
-    level: float,
-    coverage: np.ndarray,
-    notes: Note,
-    far_rows: list[list[int]],
-) -> FitReport:
-    job, (standard, *rivals) = trials.job, trials.tried.values()
-    best_rival = min(rivals, key=lambda rival: (rival.is_idle, rival.nll), default=standard)
-    challenger = best_rival if chosen is standard else chosen
-    fewest_targets = math.ceil(round(level / (1 - level), 6))
-    for_threshold = math.ceil(fewest_targets * length(job.val) / _counts(job.val.mask, job).min())
-    losses, kept = {each.kind: each.nll for each in trials.tried.values()}, outliers.MOST_NAMED + 1
-    findings = Findings(
-        chosen=_integers(chosen.kind),
-        challenger=_integers(challenger.kind),
-        num_passes=_integers(chosen.num_passes),
-        num_drawn=_integers(num_drawn),
-        tuning_nll=_floats([losses.get(kind, np.inf) for kind in Kind]),
-        challenger_nll=_floats(challenger.nll),
-        num_rows=_integers([length(job.val)]),
-        rows_needed=_integers(max(for_threshold, FEWEST_TO_JUDGE)),
-        level=_floats(level),
-        coverage=_floats(coverage),
-        notes=_integers(notes),
-        outliers=_integers([(rows + [-1] * kept)[:kept] for rows in far_rows]),
-    )
-    of_choice, of_challenger = (
-        Contest(each.comparison.scores, each.comparison.overall) for each in (chosen, challenger)
-    )
-    rejected = None if challenger is chosen else of_challenger
-    return FitReport(of_choice, rejected, findings, job.outputs)
-
-
-def _integers(values: ArrayLike) -> np.ndarray:
-    return np.asarray(values, np.int32)
-
-
-def _floats(values: ArrayLike) -> np.ndarray:
-    return np.asarray(values, jax.dtypes.canonicalize_dtype(float))

@@ -4,7 +4,8 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,19 +18,31 @@ from mcbn_jax._checks.settings import as_count, check_level, num_outputs
 from mcbn_jax._data import frames, loaders
 from mcbn_jax._data.arrays import narrowed_rows
 from mcbn_jax._data.frames import Columns, Names
-from mcbn_jax._data.reader import TRAINING, VALIDATION, Data, Reader, check_unaccompanied, gathered
+from mcbn_jax._data.reader import (
+    TRAINING,
+    VALIDATION,
+    ArgumentNames,
+    Data,
+    Reader,
+    check_unaccompanied,
+    gathered,
+)
 from mcbn_jax._data.targets import aligned, as_mask
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax.calibration._folds import check_spread
-from mcbn_jax.calibration._labelled import Model, Rows, target_shape
+from mcbn_jax.calibration._labelled import Model, Rows, RunOptions, as_template, target_shape
 from mcbn_jax.kernel._row_stats import check_describes_rows
-from mcbn_jax.likelihoods import Categorical, Likelihood
+from mcbn_jax.likelihoods import Categorical, Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.neighbors._fit import check_not_dense
 from mcbn_jax.network import Stats
-from mcbn_jax.predictor._report import Kind
+from mcbn_jax.predictions import RegressionPrediction
+from mcbn_jax.predictor._report import Kind, Note
 from mcbn_jax.predictor._units import Units, as_units
 from mcbn_jax.sampling._batch_stats import check_model
+
+if TYPE_CHECKING:
+    from mcbn_jax.predictor._predictor import Predictor
 
 FEWEST_TO_JUDGE = 20  # An interval from fewer rows cannot be trusted.
 _FEWEST_TO_FIT = 8
@@ -55,6 +68,13 @@ class Wishes(NamedTuple):
     neighbors: bool
     method: Kind | None
     most_draws: int
+
+
+class Promise(NamedTuple):
+    """What the threshold is to cover: the keywords of `conformal.fit`."""
+
+    level: float
+    per_class: bool
 
 
 class Training(NamedTuple):
@@ -84,6 +104,7 @@ class Job(NamedTuple):
         model: The network.
         template: A likelihood of the kind to fit.
         wishes: What the user asks of the choice.
+        promise: What the threshold is to cover.
         training: The training inputs.
         examples: Those with their targets, if conditioning or neighbors can use them.
         val: The validation rows that have a target, shuffled.
@@ -96,6 +117,7 @@ class Job(NamedTuple):
     model: Model
     template: Likelihood
     wishes: Wishes
+    promise: Promise
     training: Training
     examples: Examples | None
     val: Rows
@@ -114,9 +136,15 @@ def check_eager(key: PRNGKeyArray, *arguments: PyTree) -> None:
     leaves = jax.tree.leaves(arguments, is_leaf=loaders.is_loader)
     if any(map(is_tracer, [jax.random.key_data(key), *leaves])):
         raise TypeError(
-            "fit makes choices by the values that it finds, so it cannot be traced. Call it "
+            "A fit makes choices by the values that it finds, so it cannot be traced. Call it "
             "outside jit, vmap and grad. The Predictor that it returns passes through them."
         )
+
+
+def as_promise(level: float, per_class: bool, template: Likelihood) -> Promise:
+    if per_class and not isinstance(template, Classification):
+        raise ValueError("per_class is for classifiers. A regression has a threshold by output.")
+    return Promise(as_level(level), bool(per_class))
 
 
 def as_level(level: float) -> float:
@@ -149,6 +177,7 @@ def read(
     given: Given,
     template: Likelihood,
     wishes: Wishes,
+    promise: Promise,
     batch_size: int,
 ) -> Job:
     """Reads and checks the data, and shuffles the validation rows. It runs no pass."""
@@ -162,10 +191,7 @@ def read(
     )
     _check_inputs(model, training.data.x, val.x, batch_size)
     prediction = _rehearsed(model, val.x, batch_size, template)
-    rows = Rows.of(val, prediction)
-    numbers = _shuffled(key, np.flatnonzero(rows.has_target))
-    rows = _finite(take_rows(rows, numbers), numbers)
-    check_spread(rows.mask, by_output=not is_classifier)
+    rows, numbers = _validation_rows(key, val, prediction)
 
     units, examples = None, None
     if not is_classifier:
@@ -179,9 +205,58 @@ def read(
         examples = Examples(given.x_train, None, None)
     columns = val.columns or (None,) * len(jax.tree.leaves(val.x))
     outputs = None if isinstance(template, Categorical) else val.outputs
-    job = Job(model, template, wishes, training, examples, rows, numbers, units, columns, outputs)
+    job = Job(
+        model, template, wishes, promise, training, examples, rows, numbers, units, columns, outputs
+    )
     _check_wishes(job, prediction)
     return job
+
+
+def read_for(
+    predictor: "Predictor[Any]",
+    key: PRNGKeyArray,
+    x: Inputs,
+    y: ArrayLike | None,
+    where: ArrayLike | None,
+    keywords: RunOptions,
+) -> Job:
+    """The job of calibrating a predictor on new rows, with nothing to choose or to train on."""
+    model, report = Model(predictor.net, predictor.params, keywords), predictor.report
+    reader = replace(Reader.like(predictor._probe, predictor.columns), outputs=report.outputs)
+    val = reader.labelled(x, y, where, ArgumentNames())
+    check_model(model.net, model.params, val.x, "x", 2)
+    likelihood = predictor.likelihood
+    template = (
+        likelihood._unfitted if isinstance(likelihood, Conditioned) else as_template(likelihood)
+    )
+    rows, numbers = _validation_rows(key, val, model.rehearse(predictor.stats, val.x, template))
+    units = predictor.units and as_units(*predictor.units, num_outputs(rows.y.shape))
+    # The level is stored in float32, and 0.9 must not come back as 0.89999998.
+    promise = Promise(float(str(np.asarray(predictor.level))), Note.PER_CLASS in report._notes)
+    return Job(
+        model=model,
+        template=template,
+        wishes=Wishes(neighbors=False, method=None, most_draws=1),
+        promise=promise,
+        training=Training(val, None),
+        examples=None,
+        val=rows,
+        numbers=numbers,
+        units=units,
+        columns=predictor.columns,
+        outputs=report.outputs,
+    )
+
+
+def _validation_rows(
+    key: PRNGKeyArray, val: Data, prediction: Shapes
+) -> tuple[Rows, Int[np.ndarray, " n"]]:
+    """Those with a target, shuffled, and their numbers."""
+    rows = Rows.of(val, prediction)
+    numbers = _shuffled(key, np.flatnonzero(rows.has_target))
+    rows = _finite(take_rows(rows, numbers), numbers)
+    check_spread(rows.mask, by_output=isinstance(prediction, RegressionPrediction))
+    return rows, numbers
 
 
 def _read_training(

@@ -2,25 +2,30 @@
 
 import functools
 import itertools
+import math
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Self, cast
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mcbn_jax import conformal, neighbors, shift
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import brief
 from mcbn_jax._base.pytrees import is_concrete
-from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.limits import MAX_RESULT_BYTES
 from mcbn_jax._data.chunks import Padded, resized
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader
 from mcbn_jax._engine.devices import Options, as_options
+from mcbn_jax.calibration._labelled import RunOptions
+from mcbn_jax.conformal._covering import RUNGS
 from mcbn_jax.kernel._linearize import Linearized, first_order, original
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size
@@ -35,11 +40,14 @@ from mcbn_jax.predictions import (
     RegressionPrediction,
     _Rescaled,
 )
-from mcbn_jax.predictor import _saving
-from mcbn_jax.predictor._report import FitReport, Note, in_words
+from mcbn_jax.predictor import _renewal, _saving
+from mcbn_jax.predictor._job import as_level
+from mcbn_jax.predictor._report import STALE, FitReport, Note, in_words
 from mcbn_jax.predictor._units import Units
+from mcbn_jax.shift._adapt import Baseline
 from mcbn_jax.shift._monitor import check_suits
 from mcbn_jax.shift._novelty import novelty_padded
+from mcbn_jax.shift._watch import check_watch
 from mcbn_jax.storage._codec import stored
 
 
@@ -92,6 +100,14 @@ class Predictor(Generic[PredictionT]):
     monitor: shift.Monitor | None = None
     memory: neighbors.Memory | None = None
     center: Stats | None = None
+    # Files of version 2 lack these two: the thresholds for other levels, and what `adapt` needs.
+    _ladder: Float[AnyArray, "rungs ..."] | None = None
+    _baseline: Baseline | None = None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it has adapted since it was calibrated. `recalibrate` mends that."""
+        return Note.STALE in self.report._notes
 
     def predict(
         self,
@@ -125,6 +141,7 @@ class Predictor(Generic[PredictionT]):
         self: "Predictor[RegressionPrediction]",
         x: Inputs,
         *,
+        level: float | None = None,
         mesh: Mesh | None = None,
         memory_budget: int | None = None,
     ) -> tuple[Float[Array, "N ..."], Float[Array, "N ..."]]:
@@ -132,6 +149,8 @@ class Predictor(Generic[PredictionT]):
 
         Args:
             x: Rows, as for `predict`.
+            level: Another coverage than the predictor's, up to 0.999. It is rounded up to three
+                decimals, and compiles nothing. Too few validation rows make the intervals infinite.
             mesh: As in `mcbn.predict`.
             memory_budget: As in `mcbn.predict`.
 
@@ -140,13 +159,13 @@ class Predictor(Generic[PredictionT]):
         """
         if self.units is None:
             raise TypeError("interval is for regression. For a classifier call label_sets(x).")
-        answer = self._answer(x, as_options(mesh, memory_budget))
-        return answer.holding(answer.arrays.covering).trimmed()
+        return self._covering(x, level, as_options(mesh, memory_budget))
 
     def label_sets(
         self: "Predictor[ClassificationPrediction]",
         x: Inputs,
         *,
+        level: float | None = None,
         mesh: Mesh | None = None,
         memory_budget: int | None = None,
     ) -> Bool[Array, "N ... C"]:
@@ -154,6 +173,7 @@ class Predictor(Generic[PredictionT]):
 
         Args:
             x: Rows, as for `predict`.
+            level: As in `interval`.
             mesh: As in `mcbn.predict`.
             memory_budget: As in `mcbn.predict`.
 
@@ -162,8 +182,95 @@ class Predictor(Generic[PredictionT]):
         """
         if self.units is not None:
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
-        answer = self._answer(x, as_options(mesh, memory_budget))
+        return self._covering(x, level, as_options(mesh, memory_budget))
+
+    def _covering(self, x: Inputs, level: float | None, options: Options) -> PyTree:
+        self._warn_if_stale()
+        at_level = self if level is None else replace(self, threshold=self._threshold_for(level))
+        answer = at_level._answer(x, options)
         return answer.holding(answer.arrays.covering).trimmed()
+
+    def _warn_if_stale(self) -> None:
+        if is_concrete(self.report._findings.notes) and self.is_stale:
+            warn(STALE)
+
+    def _threshold_for(self, level: float) -> AnyArray:
+        if not is_concrete(level):
+            raise TypeError("level cannot be traced. Close over it, or make it a static argument.")
+        level = as_level(level)
+        if is_concrete(self.level) and np.float32(level) == np.float32(self.level):
+            return self.threshold
+        if self._ladder is None:
+            raise ValueError(
+                "This predictor comes from a file of version 2, which holds the threshold for one "
+                "level only. Call `recalibrate` on its validation rows."
+            )
+        rung = math.ceil(round(level * RUNGS, 3))
+        if rung >= RUNGS:
+            raise ValueError(f"level can be 0.999 at most, but is {level}. Pass it to `fit`.")
+        threshold = self._ladder[max(rung, 1) - 1]
+        if is_concrete(threshold) and np.isinf(threshold).any():
+            warn(
+                f"The validation rows were too few for level={level:g}, so a threshold is infinite "
+                "and rules nothing out. Lower it, or call `recalibrate` on more rows."
+            )
+        return jax.device_put(threshold)
+
+    def adapt(
+        self,
+        x: Inputs,
+        *,
+        same_classes: bool = False,
+        mesh: Mesh | None = None,
+        memory_budget: int | None = None,
+    ) -> Self:
+        """A copy that follows a shift of the inputs, by `shift.adapt`. It needs no labels.
+
+        It works whatever `fit` chose, and without the training data. Any monitor is fitted again,
+        so that `x` is usual to it. With under 20 of its batches it then misses more shifts.
+
+        Args:
+            x: Unlabelled new rows, as for `predict`. Some hundreds do well.
+            same_classes: Whether you know that a classifier's mix of classes is as usual. By
+                default it declines, with a warning, a shift that a new mix may explain.
+            mesh: As in `mcbn.predict`.
+            memory_budget: As in `mcbn.predict`.
+
+        Returns:
+            The adapted predictor, which `is_stale` until `recalibrate`. If nothing moves, this one.
+        """
+        options = as_options(mesh, memory_budget)
+        return _renewal.adapt(self, self._rows(x, "x"), same_classes, options)
+
+    def recalibrate(
+        self,
+        key: PRNGKeyArray,
+        x: Inputs,
+        y: ArrayLike | None,
+        *,
+        where: ArrayLike | None = None,
+        mesh: Mesh | None = None,
+        memory_budget: int | None = None,
+    ) -> Self:
+        """A copy whose likelihood, thresholds and report come from new labelled rows.
+
+        The choice and its draws stay. Conditioned draws get one factor for each output's variance.
+        The report compares with the model's own standard pass, and so shows what adapting gained.
+
+        Args:
+            key: A random key, for shuffling the rows.
+            x: Rows that the model was not trained on, as `x_val` in `fit`.
+            y: Their targets, as `y_val` in `fit`.
+            where: As in `fit`.
+            mesh: As in `mcbn.predict`.
+            memory_budget: As in `mcbn.predict`.
+
+        Returns:
+            The calibrated predictor, which is not stale.
+        """
+        as_options(mesh, memory_budget)
+        keywords = RunOptions(mesh=mesh, memory_budget=memory_budget)
+        return _renewal.recalibrate(self, key, x, y, where, keywords)
 
     def nearest(self, x: Inputs, *, k: int = 5) -> neighbors.Nearest:
         """The kept training rows that look most like each row of `x` to the network's layers.
@@ -195,7 +302,7 @@ class Predictor(Generic[PredictionT]):
     ) -> None:
         """Compiles `predict`, and `interval` or `label_sets`, for up to `max_rows` rows.
 
-        With a monitor it compiles `novelty` and `detect` too.
+        With a monitor it compiles `novelty`, `detect` and `observe` too.
 
         Args:
             x: An example of a request, as in `mcbn.warm_up`.
@@ -218,6 +325,7 @@ class Predictor(Generic[PredictionT]):
         if self.monitor is not None:
             serve_each_size(functools.partial(watch, self.monitor), x, max_rows, None)
             self.detect(resized(self._probe, self.monitor.batch_size))
+            self.observe(shift.watch(self.monitor), self._probe)
 
     @property
     def _model(self) -> tuple[Network, Params]:
@@ -293,6 +401,24 @@ class Predictor(Generic[PredictionT]):
         monitor = self._required_monitor()
         return shift.novelty(self.net, self.params, monitor, x, memory_budget=memory_budget)
 
+    def observe(self, watch: shift.Watch, x: Inputs) -> shift.Watch:
+        """Shows a watch the next rows of its stream.
+
+        Args:
+            watch: From `shift.watch(predictor.monitor)`, or from the last call.
+            x: Any number of rows, as for `predict`.
+
+        Returns:
+            What `shift.observe` returns.
+        """
+        check_watch(watch)
+        if self.monitor is not None and not watch._may_be_of(self.monitor):
+            raise ValueError(
+                "watch is of another monitor than this predictor's, which `adapt` renews. Start "
+                "again with `shift.watch(predictor.monitor)`."
+            )
+        return shift.observe(self.net, self.params, watch, self._rows(x, "x"))
+
     def _required_monitor(self) -> shift.Monitor:
         if self.monitor is None:
             raise ValueError(
@@ -353,6 +479,8 @@ class Predictor(Generic[PredictionT]):
             "level": brief(self.level),
             "threshold": brief(self.threshold),
         }
+        if self.is_stale:
+            rows["verdict"] = "stale: it has adapted, and awaits `recalibrate`"
         if self.units is not None and not self.units.is_identity:
             rows["units"] = f"outputs * {brief(self.units.scale)} + {brief(self.units.offset)}"
         if self.memory is not None:

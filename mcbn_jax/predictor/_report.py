@@ -3,7 +3,7 @@
 import enum
 import html
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -81,6 +81,10 @@ class Note(enum.IntFlag):
     HOLDS_ROWS = 65536
     NO_NEIGHBORS = 131072
     LOADER_ORDER = 262144
+    PER_CLASS = 524288
+    STALE = 1048576
+    RECALIBRATED = 2097152
+    ADAPTED = 4194304  # Before the report was made.
 
 
 class Contest(NamedTuple):
@@ -88,6 +92,14 @@ class Contest(NamedTuple):
 
     scores: dict[str, ScoreComparison]
     overall: ScoreComparison
+
+
+class ByClass(NamedTuple):
+    """How many labels each class had and how many were covered, and the share of empty sets."""
+
+    labels: Int[AnyArray, "*classes"]
+    covered: Int[AnyArray, "*classes"]
+    empty: Float[AnyArray, ""]
 
 
 class Findings(NamedTuple):
@@ -109,6 +121,7 @@ class Findings(NamedTuple):
         coverage: That found on unseen rows: a scalar, or one for each output.
         notes: The sum of its `Note`s.
         outliers: The numbers of the first few in `x_val` and in `x_train`, and after them -1.
+        by_class: For a classifier, unless its file is of version 2.
     """
 
     chosen: Int[AnyArray, ""]
@@ -123,6 +136,7 @@ class Findings(NamedTuple):
     coverage: Float[AnyArray, "..."]
     notes: Int[AnyArray, ""]
     outliers: Int[AnyArray, "2 _"] = np.full((2, outliers.MOST_NAMED + 1), -1, np.int32)
+    by_class: ByClass | None = None
 
 
 _WORDS = {
@@ -181,9 +195,14 @@ _WORDS = {
     ),
     Note.RARE_CLASS: (
         "Some class is rare in y_val, so the scores say little of it. Coverage is an average over "
-        "all labels, and the label sets may nearly always leave that class out."
+        "all labels, and the label sets may nearly always leave that class out. per_class=True "
+        "covers each."
     ),
 }
+STALE = (
+    "This predictor has adapted since it was calibrated, so its threshold, its likelihood and its "
+    "report are of the old data. Call `recalibrate(key, x, y)` on labelled new rows."
+)
 
 
 def in_words(notes: Note, findings: Findings) -> tuple[str, ...]:
@@ -271,13 +290,34 @@ class FitReport:
         return np.asarray(self._findings.coverage)
 
     @property
+    def class_coverage(self) -> np.ndarray | None:
+        """`coverage` by class: [C], or [D, 2] for binary outputs. NaN for a class without labels.
+
+        It is None for a regression.
+        """
+        if (by_class := self._findings.by_class) is None:
+            return None
+        labels = np.asarray(by_class.labels)
+        return np.asarray(by_class.covered) / np.where(labels, labels, np.nan)
+
+    @property
+    def empty_share(self) -> float | None:
+        """The share of unseen label sets that hold no label. It is None for a regression."""
+        return self._findings.by_class and float(self._findings.by_class.empty)
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """Whatever else there is to know about this fit, a sentence or two each."""
-        return _outliers_in_words(self._findings) + in_words(self._notes, self._findings)
+        stale = (STALE,) if Note.STALE in self._notes else ()
+        return stale + _outliers_in_words(self._findings) + in_words(self._notes, self._findings)
 
     @property
     def _notes(self) -> Note:
         return Note(int(self._findings.notes))
+
+    def _noting(self, note: Note) -> "FitReport":
+        notes = np.asarray(self._notes | note, np.int32)
+        return replace(self, _findings=self._findings._replace(notes=notes))
 
     @property
     def _shown(self) -> Comparison:
@@ -286,7 +326,8 @@ class FitReport:
 
     @property
     def _names(self) -> tuple[str, str]:
-        return Kind(int(self._findings.challenger)).label, Kind.STANDARD.label
+        adapted = "adapted " if Note.ADAPTED in self._notes else ""
+        return adapted + Kind(int(self._findings.challenger)).label, Kind.STANDARD.label
 
     def _compared(self, contest: Contest) -> Comparison:
         return Comparison(*contest, int(self._findings.num_rows[-1]), CONFIDENCE)
@@ -296,11 +337,16 @@ class FitReport:
         is_thinned = 1 < passes < drawn and not Kind(int(self._findings.chosen)).is_linearized
         thinned = f", thinned from {drawn:,}" if is_thinned else ""
         asked = ", as `method` asked" if Note.ASKED_FOR in self._notes else ""
+        if Note.RECALIBRATED in self._notes:
+            asked = (
+                ", adapted and recalibrated" if Note.ADAPTED in self._notes else ", recalibrated"
+            )
         cost = f"{passes:,} pass{'es' * (passes > 1)} a prediction{thinned}"
         return f"{self.choice}{asked}, at {cost}."
 
     def _verdict_line(self) -> str:
-        return " ".join([f"{self.verdict}.", self._reason(), *self._exceptions()])
+        stale = "stale, see the note. It was: " if Note.STALE in self._notes else ""
+        return " ".join([f"{stale}{self.verdict}.", self._reason(), *self._exceptions()])
 
     def _reason(self) -> str:
         overall, rival = self._shown.overall, self._names[0]
@@ -314,6 +360,8 @@ class FitReport:
             return "Nothing else was tried."
         if overall.high < 0:
             return f"The gain of the {rival} was not enough to displace the standard pass."
+        if overall.low > 0:
+            return f"The unseen rows show a clear loss from the {rival}."
         return f"The unseen rows show no clear gain from the {rival}."
 
     def _exceptions(self) -> list[str]:
@@ -341,6 +389,9 @@ class FitReport:
         losses, challenger_nll = self.tuning_nll, float(self._findings.challenger_nll)
         if np.isfinite(challenger_nll) and challenger_nll not in losses.values():  # Of version 2.
             losses[f"{self._names[0]}, thinned"] = challenger_nll
+        if Note.ADAPTED in self._notes:
+            standard = float(self.comparison.overall.other)
+            losses = {self._names[1]: standard, self._names[0]: challenger_nll}
         return {name: f"{nll:.4f}" for name, nll in losses.items()}
 
     def _unseen_heading(self) -> str:
@@ -353,7 +404,23 @@ class FitReport:
         low, high = f"{known.min():.1%}", f"{known.max():.1%}"
         found = low if low == high else f"from {low} to {high}, by output,"
         level = 100 * float(self._findings.level)
-        return f"The {level:.4g}% conformal {kind} cover {found} of the unseen targets."
+        each = " for each class" if Note.PER_CLASS in self._notes else ""
+        line = f"The {level:.4g}% conformal {kind}{each} cover {found} of the unseen targets."
+        return " ".join([line, *self._worst_class()])
+
+    def _worst_class(self) -> list[str]:
+        shares, by_class = self.class_coverage, self._findings.by_class
+        if shares is None or by_class is None:
+            return []
+        place = np.unravel_index(np.nanargmin(shares), shares.shape)
+        *output, label = place
+        names = (self.outputs[d] if self.outputs else f"output {d}" for d in output)
+        name = " of ".join([f"class {label}", *names])
+        count = np.asarray(by_class.labels)[place]
+        return [
+            f"The worst is {name}, with {shares[place]:.1%} of its {count:,} labels.",
+            f"{self.empty_share:.1%} of the sets are empty.",
+        ]
 
     def __repr__(self) -> str:
         if not is_concrete(self):

@@ -15,13 +15,14 @@ from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_positive, check_level
 from mcbn_jax._data.rows import as_uncopied_rows
+from mcbn_jax.conformal._covering import RUNGS
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.metrics import ScoreComparison
 from mcbn_jax.neighbors._space import Looking, with_features
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictor._report import Contest, Findings, FitReport
+from mcbn_jax.predictor._report import ByClass, Contest, Findings, FitReport
 from mcbn_jax.predictor._units import Units, as_units
 from mcbn_jax.shift._monitor import check_weights, has_its_weights
 from mcbn_jax.storage import _draws, _format
@@ -147,6 +148,7 @@ def _gap(found: np.ndarray, saved: np.ndarray) -> float:
 stored("units")(Units)
 stored("report")(FitReport)
 stored("findings")(Findings)
+stored("by_class")(ByClass)
 stored("contest")(Contest)
 stored("score_comparison")(ScoreComparison)
 
@@ -208,17 +210,27 @@ def _checked(predictor: "Predictor[Any]") -> "Predictor[Any]":
         raise ValueError("its units do not match its likelihood")
     count = 1 if units is None else np.size(report.comparison["nll"].value)
     threshold = as_positive(predictor.threshold, "threshold", zero=True, infinite=True)
-    if {threshold.shape, report.coverage.shape} != {(count,) if count > 1 else ()}:
+    by_output = (count,) if count > 1 else ()
+    by_class, ladder = report.class_coverage, predictor._ladder
+    allowed = {by_output, by_output if by_class is None else by_class.shape}
+    if ladder is not None and (len(ladder) != RUNGS - 1 or not (np.asarray(ladder) >= 0).all()):
+        raise ValueError("its thresholds for other levels are out of range")
+    shapes = {threshold.shape, by_output if ladder is None else ladder.shape[1:]}
+    if not shapes <= allowed or report.coverage.shape != by_output:
         raise ValueError("its threshold or its coverage has the wrong shape")
     if len(predictor.columns) != len(jax.tree.leaves(predictor._probe)):
         raise ValueError("its columns do not match its inputs")
     check_level(predictor.level)
+    baseline = predictor._baseline
+    if baseline is not None:
+        baseline = baseline._replace(draws=_draws.after_loading(baseline.draws))
     return replace(
         predictor,
         stats=_draws.after_loading(predictor.stats),
         threshold=threshold,
         level=as_positive(predictor.level, "level"),
         units=None if units is None else as_units(*units, count).for_jax(),
+        _baseline=baseline,
     )
 
 

@@ -13,13 +13,11 @@ from jaxtyping import Float, PRNGKeyArray
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.types import Inputs, Outputs, Params
-from mcbn_jax._checks.settings import num_outputs
 from mcbn_jax._engine.staging import flatten
 from mcbn_jax._fitting.outliers import Outliers
 from mcbn_jax.adapters._check import gaps
 from mcbn_jax.calibration._labelled import Model, Rows
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import ClassificationPrediction, Prediction
 from mcbn_jax.predictor._job import Job
 from mcbn_jax.predictor._report import Note
 from mcbn_jax.sampling import collect_stats, sample_stats
@@ -153,16 +151,3 @@ def _chance_of_equality(x: Inputs) -> float:
     equal_pairs = (columns[:, :, None] == columns[:, None]).sum((1, 2)) - len(different)
     all_pairs = len(different) * (len(different) - 1)
     return float(np.prod((equal_pairs + 1) / (all_pairs + 1)))
-
-
-def has_rare_class(prediction: Prediction, val: Rows) -> bool:
-    """Whether a class has under a quarter of an even share of the labels."""
-    if not isinstance(prediction, ClassificationPrediction):
-        return False
-    y, mask = val.y.astype(np.intp), val.mask
-    width = 1 if prediction.log_complement is None else num_outputs(y.shape)
-    for labels, kept in zip(y.reshape(-1, width).T, mask.reshape(-1, width).T, strict=True):
-        counts = np.bincount(labels[kept], minlength=prediction._num_classes)
-        if counts.min() < counts.mean() / 4:
-            return True
-    return False

@@ -1,4 +1,4 @@
-"""When the data shifts: detect it in batches, flag odd rows, and adapt the draws without labels.
+"""When the data shifts: detect it in a stream, flag odd rows, and adapt the draws without labels.
 
 All of it rests on the statistics that batch normalization computes anyway, so the model needs no
 change. It is this library's extension to the paper.
@@ -6,7 +6,8 @@ change. It is this library's extension to the paper.
 
 # Watching: `_fit` splits the usual rows (`_usual`) and learns a `Monitor` (`_monitor`), which holds
 # a test of batches (`_detect`) and one of rows (`_novelty`). Both rank a distance (`_metric`).
-# Adapting: `_adapt` asks how far each layer moves (`_moves`), and how many of them do (`_depth`).
+# `_watch` adds up the tests of a stream.
+# Adapting: `_adapt` asks how far each layer moves (`_moves`), and whether to follow (`_guard`).
 # Both halves ask `_model` about the network, and `_dirt` about copies and extreme rows.
 
 from mcbn_jax.shift._adapt import Adaptation, adapt
@@ -14,5 +15,17 @@ from mcbn_jax.shift._detect import Detection, detect
 from mcbn_jax.shift._fit import fit
 from mcbn_jax.shift._monitor import Monitor
 from mcbn_jax.shift._novelty import novelty
+from mcbn_jax.shift._watch import Watch, observe, watch
 
-__all__ = ["Adaptation", "Detection", "Monitor", "adapt", "detect", "fit", "novelty"]
+__all__ = [
+    "Adaptation",
+    "Detection",
+    "Monitor",
+    "Watch",
+    "adapt",
+    "detect",
+    "fit",
+    "novelty",
+    "observe",
+    "watch",
+]

@@ -1,30 +1,32 @@
 """Moving the draws towards unlabelled new rows."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, overload
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mcbn_jax._base import pytrees
 from mcbn_jax._base.pytrees import is_concrete, length, take_rows
-from mcbn_jax._base.types import AnyArray, Inputs, Params, PyTree
+from mcbn_jax._base.types import AnyArray, Inputs, Params
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
-from mcbn_jax._engine.devices import as_options, placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
-from mcbn_jax._engine.tiling import ceil_div
-from mcbn_jax.kernel import predict
+from mcbn_jax.centering import recenter
+from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model
 from mcbn_jax.sampling._sample import gathered_on_host
-from mcbn_jax.shift._depth import choose_depth, is_beyond_any_mix
 from mcbn_jax.shift._dirt import find_extremes, in_batches, originals
+from mcbn_jax.shift._guard import Classes, learn_classes, look, objection, squared_distance
 from mcbn_jax.shift._model import layer_order, only_classifiers
 from mcbn_jax.shift._moves import (
     Call,
@@ -33,15 +35,17 @@ from mcbn_jax.shift._moves import (
     find_moves,
     may_be_rounding,
     moved_center,
-    moved_draws,
     split_calls,
     squared_length,
 )
 from mcbn_jax.shift._usual import RowNumbers, Usual
+from mcbn_jax.storage._codec import stored
 
-_FEWEST_DRAWS = 8
+FEWEST_DRAWS = 8
+FEWEST_USUAL_ROWS = 24
 _MAX_BATCHES = 1024  # More rows would add no evidence, beside what the draws leave uncertain.
 _MAX_JUDGED_ROWS = 256
+_CLEAR_SHARE = 0.5  # Of the way. Chance hardly ever moves a layer so far.
 
 
 @pytrees.register
@@ -81,6 +85,8 @@ def adapt(
     *,
     batch_size: int,
     likelihood: Likelihood | LikelihoodTree | None = ...,
+    x_usual: Inputs = ...,
+    same_classes: bool = ...,
     full_output: Literal[False] = ...,
     mesh: Mesh | None = ...,
     memory_budget: int | None = ...,
@@ -94,6 +100,8 @@ def adapt(
     *,
     batch_size: int,
     likelihood: Likelihood | LikelihoodTree | None = ...,
+    x_usual: Inputs = ...,
+    same_classes: bool = ...,
     full_output: Literal[True],
     mesh: Mesh | None = ...,
     memory_budget: int | None = ...,
@@ -106,6 +114,8 @@ def adapt(
     *,
     batch_size: int,
     likelihood: Likelihood | LikelihoodTree | None = None,
+    x_usual: Inputs = None,
+    same_classes: bool = False,
     full_output: bool = False,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
@@ -127,10 +137,16 @@ def adapt(
         x: Any number of unlabelled rows, in any order. With fewer than 2, nothing moves. A few
             with extreme values are left out with a warning, and copies of a row make no shift.
         batch_size: The batch size that `stats` were drawn with.
-        likelihood: Pass a classifier's. Its predictions on `x` then choose how many of the
-            first layers move, if any. Without it, rows of a few classes do great harm. It costs up
-            to five passes over at most 256 rows. A regression's changes nothing. For several
-            heads, a pytree as for `predict`.
+        likelihood: Pass a classifier's. Without it, rows of a few classes do great harm. With it,
+            nothing moves if a new mix of classes may explain the shift, or if the predictions
+            would lose a tenth of their information. A clear shift that is declined draws a
+            warning. It costs two passes over at most 256 rows. A regression's changes nothing. For
+            several heads, a pytree as for `predict`.
+        x_usual: For a classifier, some hundreds of usual rows, such as the validation inputs. They
+            show what each class looks like. Without them only a large shift is followed, and rows
+            of one very distinct class may pass for one.
+        same_classes: Whether you know that the mix of classes is as usual. No shift is then
+            declined.
         full_output: Whether to return `(stats, Adaptation)`.
         mesh: As in `predict`.
         memory_budget: As in `predict`.
@@ -149,39 +165,87 @@ def adapt(
     check_network(net)
     options = as_options(mesh, memory_budget)
     stats, x = _read(net, params, stats, x, batch_size)
-    classifiers = only_classifiers(likelihood)
-    row_sizes = layer_order(net, params, stats, x)
+    classifiers, classes = None if same_classes else only_classifiers(likelihood), None
+    if classifiers is not None and x_usual is not None:
+        usual = reader_for(net, params).uncopied_rows(x_usual, "x_usual")
+        check_model(net, params, usual, "x_usual", batch_size)
+        as_count(length(usual), "The number of rows in x_usual", FEWEST_USUAL_ROWS)
+        classes = learn_classes(net, params, average(stats), usual, classifiers, options)
+    baseline = Baseline(stats, np.array(batch_size), classes)
+    followed = follow(net, params, stats, baseline, x, classifiers, options)
+    return (followed.stats, followed.adaptation) if full_output else followed.stats
+
+
+@stored("baseline")
+class Baseline(NamedTuple):
+    """What is usual: the statistics of some batches, their size, and a classifier's classes."""
+
+    draws: Stats
+    batch_size: Int[AnyArray, ""]
+    classes: Classes | None
+
+
+class Followed(NamedTuple):
+    """The moved statistics, the baseline that goes with them, and how far they moved."""
+
+    stats: Stats
+    baseline: Baseline
+    adaptation: Adaptation
+
+
+def follow(
+    net: Network,
+    params: Params,
+    stats: Stats,
+    baseline: Baseline,
+    x: Inputs,
+    classifiers: Likelihood | LikelihoodTree | None,
+    options: Options,
+) -> Followed:
+    """Moves any number of draws, even one, as far as `x` differs from the baseline."""
+    draws, batch_size = baseline.draws, int(baseline.batch_size)
+    row_sizes = layer_order(net, params, draws, x)
     layers = tuple(row_sizes)
-    shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
-
-    moves: Moves = {}
-    if len(shuffled) >= 2:
-        usual = split_calls(stats, layers)
-        draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype), stats)
-        source = Usual(net, placed(params, mesh), x, options, batch_size, draw)
-        rows, new, moves = _least_moving(source, shuffled, usual, row_sizes)
-    if moves and classifiers is not None:
-        sizes = Sizes(batch_size, len(rows))
-        judged = take_rows(x, np.sort(rows[:_MAX_JUDGED_ROWS]))
-
-        def one_pass(depth: int) -> PyTree:
-            center = moved_center(stats, _first(moves, depth))
-            return predict(
-                net, params, center, judged, classifiers, mesh=mesh, memory_budget=memory_budget
-            )
-
-        def is_large(num_classes: int) -> bool:
-            early = _first(moves, ceil_div(len(moves), 2))
-            return any(is_beyond_any_mix(usual[at], new[at], sizes, num_classes) for at in early)
-
-        depth = choose_depth(one_pass, [move.share for move in moves.values()], is_large)
-        moves = _first(moves, depth)
-
-    moved = moved_draws(stats, moves)
     shares = dict.fromkeys(layers, np.float32(0))
+    unmoved = Followed(stats, baseline, Adaptation(jax.device_put(shares), layers))
+    shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
+    if len(shuffled) < 2:
+        return unmoved
+
+    usual = split_calls(draws, layers)
+    draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype), draws)
+    source = Usual(net, placed(params, options.mesh), x, options, batch_size, draw)
+    rows, new, moves = _least_moving(source, shuffled, usual, row_sizes)
     for call, move in moves.items():
         shares[call.path] = max(shares[call.path], np.float32(move.share))
-    return (moved, Adaptation(jax.device_put(shares), layers)) if full_output else moved
+    if not any(shares.values()):
+        return unmoved
+    center = moved_center(draws, moves)
+    moved, moved_draws = (_onto(center, each, shares) for each in (stats, draws))
+
+    if classifiers is not None:
+        judged = take_rows(x, np.sort(rows[:_MAX_JUDGED_ROWS]))
+        before, after = (
+            look(net, params, average(each), judged, classifiers, options)
+            for each in (stats, moved)
+        )
+        sizes = Sizes(batch_size, len(rows))
+        distance = functools.partial(squared_distance, [*usual.values()], [*new.values()], sizes)
+        if found := objection(before, after, baseline.classes, distance):
+            if max(shares.values()) > _CLEAR_SHARE:
+                warn(
+                    f"x differs clearly from the usual rows, but nothing was adapted: {found.value}"
+                    ". If its classes are as frequent as usual, `same_classes=True` adapts anyway."
+                )
+            return unmoved
+    adaptation = Adaptation(jax.device_put(shares), layers)
+    return Followed(moved, baseline._replace(draws=moved_draws), adaptation)
+
+
+def _onto(center: Stats, stats: Stats, shares: dict[str, np.float32]) -> Stats:
+    """The draws, recentered in the layers that move and untouched in the others."""
+    recentered = recenter(stats, center)
+    return {path: recentered[path] if shares[path] else stats[path] for path in stats}
 
 
 def _read(
@@ -195,7 +259,7 @@ def _read(
         )
     stats, num_draws = as_draws(stats)
     why = "They show how much usual batches vary. Draw some with `sample_stats`."
-    as_count(num_draws, "The number of draws in stats", _FEWEST_DRAWS, why)
+    as_count(num_draws, "The number of draws in stats", FEWEST_DRAWS, why)
     check_model(net, params, x, "x", batch_size)
     as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     return stats, x
@@ -245,7 +309,3 @@ def _least_moving(
         with jax.default_matmul_precision("highest"):
             reading = lesser(reading, read(reading.rows))
     return reading
-
-
-def _first(moves: Moves, count: int) -> Moves:
-    return dict(list(moves.items())[:count])

@@ -113,9 +113,8 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
     as a new mix of classes. A new relation of inputs to targets does not show at all.
 
     The reference batches overlap, so the rate is approximate: trust it down to about
-    `α = 2 * batch_size / rows`, for the rows given to `fit`. Every test in a stream has its own
-    chance of a false alarm. For fewer, wait for several alarms in a row, on batches that share no
-    row.
+    `α = 2 * batch_size / rows`, for the rows given to `fit`. Every test has its own chance of a
+    false alarm, so for a stream use `watch`.
 
     Args:
         net: The network.
@@ -146,7 +145,7 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
             f"usual statistics depend on that number. Pass {size} rows at a time, call `shift.fit` "
             "with another batch_size, or score any number of rows with `shift.novelty`."
         )
-    checked = _detect(net, params, monitor, batch)
+    checked = traced_detection(net, params, monitor, batch)
     check_weights(has_its_weights(monitor, params))
     if is_concrete(checked.finite_rows) and not np.asarray(checked.finite_rows).all():
         raise not_finite(f"Row {np.asarray(checked.finite_rows).argmin()} of batch")
@@ -154,7 +153,7 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
 
 
 @jit(0)
-def _detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Checked:
+def traced_detection(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Checked:
     params, monitor, batch = unsharded((params, monitor, batch))
     with explained("batch", batch), precision_of(monitor):
         scores = _scores(net, params, monitor, batch)

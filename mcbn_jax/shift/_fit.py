@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length
+from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length, num_bytes
 from mcbn_jax._base.types import Inputs, Params
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.checksums import checksum, crc
@@ -19,7 +20,7 @@ from mcbn_jax._data import loaders
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Data, Reader, gathered
-from mcbn_jax._engine.devices import as_options, placed
+from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax.centering import running_stats
 from mcbn_jax.likelihoods import Likelihood
@@ -35,6 +36,7 @@ from mcbn_jax.shift._usual import (
     Roles,
     Usual,
     assign_roles,
+    check_enough_rows,
     draw_batches,
     fewest_rows,
     roles_by_group,
@@ -114,16 +116,39 @@ def fit(
     x = data.x
     if not is_concrete(key, params, x, likelihood):
         raise TypeError("shift.fit cannot be traced. Call it outside jit, and pass the monitor in.")
-    stats_bytes = check_model(net, params, x, "x", batch_size)
+    check_model(net, params, x, "x", batch_size)
+    check_enough_rows(length(x), batch_size)
+    return _fit(key, net, params, data, _Settings(batch_size, num_samples, likelihood, options))
+
+
+def refit(net: Network, params: Params, monitor: Monitor, x: Inputs, options: Options) -> Monitor:
+    """A monitor like this one, for which `x` is usual. From few rows it errs towards silence."""
+    entropy = monitor._rows.entropy
+    likelihood = None if entropy is None else entropy.likelihood
+    settings = _Settings(monitor.batch_size, len(monitor._batches.reference), likelihood, options)
+    return _fit(jax.random.key(0), net, params, Data(x, monitor.columns), settings)
+
+
+class _Settings(NamedTuple):
+    batch_size: int
+    num_samples: int
+    likelihood: Likelihood | LikelihoodTree | None
+    options: Options
+
+
+def _fit(
+    key: PRNGKeyArray, net: Network, params: Params, data: Data, settings: _Settings
+) -> Monitor:
+    batch_size, num_samples, likelihood, options = settings
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    rows = assign_roles(rng, length(x), batch_size)
-    held = num_samples * _COPIES_HELD * (stats_bytes + batch_size * rows.learning.itemsize)
+    rows = assign_roles(rng, length(data.x))
+    one_batch = jitted_stats_of_batch.eval_shape(net, params, abstract_rows(data.x, batch_size))
+    held = num_samples * _COPIES_HELD * (num_bytes(one_batch) + batch_size * rows.learning.itemsize)
     request = f"The statistics of {num_samples:,} batches"
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
-    one_batch = jitted_stats_of_batch.eval_shape(net, params, abstract_rows(x, batch_size))
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
-    usual = Usual(net, placed(params, mesh), x, options, batch_size, draw)
+    usual = Usual(net, placed(params, options.mesh), data.x, options, batch_size, draw)
     with jax.default_matmul_precision("highest"):  # The one that all platforms have in common.
         rows, batches = _split(rng, usual, rows, num_samples)
         return _learn(usual, rows, batches, likelihood, data.columns)
@@ -191,6 +216,7 @@ def _learn(
         columns=columns,
         _crc=crc(params),
         _precision="highest",
+        _row_types=tuple(leaf.dtype.name for leaf in jax.tree.leaves(abstract_rows(usual.x, 1))),
     )
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
 

@@ -138,9 +138,10 @@ class Monitor:
     # How often a single row stands in the batch that gives its statistics.
     _copies: int = field(metadata={"static": True})
     columns: Columns = field(default=(), metadata={"static": True})
-    # Files of version 2 lack these two, and run at whatever precision the caller has set.
+    # Files of version 2 lack the next three, and run at whatever precision the caller has set.
     _crc: UInt32[AnyArray, ""] | None = None  # Of every weight.
     _precision: Literal["highest"] | None = field(default=None, metadata={"static": True})
+    _row_types: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     def __post_init__(self) -> None:
         """Checks the fields against each other, since they may come from a file."""
@@ -225,8 +226,8 @@ def _check_shapes(monitor: Monitor) -> None:
         raise ValueError("The monitor's metrics do not match its layers.")
     if monitor._batch_size < 2 or monitor._copies not in (1, 2):
         raise ValueError("The monitor's batch size or its number of copies is out of range.")
-    if len(monitor.columns) not in (0, len(monitor._row_shapes)):
-        raise ValueError("The monitor's columns do not match its inputs.")
+    if not {len(monitor.columns), len(monitor._row_types)} <= {0, len(monitor._row_shapes)}:
+        raise ValueError("The monitor's columns or types do not match its inputs.")
     if rows.fillers:
         wanted = [(length(rows.fillers), *shape) for shape in monitor._row_shapes]
         if shapes(rows.fillers) != wanted:
@@ -259,7 +260,7 @@ def _check_values(monitor: Monitor) -> None:
 def read_rows(net: Network, params: Params, monitor: Monitor, x: Inputs, name: str) -> Inputs:
     """Rows like those that `monitor` was fitted on, with their columns in that order."""
     check_network(net)
-    _check_type(monitor)
+    check_type(monitor)
     rows = reader_for(net, params, monitor.columns).rows(x, name)
     _check_rows(monitor, rows, name)
     return rows
@@ -269,7 +270,7 @@ def check_suits(
     net: Network, params: Params, monitor: Monitor, example: Inputs, columns: Columns
 ) -> None:
     """Refuses a monitor that does not suit a predictor with these inputs. It runs no pass."""
-    _check_type(monitor)
+    check_type(monitor)
     for own, wanted in zip(monitor.columns, columns, strict=False):
         if own and wanted and own != wanted:
             raise ValueError(
@@ -282,7 +283,7 @@ def check_suits(
     check_weights(has_its_weights(monitor, params))
 
 
-def _check_type(monitor: object) -> None:
+def check_type(monitor: object) -> None:
     if not isinstance(monitor, Monitor):
         raise TypeError(
             f"monitor must be a Monitor, but got {type(monitor).__name__}. Make one with "

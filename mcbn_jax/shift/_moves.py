@@ -14,7 +14,6 @@ from jaxtyping import Float
 from scipy import special
 
 from mcbn_jax._base.types import AnyArray
-from mcbn_jax.centering import recenter
 from mcbn_jax.network import LayerStats, Stats
 from mcbn_jax.shift._metric import EPSILON, in_float64
 
@@ -209,10 +208,3 @@ def moved_center(stats: Stats, moves: Moves) -> Stats:
         var.clip(0, out=var)
     as_draw = jax.tree.map(lambda part, like: part.reshape(1, *like.shape[1:]), center, stats)
     return jax.device_put(as_draw)
-
-
-def moved_draws(stats: Stats, moves: Moves) -> Stats:
-    """The draws, recentered in the layers that move and untouched in the others."""
-    moving = {call.path for call, move in moves.items() if move.share > 0}
-    recentered = recenter(stats, moved_center(stats, moves)) if moving else stats
-    return {path: recentered[path] if path in moving else stats[path] for path in stats}

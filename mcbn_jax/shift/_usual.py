@@ -38,7 +38,7 @@ def fewest_rows(batch_size: int) -> int:
     return max(_BATCHES_NEEDED * batch_size, _FEWEST_ROWS)
 
 
-def assign_roles(rng: np.random.Generator, num_rows: int, batch_size: int) -> Roles:
+def check_enough_rows(num_rows: int, batch_size: int) -> None:
     needed = fewest_rows(batch_size)
     if num_rows < needed:
         smaller = num_rows // _BATCHES_NEEDED
@@ -47,6 +47,9 @@ def assign_roles(rng: np.random.Generator, num_rows: int, batch_size: int) -> Ro
             f"x has {num_rows:,} rows, but a monitor for batches of {batch_size:,} needs at least "
             f"{needed:,}, to learn from some and to rank among others. Pass more rows{remedy}."
         )
+
+
+def assign_roles(rng: np.random.Generator, num_rows: int) -> Roles:
     return Roles(*np.split(rng.permutation(num_rows), [num_rows // 3, num_rows // 2]))
 
 
@@ -61,10 +64,15 @@ def roles_by_group(
 
 
 def draw_batches(rng: np.random.Generator, rows: Roles, batch_size: int, num_samples: int) -> Roles:
-    """Random batches from each part."""
+    """Random batches from each part.
+
+    Those from too few rows would be much alike, so there a row may come twice. They then vary more
+    than new batches do.
+    """
+    are_few = sum(map(len, rows)) < fewest_rows(batch_size)
 
     def draw(part: RowNumbers, count: int) -> RowNumbers:
-        return np.stack([rng.choice(part, batch_size, replace=False) for _ in range(count)])
+        return np.stack([rng.choice(part, batch_size, replace=are_few) for _ in range(count)])
 
     return Roles(
         learning=draw(rows.learning, num_samples),

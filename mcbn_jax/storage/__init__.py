@@ -20,7 +20,7 @@ __all__ = ["load", "save"]
 
 @runtime_checkable
 class _SavesItself(Protocol):
-    """What `save` takes in the place of draws. It is a `Monitor`, which storage cannot import."""
+    """What `save` takes in the place of draws. A `Monitor` or a `Watch`, from a layer above."""
 
     def _save(self, path: str | os.PathLike[str], params: Params) -> None: ...
 
@@ -38,7 +38,7 @@ def save(
 
     Args:
         path: A regular file, or where one is to be. No suffix is added.
-        stats: The draws. Or a `shift.Monitor`, which `shift.Monitor.load` reads back.
+        stats: The draws. Or a `shift.Monitor` or `shift.Watch`, which its own `load` reads back.
         likelihood: The calibrated likelihood, if there is one. For several heads, a pytree of
             tuples, lists and dicts with strings as keys.
         params: The weights that the draws belong to. Only a fingerprint is stored.

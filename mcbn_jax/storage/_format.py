@@ -25,6 +25,7 @@ _OPENERS = {
     "draws": "mcbn.load(path)",
     "monitor": "shift.Monitor.load(path, params=params)",
     "predictor": "Predictor.load(path, net, params)",
+    "watch": "shift.Watch.load(path, monitor)",
 }
 
 

@@ -11,9 +11,10 @@ from scipy import special
 
 import mcbn_jax as mcbn
 from mcbn_jax.shift import Adaptation, adapt
-from mcbn_jax.shift._depth import _Quality, is_beyond_any_mix
+from mcbn_jax.shift._guard import Seen, squared_distance
 from mcbn_jax.shift._moves import Sizes
 from tests.helpers import KEY, close, normal, randomized, same
+from tests.predictor import tiny
 
 M = 16
 WEIGHTS = {"input": normal(3, 6, seed=1), "hidden": normal(6, 5, seed=2)}
@@ -152,9 +153,12 @@ def test_a_classifier_follows_a_corruption_but_not_a_batch_of_one_class():
     one_class = clean[labels == np.bincount(labels).argmax()][:128]
     unguarded, _ = adapted(one_class)
     assert (labels_of(unguarded, one_class) == labels_of(draws(), one_class)).mean() < 0.8
-    same(adapted(one_class, likelihood=mcbn.Categorical())[0], draws())
+    with pytest.warns(UserWarning, match="nothing was adapted.*x_usual=.*same_classes=True"):
+        same(adapted(one_class, likelihood=mcbn.Categorical())[0], draws())
+    same(adapted(one_class, likelihood=mcbn.Categorical(), same_classes=True)[0], unguarded)
 
 
+@pytest.mark.filterwarnings("ignore:x differs clearly")
 def test_the_classifiers_among_several_heads_guard_too():
     net = mcbn.from_functions(NET.batch_stats, lambda *args: [NET.apply(*args)] * 2)
     heads = [mcbn.Gaussian(1.0), mcbn.Categorical()]
@@ -170,9 +174,9 @@ def test_each_binary_label_is_judged_by_itself():
     probs = special.expit(logits[0])
     entropy = special.entr(probs) + special.entr(1 - probs)
     overall = special.entr(probs.mean(0)) + special.entr(1 - probs.mean(0))
-    found = _Quality.of(mcbn.summarize(logits, mcbn.Bernoulli()))
-    close(found.information, overall.mean() - entropy.mean())
-    close(found.confidence, np.maximum(probs, 1 - probs).mean(1))
+    found = Seen.of([jax.device_get(mcbn.summarize(logits, mcbn.Bernoulli()))], None)
+    close(found.information, overall.sum() - entropy.sum(1).mean())
+    same(found.shares[:, 1::2], probs > 0.5)
 
 
 def moments(batches):
@@ -188,20 +192,51 @@ def test_two_classes_of_ten_lie_within_the_bound_of_a_mix_and_an_offset_does_not
     usual, sizes = moments(rows(rng.integers(10, size=(64, M)))), Sizes(M, 8 * M)
     mixed = rows(rng.integers(10, size=(8, M)))
     two_classes = rows(rng.integers(2, size=(8, M)))
-    assert not is_beyond_any_mix(usual, moments(mixed), sizes, 10)
-    assert not is_beyond_any_mix(usual, moments(two_classes), sizes, 10)
-    assert is_beyond_any_mix(usual, moments(mixed + 0.5), sizes, 10)
-    assert not is_beyond_any_mix(usual, moments(mixed + 0.5), sizes, 1000)
+    mix, two, offset = (
+        squared_distance([usual], [moments(x)], sizes) for x in (mixed, two_classes, mixed + 0.5)
+    )
+    assert mix < 1 < two < 9 < offset
 
 
-def test_a_large_drift_is_followed_though_it_made_the_classifier_surer():
+@pytest.mark.parametrize("count", [16, 64])
+def test_a_large_drift_is_followed_though_it_made_the_classifier_surer(count):
     clean = sensors(128, 9)
     drifted = clean + np.array([6, -6, 0], np.float32)
     before = mcbn.predict(NET, WEIGHTS, draws(), drifted, mcbn.Categorical())
-    stats, _ = adapted(drifted, likelihood=mcbn.Categorical())
+    stats, _ = adapted(drifted, draws(count), likelihood=mcbn.Categorical())
     after = mcbn.predict(NET, WEIGHTS, stats, drifted, mcbn.Categorical())
     assert after.probs.max(-1).mean() < before.probs.max(-1).mean()
     assert (labels_of(stats, drifted) == labels_of(draws(), clean)).mean() > 0.85
+
+
+def clusters(labels, seed=0):
+    """Three classes that lie far apart, of which a model of the inputs' own axes gets most."""
+    return (3 * np.eye(3)[labels] + normal(len(labels), 3, seed=seed)).astype(np.float32)
+
+
+@pytest.mark.parametrize("offset", [0, 1.5])
+@pytest.mark.parametrize("classes", [[0, 1, 2], [1], [0, 2]], ids=["all", "one", "two"])
+@pytest.mark.filterwarnings("ignore:x differs clearly")
+def test_usual_rows_tell_a_mix_of_classes_from_a_drift_of_the_same_size(classes, offset):
+    params, usual = {"w": np.eye(3, dtype=np.float32)}, clusters(np.arange(600) % 3)
+    stats = mcbn.sample_stats(KEY, tiny.NET, params, usual, batch_size=M, num_samples=8)
+    x = clusters(np.resize(classes, 96), seed=1) + np.float32(offset)
+    guard = {"likelihood": mcbn.Categorical(), "x_usual": usual, "full_output": True}
+    _, done = adapt(tiny.NET, params, stats, x, batch_size=M, **guard)
+    if not offset:
+        assert not done.num_moved
+    elif len(classes) == 3:
+        assert done.shares["norm"] > 0.8
+
+
+def test_a_move_that_blurs_the_predictions_is_declined():
+    """The model clips what it normalizes, so larger variances shrink all its logits."""
+    params, usual = {"w": np.eye(3, dtype=np.float32)}, clusters(np.arange(600) % 3)
+    net = tiny.network(apply=lambda p, s, x: tiny.apply(p, s, x.clip(-3, 5)))
+    stats = mcbn.sample_stats(KEY, net, params, usual, batch_size=M, num_samples=8)
+    guard = {"likelihood": mcbn.Categorical(), "x_usual": usual}
+    with pytest.warns(UserWarning, match="less informative"):
+        same(adapt(net, params, stats, 20 * usual, batch_size=M, **guard), stats)
 
 
 def test_bad_input_is_refused():

@@ -33,7 +33,7 @@ def test_the_metric_finds_the_covariance_and_shrinks_it_only_for_want_of_data():
 
 
 def test_the_parts_share_no_row():
-    parts = _usual.assign_roles(np.random.default_rng(0), 600, 8)
+    parts = _usual.assign_roles(np.random.default_rng(0), 600)
     assert list(map(len, parts)) == [200, 100, 300]
     same(np.sort(np.concatenate(parts)), np.arange(600))
 

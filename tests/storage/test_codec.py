@@ -22,7 +22,10 @@ RELEASED = ROOT / "tests" / "data" / "stored_5ec6b78"
 STORED = {
     "draws": "stats likelihood",
     "layer_stats": "mean var",
-    "monitor": "batches rows checksum batch_size layers row_shapes copies columns crc precision",
+    "monitor": "batches rows checksum batch_size layers row_shapes copies columns crc precision "
+    "row_types",
+    "watch": "run_length state crc",
+    "watch_state": "sums alarm p_value num_batches rows num_rows",
     "batch_test": "metric means reference",
     "pooled_test": "pools reference",
     "row_test": "metric reference fillers entropy",
@@ -30,7 +33,10 @@ STORED = {
     "layer_metric": "center scale basis variances residual location spread",
     "layer_pool": "center location spread",
     "predictor": "stats likelihood threshold level units report probe columns monitor "
-    "memory center",
+    "memory center ladder baseline",
+    "baseline": "draws batch_size classes",
+    "classes": "center scale effects doubt",
+    "by_class": "labels covered empty",
     "memory": "likelihood is_corrected indices space lessons reach coefficients draw_checksums "
     "checksum crc num_classes columns",
     "space": "sketch whitening points lengths",
@@ -45,7 +51,7 @@ STORED = {
     "contest": "scores overall",
     "score_comparison": "value other difference low high",
     "findings": "chosen challenger num_passes num_drawn tuning_nll challenger_nll num_rows "
-    "rows_needed level coverage notes outliers",
+    "rows_needed level coverage notes outliers by_class",
 }
 
 

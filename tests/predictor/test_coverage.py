@@ -1,0 +1,83 @@
+"""Thresholds for each class and for other levels, and what the report says of them."""
+
+import jax
+import numpy as np
+import pytest
+
+import mcbn_jax as mcbn
+from tests.helpers import close, normal, same
+from tests.predictor import tiny
+from tests.predictor.tiny import PARAMS, X, fit, truth
+
+
+def rare(x, seed):
+    """Labels of which one in fifteen is 1, and never likely."""
+    chance = 0.3 / (1 + np.exp(2 - truth(x)))
+    return (np.random.default_rng(seed).random(chance.shape) < chance).astype(int)
+
+
+CASES = {
+    "labels": (mcbn.Categorical, (3,), lambda y: y[..., 1], (2,)),
+    "pixels": (mcbn.Categorical, (4, 3), lambda y: y[..., 1], (2,)),
+    "binary outputs": (mcbn.Bernoulli, (3,), lambda y: y, (2, 2)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_report_shows_a_class_that_is_left_out_and_per_class_covers_it(case, tmp_path):
+    likelihood, row, select, shape = CASES[case]
+    bias = np.float32([3, 0] if likelihood is mcbn.Categorical else [-3, -3])
+    net = tiny.network(
+        lambda *args: tiny.apply(*args) / 2 + jax.numpy.expand_dims(bias, range(len(row)))
+    )
+    x_val, x = normal(3000, *row, seed=1), normal(6000, *row, seed=2)
+    y_val, y = select(rare(x_val, 0)), select(rare(x, 1))
+    for per_class in (False, True):
+        predictor = fit(x, x_val, y_val, likelihood, net, max_passes=1, per_class=per_class)
+        predictor.save(tmp_path / "file")
+        predictor = mcbn.Predictor.load(tmp_path / "file", net, PARAMS)
+        report, sets = predictor.report, np.asarray(predictor.label_sets(x))
+        by_class = np.stack(
+            [sets[..., c].mean(where=y == c, axis=(0, 1)[: len(row)]) for c in (0, 1)], -1
+        )
+        assert report.class_coverage.shape == shape
+        close(report.class_coverage, by_class, 0.07)
+        close(report.empty_share, (~sets.any(-1)).mean(), 0.02)
+        assert by_class.min() > 0.84 if per_class else by_class.min() < 0.1
+        text = " ".join(repr(report).split())
+        assert f"with {report.class_coverage.min():.1%} of its" in text and "sets are empty" in text
+        assert ("per_class=True" in text) != per_class
+    lower = np.asarray(predictor.label_sets(x, level=0.6))
+    close(lower[..., 1].mean(where=y == 1), 0.6, 0.07)
+
+
+def test_a_class_without_labels_is_in_every_set():
+    with pytest.warns(UserWarning, match="threshold is infinite"):
+        y = np.zeros(400, int)
+        predictor = fit(y_val=y, likelihood=mcbn.Categorical, per_class=True, max_passes=1)
+    assert predictor.label_sets(X)[:, 1].all() and np.isnan(predictor.report.class_coverage[1])
+    with pytest.raises(ValueError, match="per_class is for classifiers"):
+        fit(per_class=True)
+
+
+@pytest.mark.parametrize("level", [0.5, 0.683, 0.99])
+def test_another_level_gives_what_a_fit_for_it_would(level, compiles):
+    for fitted, keywords, method in [
+        (fit(max_passes=1), {}, "interval"),
+        (tiny.classifier(), {"y_val": tiny.LABELS, "likelihood": mcbn.Categorical}, "label_sets"),
+    ]:
+        expected = getattr(fit(level=level, max_passes=1, **keywords), method)(X)
+        compiles.clear()
+        same(getattr(fitted, method)(X, level=level - 0.0004), expected)
+        assert not compiles
+        traced = jax.jit(lambda each, method=method: getattr(each, method)(X, level=level))
+        close(traced(fitted), expected)
+
+
+def test_a_level_past_the_rows_warns_and_one_past_the_ladder_is_refused():
+    with pytest.warns(UserWarning, match="too few for level=0.999"):
+        assert np.isinf(tiny.fitted().interval(X, level=0.999)).all()
+    with pytest.raises(ValueError, match=r"0\.999 at most"):
+        tiny.fitted().interval(X, level=0.9995)
+    with pytest.raises(ValueError, match="For 90% pass"):
+        tiny.fitted().interval(X, level=90)
