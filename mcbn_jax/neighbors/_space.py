@@ -84,7 +84,9 @@ class Whitening(NamedTuple):
         center = sketches.mean(0, dtype=np.float64)
         centered = (part - center for part in _in_parts(sketches))
         covariance = sum(part.T @ part for part in centered) / len(sketches)
-        std = np.hypot(np.sqrt(np.diag(covariance)), _LEAST_STD)
+        std = np.sqrt(np.diag(covariance))
+        # `Sketch` has magnified a constant column. Twice over, a platform's rounding would show.
+        std = np.where(std < _LEAST_STD**2, 1, np.hypot(std, _LEAST_STD))
         eigenvalues, vectors = np.linalg.eigh(covariance / np.outer(std, std))
         count = min((eigenvalues > _NO_VARIANCE).sum(), len(sketches) // _ROWS_PER_DIRECTION)
         count = min(_DIRECTIONS_STEP * ceil_div(max(count, 1), _DIRECTIONS_STEP), most_directions)
