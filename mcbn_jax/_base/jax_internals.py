@@ -29,6 +29,7 @@ _BROKEN = (AttributeError, ImportError, KeyError, TypeError)
 _PLAIN_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
 _CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _LOOPS_AND_BRANCHES = {"cond", "scan", "while"}
+_HINTS = {"name", "optimization_barrier", "stop_gradient"}
 _VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze"}
 _MOVES = {"broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "stop_gradient", "transpose"}
 
@@ -173,6 +174,15 @@ class Kernel(NamedTuple):
     window: Shape
 
 
+class Window(NamedTuple):
+    """A pooling along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    margins: tuple[int, int]
+
+
 Interpreter: TypeAlias = Callable[["Body", Sequence[AnyArray]], list[AnyArray]]
 """Evaluates a traced function on arrays, in a way of its own."""
 
@@ -245,6 +255,35 @@ class Equation:
             return self.name
         plain = {name: value for name, value in self._eqn.params.items() if not _is_body(value)}
         return f"{self.name}{plain!r}"
+
+    @property
+    def is_hint(self) -> bool:
+        """Whether it returns its inputs, and only speaks to the compiler or to a gradient."""
+        return self.name in _HINTS
+
+    @property
+    def general_branch(self) -> "Body | None":
+        """The `default` of a `platform_dependent`. It takes all inputs but the first."""
+        platforms = self._eqn.params.get("branches_platforms") or ()
+        branches = self._eqn.params.get("branches", ())
+        return Body(branches[platforms.index(None)]) if None in platforms else None
+
+    @property
+    def margins(self) -> list[tuple[int, int]] | None:
+        """What a `pad` adds before and after each axis. None if it does more, or is no `pad`."""
+        config = self._eqn.params["padding_config"] if self.name == "pad" else None
+        if config is None or any(min(low, high) < 0 or inner for low, high, inner in config):
+            return None
+        return [(low, high) for low, high, _ in config]
+
+    @property
+    def max_windows(self) -> list[Window] | None:
+        """Along each axis of a max pooling. None if its input is dilated, or if it is none."""
+        params = self._eqn.params
+        if self.name != "reduce_window_max" or set(params["base_dilation"]) != {1}:
+            return None
+        names = "window_dimensions", "window_strides", "window_dilation", "padding"
+        return [Window(*each) for each in zip(*map(params.get, names), strict=True)]
 
     @property
     def is_view(self) -> bool:
@@ -415,12 +454,19 @@ class Body:
         with _internal("jax.core.eval_context")():
             return [np.asarray(result) for result in jax.jit(run)()]
 
-    def _pruned(self, outputs: Sequence[int]) -> tuple[Any, list[bool]]:
+    def pruned(self) -> "Body":
+        """Without the operations that no output needs."""
+        used = range(len(self.outputs))
+        jaxpr, _ = self._pruned(used, keeps_inputs=True)
+        arrays = [self.constants[variable].array for variable in jaxpr.constvars]
+        return Body(_internal("jax.extend.core.ClosedJaxpr")(jaxpr, arrays))
+
+    def _pruned(self, outputs: Sequence[int], keeps_inputs: bool = False) -> tuple[Any, list[bool]]:
         wanted = [position in outputs for position in range(len(self.outputs))]
         # A debug print computes nothing, but JAX would keep it, and all that it reads.
         equations = [eqn for eqn in self._jaxpr.eqns if not eqn.primitive.name.startswith("debug_")]
         prune = _internal("jax.interpreters.partial_eval.dce_jaxpr")
-        return prune(self._jaxpr.replace(eqns=equations), wanted)
+        return prune(self._jaxpr.replace(eqns=equations), wanted, instantiate=keeps_inputs)
 
 
 def host_bytes(array: AnyArray) -> bytes:

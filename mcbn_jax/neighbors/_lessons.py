@@ -4,6 +4,7 @@ Labels and real values each have a class of lessons, with the same methods: `of`
 `near` a query, `fit` on validation rows, and `corrected`.
 """
 
+import functools
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
@@ -76,6 +77,21 @@ def _near(found: Found, reach: Reach, first: Array, second: Array) -> Near:
     return Near(first, second, nearest / reach.usual, jnp.clip(excess - 1, 0, 1))
 
 
+def _total_by_class(
+    count: int, classes: Integer[Array, "..."], values: Float[Array, "..."]
+) -> Array:
+    """A scatter is quickest where there is a quick one. ONNX export takes the general form."""
+
+    def scattered(classes: Array, values: Array) -> Array:
+        return jnp.zeros(count, values.dtype).at[classes].add(values, mode="drop")
+
+    def compared(classes: Array, values: Array) -> Array:
+        return jnp.where(classes[:, None] == jnp.arange(count)[None], values[:, None], 0).sum(0)
+
+    flat = classes.reshape(-1).astype(jnp.int32), values.reshape(-1)
+    return jax.lax.platform_dependent(*flat, cpu=scattered, cuda=scattered, default=compared)
+
+
 class Fitted(NamedTuple):
     """The coefficients of a correction, and its summed NLL on the rows that they were fitted on."""
 
@@ -118,10 +134,7 @@ class LabelLessons(NamedTuple):
         labels, classes, probs = (jnp.asarray(each)[found.slots] for each in self)
         weights = _weights(found, reach, labels < num_classes)
 
-        def total(classes: Integer[Array, "k K"], values: Float[Array, "k K"]) -> Array:
-            return jnp.zeros(num_classes, values.dtype).at[classes].add(values, mode="drop")
-
-        totals = jax.vmap(jax.vmap(total, in_axes=1))
+        totals = jax.vmap(jax.vmap(functools.partial(_total_by_class, num_classes), in_axes=1))
         votes, answers = totals(labels, weights), totals(classes, weights[..., None] * probs)
         return _near(found, reach, votes, answers)
 

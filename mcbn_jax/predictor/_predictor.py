@@ -40,7 +40,7 @@ from mcbn_jax.predictions import (
     RegressionPrediction,
     _Rescaled,
 )
-from mcbn_jax.predictor import _renewal, _saving
+from mcbn_jax.predictor import _onnx, _renewal, _saving
 from mcbn_jax.predictor._job import as_level
 from mcbn_jax.predictor._report import STALE, FitReport, Note, in_words
 from mcbn_jax.predictor._units import Units
@@ -437,6 +437,25 @@ class Predictor(Generic[PredictionT]):
             path: A regular file, or where one is to be.
         """
         _saving.save(path, self)
+
+    def to_onnx(self, path: str | os.PathLike[str], example: Inputs) -> None:
+        """Writes the whole predictor, with its weights, as one ONNX file for any number of rows.
+
+        A regression's outputs are `mean`, `std`, `var`, `epistemic_var`, `aleatoric_var`, `low` and
+        `high`, in the targets' units. A classifier's are `probs`, `log_probs`, `labels`, `entropy`,
+        `mutual_information` and `label_sets`. The input is `x`, or a dict's keys, or for a tuple
+        `x_0`, `x_1` and so on. The monitor is left out. It needs the `onnx` extra.
+
+        Args:
+            path: A regular file, or where one is to be. The write is atomic.
+            example: One row or more, as for `predict`. They set the inputs' shapes and types, and
+                ONNX Runtime must agree with `predict` on them.
+
+        Raises:
+            ValueError: If the model has an operation that cannot be converted. It names that.
+        """
+        self._warn_if_stale()
+        _onnx.write(self, path, self._rows(example, "example"))
 
     @staticmethod
     def load(

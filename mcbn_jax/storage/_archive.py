@@ -6,6 +6,7 @@ import os
 import shutil
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -25,6 +26,12 @@ def _is_special(path: str | os.PathLike[str]) -> bool:
 
 
 def write(path: str, arrays: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
     """Writes beside `path` and renames. It is a string, since a `Path` forgets a final slash."""
     if os.path.isdir(path) or os.path.basename(path) in ("", os.curdir, os.pardir):
         raise ValueError(f"Cannot save to {path}: it is a folder. Pass the path of a file.")
@@ -37,7 +44,7 @@ def write(path: str, arrays: dict[str, Any]) -> None:
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb") as file:
-            np.savez(file, **arrays)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
