@@ -21,6 +21,7 @@ nav:
       - guide/shift.md
       - guide/scale.md
       - guide/serving.md
+      - guide/onnx.md
   - Reference:
       - reference/api.md
       - reference/full.md

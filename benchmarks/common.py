@@ -97,6 +97,14 @@ def load(path: Path) -> dict[str, np.ndarray]:
         return dict(arrays)
 
 
+def version(peer: str) -> str | None:
+    """That of an optional package, or None without it."""
+    try:
+        return metadata.version(peer)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def hardware() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

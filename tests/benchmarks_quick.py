@@ -43,6 +43,7 @@ def data(tmp_path):
         "scale",
         "neighbors",
         "prior",
+        "guarantees",
     ],
 )
 def test_quick_mode_writes_every_committed_table(module, data, tmp_path):

@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.usefixtures("rank_promotion"),
     pytest.mark.filterwarnings("error:The draws disagree"),  # These models trained on their data.
 ]
-NEED_TORCH = ("pytorch",)
+NEED_TORCH = ("pytorch", "onnx")
 TESTED_ELSEWHERE = ("index", "downloaded")  # By `started`, and with its benchmark.
 
 

@@ -5,11 +5,11 @@ Steps that call `mcbn.shift` are kept in a folder `library` under --work, and th
 
 from dataclasses import asdict
 
-from benchmarks.common import Run, parser
-from benchmarks.shift import adaptation, cifar, detection, drift_tests, rows, sensor
+from benchmarks.common import Run, parser, version
+from benchmarks.shift import adaptation, cifar, detection, rows, sensor, watching
 
 IMAGE_PARTS = {"detection": detection.report, "rows": rows.report, "adaptation": adaptation.report}
-DEFAULT_PARTS = [*IMAGE_PARTS, "sensor"]
+DEFAULT_PARTS = [*IMAGE_PARTS, "watching", "sensor"]
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
         return
 
     run = Run("shift", args)
-    if drift_tests.version() is None:
+    if version("frouros") is None:
         print("Frouros is not installed, so the columns of KS and MMD are left out.")
     of_images = cifar.QUICK if args.quick else cifar.Protocol()
     of_sensors = sensor.QUICK if args.quick else sensor.Protocol()
@@ -39,9 +39,18 @@ def main() -> None:
         experiment = cifar.Experiment(run, of_images, args.data)
         for report in reports:
             report(experiment)
+    if "adaptation" in args.parts:
+        adaptation.report(cifar.Experiment(run, of_images, args.data, "plain"))
+    if "watching" in args.parts:
+        watching.report(cifar.Experiment(run, of_images, args.data), of_sensors, args.data)
     if "sensor" in args.parts:
         sensor.report(run, of_sensors, args.data)
-    run.record(images=asdict(of_images), sensors=asdict(of_sensors), frouros=drift_tests.version())
+    run.record(
+        images=asdict(of_images),
+        sensors=asdict(of_sensors),
+        streams=asdict(watching.QUICK if args.quick else watching.Protocol()),
+        peers={name: version(name) for name in ("frouros", "online-cp")},
+    )
 
 
 if __name__ == "__main__":

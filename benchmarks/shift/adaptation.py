@@ -5,8 +5,9 @@ the draws. Plain replacement and Tent keep the statistics of the unlabelled rows
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,8 +23,12 @@ from benchmarks.shift.scoring import Quality, average, quality
 from benchmarks.shift.tent import tent
 
 UNADAPTED = "unadapted"
-# Whether each call of `adapt` has the likelihood.
-ADAPT = {"`adapt` with the likelihood": True, "`adapt`": False}
+# The keywords that each call of `adapt` gets.
+ADAPT = {
+    "`adapt` with usual rows": ("likelihood", "x_usual"),
+    "with the likelihood alone": ("likelihood",),
+    "with neither": (),
+}
 
 
 class Kind(NamedTuple):
@@ -65,8 +70,12 @@ def _own_stats(net: mcbn.Network, params: Params, x: jax.Array) -> mcbn.Stats:
 class Methods:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self.protocol = experiment, experiment.protocol
-        self.net, self.params, self.step = experiment.net, experiment.params, experiment.run.step
+        self.net, self.params = experiment.net, experiment.params
+        self.keywords = {"likelihood": mcbn.Categorical(), "x_usual": scale(experiment.reference.x)}
         self.tent_steps = int(self.step("peers/adaptation/tent-steps", self._best_tent_steps))
+
+    def step(self, name: str, compute: Callable[[], Any]) -> Any:
+        return self.experiment.run.step(f"{name}, {self.experiment.name}", compute)
 
     def _logits(self, params: Params, stats: mcbn.Stats, x: np.ndarray) -> np.ndarray:
         def of_rows(rows: np.ndarray) -> jax.Array:
@@ -98,16 +107,13 @@ class Methods:
             lambda: self._logits(self.params, average(self.experiment.draws), kind.scored.x),
         )
 
-    def _after_adapt(self, kind: Kind, x: np.ndarray, with_likelihood: bool) -> np.ndarray:
-        stats, adaptation = mcbn.shift.adapt(
-            self.net,
-            self.params,
-            self.experiment.draws,
-            x,
-            batch_size=self.protocol.recipe.batch_size,
-            likelihood=mcbn.Categorical() if with_likelihood else None,
-            full_output=True,
-        )
+    def _after_adapt(self, kind: Kind, x: np.ndarray, keywords: tuple[str, ...]) -> np.ndarray:
+        given: dict[str, Any] = {name: self.keywords[name] for name in keywords}
+        given["batch_size"] = self.protocol.recipe.batch_size
+        with warnings.catch_warnings(action="ignore"):  # Of each shift that it declines.
+            stats, adaptation = mcbn.shift.adapt(
+                self.net, self.params, self.experiment.draws, x, full_output=True, **given
+            )
         if adaptation.num_moved == 0:
             return self._unadapted(kind)
         return self._logits(self.params, average(stats), kind.scored.x)
@@ -115,9 +121,9 @@ class Methods:
     def trial(self, kind: Kind, size: int, repeat: int) -> Trial:
         x, name = kind.unlabelled(size, repeat), f"adaptation/{kind.name}-{size}-{repeat}"
         logits = {UNADAPTED: self._unadapted(kind)}
-        for method, with_likelihood in ADAPT.items():
-            compute = functools.partial(self._after_adapt, kind, x, with_likelihood)
-            logits[method] = self.step(f"library/{name}-{with_likelihood}", compute)
+        for method, keywords in ADAPT.items():
+            compute = functools.partial(self._after_adapt, kind, x, keywords)
+            logits[method] = self.step(f"library/{name}-{len(keywords)}", compute)
         peers = {"replacement": 0, f"Tent (steps: {self.tent_steps})": self.tent_steps}
         for method, num_steps in peers.items():
             compute = functools.partial(self._after_tent, kind, x, num_steps)
@@ -190,6 +196,11 @@ def report(experiment: Experiment) -> None:
                 summary.append(_pooled(f"{level}, {half}", [groups[name] for name in names]))
     classes = _one_class_groups(methods)
     summary.append(_pooled("clean, one class only", classes, shows_error=True))
-    experiment.run.table("adaptation_accuracy", [_accuracy_row(group) for group in summary])
-    experiment.run.table("adaptation_ece", [_ece_row(group) for group in summary])
-    experiment.run.table("adaptation_cases", [_accuracy_row(group) for group in cases + classes])
+    if experiment.name == "plain":
+        experiment.run.table(
+            "adaptation_plain", list(map(_accuracy_row, summary + cases + classes))
+        )
+        return
+    experiment.run.table("adaptation_accuracy", list(map(_accuracy_row, summary)))
+    experiment.run.table("adaptation_ece", list(map(_ece_row, summary)))
+    experiment.run.table("adaptation_cases", list(map(_accuracy_row, cases + classes)))

@@ -111,6 +111,21 @@ class _Tiny(nn.Module):
         return nn.Dense(10, name="head")(x.mean((1, 2)))
 
 
+class _Plain(nn.Module):
+    """A second network to adapt: five convolutions with max pooling, and no shortcuts."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        for width, pools in ((16, True), (32, False), (32, True), (64, True), (64, False)):
+            x = nn.Conv(width, (3, 3), use_bias=False)(x)
+            x = nn.relu(nn.BatchNorm(not train, momentum=0.9)(x))
+            x = nn.max_pool(x, (2, 2), (2, 2)) if pools else x
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+MODELS = {"resnet8": mcbn.models.ResNet, "plain": _Plain}
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _last_features(model: nn.Module, params: Params, x: jax.Array) -> jax.Array:
     _, state = model.apply(
@@ -123,16 +138,16 @@ def _last_features(model: nn.Module, params: Params, x: jax.Array) -> jax.Array:
 class Experiment:
     """The trained network and its data. What is costly is made only if a missing step needs it."""
 
-    def __init__(self, run: Run, protocol: Protocol, data: Path) -> None:
-        self.run, self.protocol, self.data = run, protocol, data
+    def __init__(self, run: Run, protocol: Protocol, data: Path, name: str = "resnet8") -> None:
+        self.run, self.protocol, self.data, self.name = run, protocol, data, name
         training, test = (load(data / f"cifar10_{part}.npz") for part in ("train", "test"))
         self.training = Images(training["x"], training["y"])
         held_out = Images(test["x"], test["y"])
         self.reference = held_out.take(slice(protocol.reference_rows))
         self.scored = held_out.take(slice(protocol.reference_rows, None))
-        self.model = _Tiny() if run.quick else mcbn.models.ResNet()
+        self.model = _Tiny() if run.quick else MODELS[name]()
         self.net = mcbn.from_linen(self.model)
-        checkpoint = run.work / "resnet8.msgpack"
+        checkpoint = run.work / f"{name}.msgpack"
         x, y = scale(self.training.x), self.training.y
         self.params, _ = train(self.model, x, y, protocol.recipe, checkpoint)
         self.corrupted = functools.cache(self._corrupted)

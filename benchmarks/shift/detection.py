@@ -6,6 +6,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import mcbn_jax as mcbn
+from benchmarks.common import version
 from benchmarks.images.train import scale
 from benchmarks.shift import drift_tests, tables
 from benchmarks.shift.cifar import Experiment, StandardPass
@@ -63,7 +64,7 @@ class Detectors:
             return [ks, self.mmd(features[batches])]
 
         p_values = {"`detect`": experiment.run.step(f"library/detection/{case}", of_library)}
-        if drift_tests.version():
+        if version("frouros"):
             ks, mmd = experiment.run.step(f"peers/detection/{case}", of_peers)
             p_values |= {"KS on the softmax": ks, "MMD on the last features": mmd}
         level = experiment.protocol.level

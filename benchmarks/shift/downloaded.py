@@ -34,7 +34,7 @@ class Protocol:
     seed: int = 0
 
 
-QUICK = Protocol(model="tiny", drawing_rows=16, adapting_rows=4, scored_rows=8, batch_size=4)
+QUICK = Protocol(model="tiny", drawing_rows=24, adapting_rows=4, scored_rows=8, batch_size=4)
 
 
 def _standardized(images: np.ndarray) -> np.ndarray:
@@ -86,10 +86,11 @@ class Experiment:
         name = f"peers/{corruption or 'clean'}"
         return self.run.step(name, lambda: self._hits(self.draws, corruption))
 
-    def adapted(self, corruption: str | None) -> tuple[np.ndarray, int]:
+    def adapted(self, corruption: str | None, same_classes: bool = False) -> tuple[np.ndarray, int]:
         """The same after `adapt`, and the number of layers that it moved."""
 
         def compute() -> list[np.ndarray | int]:
+            warnings.filterwarnings("ignore", "x differs clearly")
             stats, adaptation = mcbn.shift.adapt(
                 self.net,
                 self.params,
@@ -97,6 +98,8 @@ class Experiment:
                 self._inputs(self.adapting.x, corruption, self.protocol.seed + 1),
                 batch_size=self.protocol.batch_size,
                 likelihood=mcbn.Categorical(),
+                x_usual=_standardized(self.drawing.x),
+                same_classes=same_classes,
                 full_output=True,
                 memory_budget=MEMORY_BUDGET,
             )
@@ -104,7 +107,7 @@ class Experiment:
             hits = self._hits(stats, corruption) if num_moved else self.unadapted(corruption)
             return [hits, num_moved]
 
-        hits, num_moved = self.run.step(f"library/{corruption or 'clean'}", compute)
+        hits, num_moved = self.run.step(f"library/{corruption or 'clean'}-{same_classes}", compute)
         return hits, num_moved
 
 
@@ -113,13 +116,15 @@ def _row(experiment: Experiment, title: str, corruptions: list[str | None]) -> t
     before = np.mean([experiment.unadapted(each) for each in corruptions], axis=0)
     hits, moved = zip(*map(experiment.adapted, corruptions), strict=True)
     after = np.mean(hits, axis=0)
+    forced = [experiment.adapted(each, same_classes=True)[0] for each in corruptions]
     error = (after - before).std(ddof=1) / np.sqrt(len(before))
     return {
         "data": title,
         "unadapted": f"{before.mean():.1f}",
-        "`adapt` with the likelihood": f"{after.mean():.1f}",
+        "`adapt` with usual rows": f"{after.mean():.1f}",
         "change": f"{after.mean() - before.mean():+z.1f} ± {error:.1f}",
         "layers moved": f"{np.mean(moved):.3g}",
+        "with `same_classes=True`": f"{np.mean(forced):.1f}",
     }
 
 

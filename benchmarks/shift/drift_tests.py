@@ -5,19 +5,10 @@ Each takes all the reference rows, [N, D], and batches, [B, M, D], and gives a p
 
 import functools
 import importlib
-from importlib import metadata
 from types import ModuleType
 
 import numpy as np
 from scipy.spatial import distance
-
-
-def version() -> str | None:
-    """That of Frouros, or None without it."""
-    try:
-        return metadata.version("frouros")
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _frouros(module: str) -> ModuleType:

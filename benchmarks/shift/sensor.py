@@ -15,7 +15,7 @@ import numpy as np
 from tqdm.auto import trange
 
 import mcbn_jax as mcbn
-from benchmarks.common import Params, Run, mean_and_error
+from benchmarks.common import Params, Run, mean_and_error, version
 from benchmarks.shift import drift_tests, tables
 from benchmarks.uci.data import Data
 
@@ -152,7 +152,7 @@ class Split:
             return drift_tests.kolmogorov_smirnov(self.x[self.reference], batches)
 
         p_values = {"`detect`": self.run.step(f"library/{self.name}-{fault}-alarms", of_library)}
-        if drift_tests.version():
+        if version("frouros"):
             p_values["KS on each input"] = self.run.step(f"peers/{self.name}-{fault}", of_peer)
         level = self.protocol.level
         return {method: 100 * float(np.mean(p <= level)) for method, p in p_values.items()}

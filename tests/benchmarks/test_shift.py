@@ -13,11 +13,12 @@ from scipy.spatial import distance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.common import version
 from benchmarks.shift import cifar, detection, drift_tests, rows
 from benchmarks.shift.tent import tent
 from tests.helpers import ROOT, close, normal, python
 
-needs_frouros = pytest.mark.skipif(not drift_tests.version(), reason="Frouros is not installed")
+needs_frouros = pytest.mark.skipif(not version("frouros"), reason="Frouros is not installed")
 
 
 def mmd(x, y, width=1.0):
