@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
     @property
     def prediction(self) -> mcbn.ClassificationPrediction:
-        return mcbn.ClassificationPrediction(np.log(self.probs), np.zeros(()))
+        return mcbn.summarize(np.log(self.probs)[None], mcbn.Categorical())
 
     @property
     def is_right(self) -> np.ndarray:

@@ -145,12 +145,14 @@ class Source:
 
     def _monitor(self, seed: int, x: np.ndarray) -> mcbn.shift.Monitor:
         """From too few rows for `fit`, it is made as `Predictor.adapt` makes it."""
-        sizes = {"batch_size": self.batch_size, "num_samples": self.num_reference}
-        fit = functools.partial(mcbn.shift.fit, jax.random.key(seed), self.net, self.params)
+        arguments = jax.random.key(seed), self.net, self.params
+        fit = functools.partial(
+            mcbn.shift.fit, batch_size=self.batch_size, num_samples=self.num_reference
+        )
         fewest = max(20 * self.batch_size, 100)
         if len(x) >= fewest:
-            return fit(x, **sizes)
-        like = fit(self.usual[:fewest], **sizes)
+            return fit(*arguments, x)
+        like = fit(*arguments, self.usual[:fewest])
         return refit(self.net, self.params, like, x, as_options(None, None))
 
 
