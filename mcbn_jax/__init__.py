@@ -30,7 +30,7 @@ from mcbn_jax.likelihoods import (
 )
 from mcbn_jax.likelihoods._reducers import AllDraws, LogMeanExp, Mean, MeanAndVariance
 from mcbn_jax.network import LayerStats, Network, Stats, from_functions
-from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
+from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction, mix
 from mcbn_jax.predictor import FitReport, Predictor, fit
 from mcbn_jax.sampling import collect_stats, sample_and_predict, sample_stats
 from mcbn_jax.storage import load, save
@@ -81,6 +81,7 @@ __all__ = [
     "linearize",
     "load",
     "metrics",
+    "mix",
     "neighbors",
     "plot",
     "predict",

@@ -1,8 +1,9 @@
 """Predictive distributions. Both are immutable pytrees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple, Self, TypeAlias, TypeVar
+from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from mcbn_jax._checks.units import as_coefficient, check_rescaling, is_far_from_
 from mcbn_jax._data.arrays import as_array, as_float
 from mcbn_jax._data.targets import Targets, read_labels, read_values
 from mcbn_jax._math import densities
-from mcbn_jax._math.moments import as_vectors
+from mcbn_jax._math.moments import LogTotal, Moments, as_vectors
 
 _Array = TypeVar("_Array", bound=AnyArray)
 _VARIANCES = ("epistemic_var", "aleatoric_var")
@@ -294,6 +295,66 @@ class ClassificationPrediction:
 
 
 Prediction: TypeAlias = RegressionPrediction | ClassificationPrediction
+_Mixed = TypeVar("_Mixed", RegressionPrediction, ClassificationPrediction)
+
+
+def mix(predictions: Sequence[_Mixed] | _Mixed) -> _Mixed:
+    """The prediction of an ensemble, from those of its members, which weigh the same.
+
+    What the members disagree on is epistemic, and the aleatoric part is their average. With E and
+    Var over the members:
+
+        mean = E[mean]        epistemic_var = E[epistemic_var] + Var[mean]        probs = E[probs]
+
+    Args:
+        predictions: A list or a tuple of them, for the same rows. Or one whose arrays have a
+            leading axis of members, as from `jax.vmap`.
+
+    Returns:
+        A prediction of the same kind. It has a `cov` if the members do.
+
+    Examples:
+        >>> members = [mcbn.RegressionPrediction([mean], 0.5, 2.0) for mean in (-1.0, 1.0)]
+        >>> mixed = mcbn.mix(members)
+        >>> mixed.epistemic_var.item(), mixed.aleatoric_var.item()
+        (1.5, 2.0)
+    """
+    is_listed = isinstance(predictions, list | tuple)
+    given = cast(Sequence[_Mixed], predictions if is_listed else [predictions])
+    if not given or not all(isinstance(each, Prediction) for each in given):
+        raise TypeError(
+            "mix takes a list of predictions, or one that is stacked over the members. For several "
+            "heads, mix each head's."
+        )
+    members: list[_Mixed] = [each._expanded() for each in given]
+    members = jax.tree.map(lambda leaf: as_float(leaf, "predictions"), members)
+    if len({str(pytrees.shapes(vars(each))) for each in members}) > 1:
+        raise ValueError(
+            "The members' predictions differ in their kind, their shapes or in having a cov. "
+            "Predict the same rows with each, and pass full_cov= to all or to none."
+        )
+    if is_listed:
+        return _mixed(members)
+    if not all(leaf.ndim > 1 and len(leaf) for leaf in jax.tree.leaves(members)):
+        raise ValueError("mix got one prediction with no axis of members. Pass a list of several.")
+    return _mixed(members[0])
+
+
+@jit()
+def _mixed(members: list[_Mixed] | _Mixed) -> _Mixed:
+    stacked = members
+    if isinstance(members, list):
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+    mixed = jax.tree.map(lambda leaf: leaf.mean(0), stacked)
+    if isinstance(stacked, RegressionPrediction):
+        means = Moments.of(stacked.mean, None, full_cov=stacked.cov is not None)
+        if means.products is not None:
+            mixed = pytrees.with_values(mixed, cov=mixed.cov + means.products / means.size)
+        epistemic = mixed.epistemic_var + means.var
+        return pytrees.with_values(mixed, mean=means.mean, epistemic_var=epistemic)
+    logs = {name: getattr(stacked, name) for name in ("log_probs", "log_complement")}
+    averages = jax.tree.map(lambda each: LogTotal.of(each, None).log_mean(len(each)), logs)
+    return pytrees.with_values(mixed, **averages)
 
 
 def _holds_values(prediction: Prediction) -> bool:

@@ -212,3 +212,32 @@ def test_one_row_keeps_its_covariance():
     row = mcbn.RegressionPrediction(*(leaf[0] for leaf in jax.tree.leaves(prediction)))
     with jax.numpy_rank_promotion("allow"):
         close(row.rescale(2.0).cov, 4 * prediction.cov[0])
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "full_cov"),
+    [(mcbn.Gaussian(4.0), True), (mcbn.Categorical(2.0), False), (mcbn.Bernoulli(), False)],
+)
+def test_a_mix_of_members_is_the_prediction_from_all_their_draws(likelihood, full_cov):
+    samples = 3 * normal(4, 1, 5, 3, seed=1) + normal(4, 6, 5, 3)
+
+    def summary(draws):
+        return mcbn.summarize(draws, likelihood, full_cov=full_cov)
+
+    pooled = summary(samples.reshape(24, 5, 3))
+    close(mcbn.mix([summary(each) for each in samples]), pooled)
+    close(jax.jit(lambda each: mcbn.mix(jax.vmap(summary)(each)))(samples), pooled)
+
+
+def test_a_mix_keeps_the_two_variances_apart_and_refuses_unlike_members():
+    means, noise = 1e4 + normal(3, 5), np.exp(normal(3, 5, seed=1))
+    members = [mcbn.RegressionPrediction(m, 0.5, v) for m, v in zip(means, noise, strict=True)]
+    mixed = mcbn.mix(tuple(members))
+    close((mixed.epistemic_var, mixed.aleatoric_var), (0.5 + means.var(0, float), noise.mean(0)))
+    with pytest.raises(ValueError, match="differ in their kind, their shapes"):
+        mcbn.mix([members[0], mcbn.RegressionPrediction(means[0, :2], 0.5, 1.0)])
+    with pytest.raises(ValueError, match="no axis of members"):
+        mcbn.mix(members[0])
+    for bad in ([], means, [{"head": members[0]}]):
+        with pytest.raises(TypeError, match="list of predictions"):
+            mcbn.mix(bad)
