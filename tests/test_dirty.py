@@ -264,7 +264,7 @@ def test_a_huge_cell_in_a_request_spoils_its_row_alone(y):
 def test_a_traced_level_gives_the_rank_of_exact_arithmetic():
     rng = np.random.default_rng(0)
     counts = np.concatenate([np.arange(1, 1200), [6998], rng.integers(2**31 - 1, size=300)])
-    ranks = jax.jit(jax.vmap(lambda level: conformal._covering._rank(counts, 0, level)))
+    ranks = jax.jit(jax.vmap(lambda level: conformal._thresholds._rank(counts, 0, level)))
     millionths = np.append(1000 * np.arange(1, 1000), rng.integers(1, 10**6, 1000))
     same(ranks(millionths / 1e6), -(-(counts + 1) * millionths[:, None] // 10**6))
     billionths = rng.integers(1, 10**9, 1000)

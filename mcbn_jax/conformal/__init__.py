@@ -5,6 +5,7 @@ for nothing else: no training, no τ, no temperature.
 """
 
 from mcbn_jax.conformal._abstention import accepts, fit_abstention
-from mcbn_jax.conformal._covering import fit, interval, label_sets
+from mcbn_jax.conformal._regions import interval, label_sets
+from mcbn_jax.conformal._thresholds import fit
 
 __all__ = ["accepts", "fit", "fit_abstention", "interval", "label_sets"]

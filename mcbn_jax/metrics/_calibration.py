@@ -34,10 +34,10 @@ from mcbn_jax.metrics._elements import (
 )
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 
-_Interval: TypeAlias = tuple[ArrayLike, ArrayLike]
+Interval: TypeAlias = tuple[ArrayLike, ArrayLike]
 
 
-def _as_interval(interval: object) -> tuple[AnyArray, AnyArray]:
+def as_interval(interval: object) -> tuple[AnyArray, AnyArray]:
     if not isinstance(interval, tuple) or len(interval) != 2:
         raise TypeError(
             f"Expected an interval (low, high), but got {type(interval).__name__}. Pass "
@@ -50,7 +50,11 @@ def _as_interval(interval: object) -> tuple[AnyArray, AnyArray]:
 
 
 def coverage(
-    region: _Interval | AnyArray, y: ArrayLike, *, where: ArrayLike | None = None
+    region: Interval | AnyArray,
+    y: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    joint: bool = False,
 ) -> Scalar:
     """The share of targets inside an interval `(low, high)`, or in boolean label sets.
 
@@ -58,6 +62,7 @@ def coverage(
         region: A tuple `(low, high)`, or label sets of shape [N, ..., C].
         y: The targets or labels.
         where: Which elements count.
+        joint: Whether to count the rows whose targets are all inside.
 
     Returns:
         A scalar from 0 to 1.
@@ -69,12 +74,14 @@ def coverage(
     if isinstance(region, list) or hasattr(region, "__array__"):
         sets = copy_host_arrays(as_array(region, "region"))
         if sets.dtype == bool:
-            return _in_sets(sets, read_labels(y, sets.shape[:-1], sets.shape[-1], where))
-    low, high = map(_narrowed_end, _as_interval(region))
-    return _in_interval(low, high, read_values(y, low.shape, where))
+            return _in_sets(
+                sets, read_labels(y, sets.shape[:-1], sets.shape[-1], where), bool(joint)
+            )
+    low, high = map(narrowed_end, as_interval(region))
+    return _in_interval(low, high, read_values(y, low.shape, where), bool(joint))
 
 
-def _narrowed_end(end: AnyArray) -> AnyArray:
+def narrowed_end(end: AnyArray) -> AnyArray:
     """An interval's end in JAX's float type. One beyond its range becomes infinite."""
     if not is_wide(end):
         return end
@@ -82,21 +89,26 @@ def _narrowed_end(end: AnyArray) -> AnyArray:
     return host_floats(np.where(is_beyond, np.copysign(np.inf, end), end), "interval")
 
 
-@jit()
-def _in_sets(sets: AnyArray, targets: Targets) -> Scalar:
+@jit(2)
+def _in_sets(sets: AnyArray, targets: Targets, joint: bool) -> Scalar:
     labels, mask = targets.as_labels(sets.shape[:-1], sets.shape[-1])
-    return masked_mean(pick(jnp.asarray(sets, float), labels), mask)
+    return _share(pick(jnp.asarray(sets, float), labels), mask, joint)
 
 
-@jit()
-def _in_interval(low: AnyArray, high: AnyArray, targets: Targets) -> Scalar:
+@jit(3)
+def _in_interval(low: AnyArray, high: AnyArray, targets: Targets, joint: bool) -> Scalar:
     low, high = as_float(low, "interval"), as_float(high, "interval")
     y, mask = targets.as_values(low.shape)
     unknown = jnp.isnan(low) | jnp.isnan(high) | jnp.isnan(y)
-    return masked_mean(jnp.where(unknown, jnp.nan, (low <= y) & (y <= high)), mask)
+    return _share(jnp.where(unknown, jnp.nan, (low <= y) & (y <= high)), mask, joint)
 
 
-def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Scalar:
+def _share(inside: Float[Array, "N ..."], mask: Array, joint: bool) -> Scalar:
+    within_rows = range(1, inside.ndim) if joint else ()
+    return masked_mean(jnp.where(mask, inside, 1).min(within_rows), mask.any(within_rows))
+
+
+def interval_width(interval: Interval, *, where: ArrayLike | None = None) -> Scalar:
     """The mean width of an interval `(low, high)`.
 
     Args:
@@ -106,7 +118,7 @@ def interval_width(interval: _Interval, *, where: ArrayLike | None = None) -> Sc
     Returns:
         A scalar in the units of the interval.
     """
-    low, high = _as_interval(interval)
+    low, high = as_interval(interval)
     if is_wide(low) or is_wide(high):  # Subtracting first keeps the digits in which they differ.
         with np.errstate(over="ignore", invalid="ignore"):
             high = (high.astype(float) - low.astype(float)).astype(np.float32)

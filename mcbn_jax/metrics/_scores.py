@@ -1,11 +1,16 @@
 """Errors and proper scoring rules."""
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from mcbn_jax._base.programs import jit
+from mcbn_jax._base.pytrees import unsharded
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
-from mcbn_jax._data.targets import Targets, masked_mean
+from mcbn_jax._data.arrays import as_float
+from mcbn_jax._data.targets import Targets, masked_mean, read_values
 from mcbn_jax._math import densities
+from mcbn_jax._math.moments import as_vectors, outer
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import as_samples
 from mcbn_jax.metrics._elements import (
@@ -42,14 +47,16 @@ def _rmse(prediction: RegressionPrediction, targets: Targets) -> Scalar:
 
 
 def crps(
-    prediction: RegressionPrediction, y: ArrayLike, *, where: ArrayLike | None = None
+    prediction: RegressionPrediction | ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None
 ) -> Scalar:
-    """The continuous ranked probability score of one Gaussian.
+    """The continuous ranked probability score of one Gaussian, or of samples.
 
-    With `z = (y - mean) / std` it is `std * (z * (2 Φ(z) - 1) + 2 φ(z) - 1 / sqrt(π))`.
+    With `z = (y - mean) / std` it is `std * (z * (2 Φ(z) - 1) + 2 φ(z) - 1 / sqrt(π))`. For samples
+    X it is that of their own distribution, `E|X - y| - E|X - X'| / 2`, so few samples score worse.
 
     Args:
-        prediction: A regression's prediction.
+        prediction: A regression's prediction. Or samples of the targets themselves, with their
+            noise, from any method and with shape [S, N, ...].
         y: Its targets.
         where: Which elements count.
 
@@ -61,7 +68,21 @@ def crps(
         >>> print(f"{mcbn.metrics.crps(standard_normal, [0.0]):.5f}")
         0.23369
     """
-    return _crps(prediction, values_for(prediction, y, where))
+    if isinstance(prediction, Prediction):
+        return _crps(prediction, values_for(prediction, y, where))
+    samples = as_float(prediction, "samples")
+    if samples.ndim < 2 or not len(samples):
+        raise ValueError(f"samples must have shape [S, N, ...], but have {samples.shape}.")
+    return _crps_of_samples(samples, read_values(y, samples.shape[1:], where))
+
+
+@jit()
+def _crps_of_samples(samples: Float[Array, "S N ..."], targets: Targets) -> Scalar:
+    """Twice the mean pinball loss of the sorted samples, which takes no S² pairs."""
+    y, mask = targets.as_values(samples.shape[1:])
+    gaps = jnp.sort(jnp.where(mask[None], unsharded(samples) - y[None], 0), axis=0)
+    levels = jnp.expand_dims((jnp.arange(len(gaps)) + 0.5) / len(gaps), range(1, gaps.ndim))
+    return masked_mean(2 * (gaps * ((gaps > 0) - levels)).mean(0), mask)
 
 
 @jit()
@@ -71,7 +92,7 @@ def _crps(prediction: RegressionPrediction, targets: Targets) -> Scalar:
 
 
 def log_likelihood(
-    prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None
+    prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None, joint: bool = False
 ) -> Scalar:
     """The mean of `prediction.log_prob(y)`: for regression, under one Gaussian.
 
@@ -79,11 +100,37 @@ def log_likelihood(
         prediction: A prediction of either kind.
         y: Its targets or labels.
         where: Which elements count.
+        joint: Whether to score a regression's outputs together, under the `cov` that
+            `full_cov=True` gives. The mean is then over the rows, or the positions of dense ones,
+            so it compares with D times the usual one. What `where` leaves out is integrated out.
 
     Returns:
         A scalar in nats. Higher is better.
     """
-    return _log_likelihood(prediction, targets_for(prediction, y, where))
+    if not joint:
+        return _log_likelihood(prediction, targets_for(prediction, y, where))
+    if not isinstance(prediction, RegressionPrediction) or prediction.cov is None:
+        raise ValueError(
+            "joint=True needs a regression's covariance between its outputs. Predict with "
+            "full_cov=True, or give a RegressionPrediction its cov."
+        )
+    return _joint_log_likelihood(prediction, values_for(prediction, y, where))
+
+
+@jit()
+def _joint_log_likelihood(prediction: RegressionPrediction, targets: Targets) -> Scalar:
+    """An output that is left out becomes an independent standard normal at 0, less its constant."""
+    error, var, mask = map(as_vectors, RegressionElements.of(prediction, targets))
+    std, identity = jnp.sqrt(var), jnp.eye(mask.shape[-1])
+    cov, is_kept = jnp.asarray(prediction.cov), outer(mask)
+    correlation = jnp.where(is_kept, jnp.broadcast_to(cov, is_kept.shape), 0) / outer(std)
+    root = jnp.linalg.cholesky(
+        jnp.where(is_kept, correlation, jnp.broadcast_to(identity, is_kept.shape))
+    )
+    white = jax.scipy.linalg.solve_triangular(root, (error / std)[..., None], lower=True)[..., 0]
+    scale = std * jnp.diagonal(root, axis1=-2, axis2=-1)
+    logs = densities.normal_log_density(white, jnp.ones_like(white)) - jnp.log(scale)
+    return masked_mean(jnp.where(mask, logs, 0).sum(-1), mask.any(-1))
 
 
 @jit()
@@ -95,17 +142,22 @@ def _log_likelihood(prediction: Prediction, targets: Targets) -> Scalar:
     return masked_mean(densities.normal_log_density(error, var), mask)
 
 
-def nll(prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None) -> Scalar:
+def nll(
+    prediction: Prediction, y: ArrayLike, *, where: ArrayLike | None = None, joint: bool = False
+) -> Scalar:
     """The negative of `log_likelihood`.
 
     Args:
         prediction: A prediction of either kind.
         y: Its targets or labels.
         where: Which elements count.
+        joint: As in `log_likelihood`.
 
     Returns:
         A scalar in nats. Lower is better.
     """
+    if joint:
+        return -log_likelihood(prediction, y, where=where, joint=True)
     return _nll(prediction, targets_for(prediction, y, where))
 
 

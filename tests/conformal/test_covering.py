@@ -100,6 +100,47 @@ def test_a_rare_class_is_covered_only_by_a_threshold_of_its_own():
     assert pooled < 0.3 and 0.9 <= apart < 0.95
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_joint_band_holds_the_ranked_share_of_whole_rows(wrap):
+    std, where = np.exp(normal(50, 3, 4, seed=1)), normal(50, 3, 4, seed=2) < 1
+    where[0] = False
+    y = np.where(where, std * normal(50, 3, 4), np.nan)
+    prediction = mcbn.RegressionPrediction(0 * std, 0.0, std**2)
+    threshold = wrap(lambda y, w: conformal.fit(prediction, y, level=0.8, where=w, joint=True))(
+        y, where
+    )
+    close(threshold, np.sort(np.nanmax(np.abs(y / std)[1:], axis=(1, 2)))[39])
+    band = conformal.interval(prediction, threshold)
+    close(metrics.coverage(band, y, where=where, joint=True), 40 / 49)
+    assert metrics.coverage(band, y, where=where) > 0.95
+
+
+def test_joint_label_sets_hold_all_of_a_row():
+    prediction = mcbn.summarize(normal(1, 49, 5), mcbn.Bernoulli())
+    y = normal(49, 5) + normal(49, 5, seed=1) > 0
+    sets = conformal.label_sets(prediction, conformal.fit(prediction, y, level=0.8, joint=True))
+    assert np.take_along_axis(sets, y[..., None].astype(int), -1).all((1, 2)).sum() == 40
+    close(metrics.coverage(sets, y, joint=True), 40 / 49)
+    with pytest.raises(ValueError, match="Ask for one of them"):
+        conformal.fit(prediction, y, level=0.8, joint=True, per_class=True)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_quantiles_move_out_or_in_by_their_ranked_miss(joint):
+    y, center = normal(99, 2) * [3, 0.1], normal(99, 2, seed=1) / 10
+    quantiles = center - 1, center + 1
+    scores = np.maximum(quantiles[0] - y, y - quantiles[1])
+    expected = np.sort(scores.max(1) if joint else scores, axis=0)[89]
+    for fit in (conformal.fit, jax.jit(conformal.fit, static_argnames="joint")):
+        threshold = fit(quantiles, y, level=0.9, joint=joint)
+        close(threshold, expected)
+        band = conformal.interval(quantiles, threshold)
+        close(band, (center - 1 - expected, center + 1 + expected))
+        close(metrics.coverage(band, y, joint=joint), 90 / 99)
+    assert joint or threshold[1] < 0
+    same(conformal.interval(quantiles, conformal.fit(quantiles, y, level=0.995))[1], np.inf + y)
+
+
 def saturated():
     return mcbn.summarize(np.tile([0.0, -20, -40, -60], (1, 20, 1)), mcbn.Categorical())
 
@@ -163,7 +204,7 @@ def test_refusals():
         conformal.fit(standard(3), np.zeros(3), level=90)
     with pytest.raises(ValueError, match="prediction holds NaN"):
         conformal.fit(jax.tree.map(lambda v: v * np.nan, standard(3)), np.zeros(3), level=0.5)
-    with pytest.raises(TypeError, match="per_class is for classifiers"):
+    with pytest.raises(ValueError, match="per_class is for classifiers"):
         conformal.fit(standard(3), np.zeros(3), level=0.5, per_class=True)
     with pytest.raises(ValueError, match=r"for each class of shape \(4,\)"):
         conformal.label_sets(saturated(), np.ones(3))

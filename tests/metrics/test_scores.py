@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import pytest
 import scoringrules
 from scipy import special, stats
 from sklearn import calibration as sk_calibration
@@ -6,7 +8,7 @@ from sklearn import metrics as sk
 
 import mcbn_jax as mcbn
 from mcbn_jax import metrics
-from tests.helpers import close
+from tests.helpers import close, normal
 from tests.metrics.samples import LABELS, LOGITS, MEAN, NOISE, STD, F, Y, crps
 
 
@@ -60,3 +62,13 @@ def test_binary_scores():
     close(metrics.brier(prediction, y), sk.brier_score_loss(y.ravel(), probs))
     close(metrics.nll(prediction, y), sk.log_loss(y.ravel(), probs))
     close(metrics.accuracy(prediction, y), sk.accuracy_score(y.ravel(), probs > 0.5))
+
+
+def test_the_crps_of_samples_is_that_of_all_their_pairs():
+    samples, y, where = normal(9, 6, 2) ** 3, normal(6, 2, seed=1), normal(6, 2, seed=2) < 0.5
+    by_pairs = np.abs(samples - y).mean(0) - np.abs(samples - samples[:, None]).mean((0, 1)) / 2
+    close(metrics.crps(np.where(where, samples, np.nan), y, where=where), by_pairs[where].mean())
+    gaussian = mcbn.RegressionPrediction(0 * y, 0.0, 1.0)
+    close(jax.jit(metrics.crps)(normal(20_000, 6, 2), y), metrics.crps(gaussian, y), 5e-3)
+    with pytest.raises(ValueError, match=r"shape \[S, N"):
+        metrics.crps(y[:, 0], y[:, 0])
