@@ -13,6 +13,7 @@ from mcbn_jax._checks.limits import MAX_GRID_POINTS
 from mcbn_jax._checks.settings import as_count, as_positive, per_output
 from mcbn_jax._data.arrays import as_array
 from mcbn_jax._fitting import FitInfo, report, variances
+from mcbn_jax._fitting.correlation import with_correlation
 from mcbn_jax.likelihoods import Gaussian
 
 __all__ = ["FitInfo", "fit", "score"]
@@ -25,6 +26,7 @@ def fit(
     *,
     objective: str = ...,
     fit_scale: bool = ...,
+    correlated: bool = ...,
     where: ArrayLike | None = ...,
     full_output: Literal[False] = ...,
 ) -> Gaussian: ...
@@ -35,6 +37,7 @@ def fit(
     *,
     objective: str = ...,
     fit_scale: bool = ...,
+    correlated: bool = ...,
     where: ArrayLike | None = ...,
     full_output: Literal[True],
 ) -> tuple[Gaussian, FitInfo]: ...
@@ -45,6 +48,7 @@ def fit(
     *,
     objective: str = ...,
     fit_scale: bool = ...,
+    correlated: bool = ...,
     where: ArrayLike | None = ...,
     full_output: bool,
 ) -> Gaussian | tuple[Gaussian, FitInfo]: ...
@@ -54,6 +58,7 @@ def fit(
     *,
     objective: str = "nll",
     fit_scale: bool = True,
+    correlated: bool = False,
     where: ArrayLike | None = None,
     full_output: bool = False,
 ) -> Gaussian | tuple[Gaussian, FitInfo]:
@@ -71,6 +76,8 @@ def fit(
         objective: `"nll"` or `"crps"` of one Gaussian, or `"mixture"`, the negative log-likelihood
             of the mixture over the draws. Fit by the score that you care about.
         fit_scale: Whether to fit the variance scale too. The paper does not, and uses CRPS.
+        correlated: Whether to fit the noise's correlation between the outputs too, for
+            `full_cov=True`. It is shrunk as far as the rows are few, and changes no variance.
         where: Which targets to use, with the shape of `y` or of its leading axes.
         full_output: Whether to return `(likelihood, FitInfo)`.
 
@@ -87,6 +94,8 @@ def fit(
     data = variances.residuals(samples, y, unfitted, objective, where)
     best = variances.fit(data, objective, bool(fit_scale))
     fitted = with_values(unfitted, tau=best.inverse_noise_scale, variance_scale=best.variance_scale)
+    if correlated:
+        fitted = with_correlation(fitted, samples, y, where)
     return report(fitted, best.loss, best.bounds, full_output)
 
 

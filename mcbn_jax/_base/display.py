@@ -23,11 +23,12 @@ def brief(value: object) -> str:
 
 
 def one_line(self: PyTree) -> str:
-    """A `__repr__` for a dataclass of small arrays. It leaves out static fields at defaults."""
+    """A `__repr__` for a dataclass of small arrays. It leaves out settings at their defaults."""
     values = (
         f"{field.name}={brief(getattr(self, field.name))}"
         for field in dataclasses.fields(self)
         if not (field.metadata.get("static") and getattr(self, field.name) == field.default)
+        if not (field.metadata.get("optional") and getattr(self, field.name) is None)
     )
     return f"{type(self).__name__}({', '.join(values)})"
 

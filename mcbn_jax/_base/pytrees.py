@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from mcbn_jax._base.types import AnyArray, PyTree, Shapes
 
 _Class = TypeVar("_Class", bound=type)
 _Tree = TypeVar("_Tree")
+_Aux: TypeAlias = tuple[tuple[str, ...], tuple[Hashable, ...]]  # Children's names, and the static.
 
 
 def is_concrete(*trees: PyTree) -> bool:
@@ -69,29 +70,33 @@ def register(cls: _Class) -> _Class:
     """Like `register_dataclass`, but JAX rebuilds instances without checking their values.
 
     A gradient or an `in_axes` tree has the structure of a likelihood and none of its constraints.
+    A field with the metadata `"optional"` is no child while it is None. So a class that gains one
+    keeps the structure that older checkpoints hold.
     """
     fields = dataclasses.fields(cls)
     static = [field.name for field in fields if field.metadata.get("static")]
-    data = [field.name for field in fields if field.name not in static]
+    optional = [field.name for field in fields if field.metadata.get("optional")]
+    always = tuple(field.name for field in fields if field.name not in static + optional)
 
-    def flatten(self: object) -> tuple[list[PyTree], tuple[Hashable, ...]]:
+    def flatten(self: object) -> tuple[list[PyTree], _Aux]:
         values = self.__dict__
-        return [values[name] for name in data], tuple([values[name] for name in static])
+        names = always + tuple([name for name in optional if values.get(name) is not None])
+        return [values[name] for name in names], (names, tuple([values[name] for name in static]))
 
-    def flatten_with_keys(self: object) -> tuple[list[PyTree], tuple[Hashable, ...]]:
+    def flatten_with_keys(self: object) -> tuple[list[PyTree], _Aux]:
         children, aux = flatten(self)
-        return list(zip(map(jax.tree_util.GetAttrKey, data), children, strict=True)), aux
+        return list(zip(map(jax.tree_util.GetAttrKey, aux[0]), children, strict=True)), aux
 
-    def unflatten(aux: tuple[Hashable, ...], children: Iterable[PyTree]) -> object:
+    def unflatten(aux: _Aux, children: Iterable[PyTree]) -> object:
         self: object = object.__new__(cls)
-        self.__dict__.update(zip(static + data, (*aux, *children), strict=True))
+        self.__dict__.update(zip((*static, *aux[0]), (*aux[1], *children), strict=True))
         return self
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 
-def with_values(instance: _Tree, **fields: Array) -> _Tree:
+def with_values(instance: _Tree, **fields: AnyArray | None) -> _Tree:
     """A copy of a registered dataclass with other values, which are not checked."""
     changed = copy.copy(instance)
     vars(changed).update(fields)

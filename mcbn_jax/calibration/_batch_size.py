@@ -18,6 +18,7 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.reader import ArgumentNames
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._fitting import FitInfo
+from mcbn_jax.calibration._labelled import check_correlated
 from mcbn_jax.calibration._scales import fit_scales
 from mcbn_jax.calibration._temperature import fit_temperature_streaming
 from mcbn_jax.kernel import sample_outputs
@@ -76,6 +77,7 @@ def choose_batch_size(
     batch_sizes: Sequence[int],
     num_samples: int,
     objective: str = "nll",
+    correlated: bool = False,
     where: ArrayLike | None = None,
     mesh: Mesh | None = None,
     memory_budget: int | None = None,
@@ -97,6 +99,7 @@ def choose_batch_size(
         batch_sizes: The candidates. Include the size used in training.
         num_samples: T, the number of draws.
         objective: As in `tau.fit`. Classification has `"nll"` only.
+        correlated: As in `tau.fit`.
         where: Which targets to use.
         mesh: As in `predict`.
         memory_budget: As in `predict`.
@@ -115,6 +118,7 @@ def choose_batch_size(
     is_classifier = isinstance(likelihood, Classification)
     if is_classifier and objective != "nll":
         raise ValueError(f"objective must be 'nll' for classification, but got {objective!r}.")
+    check_correlated(correlated, likelihood)
     if not is_classifier and type(likelihood) not in _REGRESSION_FITS:
         raise TypeError(
             f"choose_batch_size has no fit for {type(likelihood).__name__}. Pass Gaussian(1.0), "
@@ -146,7 +150,12 @@ def choose_batch_size(
         )
         fit_regression = _REGRESSION_FITS[type(likelihood)]
         return fit_regression(
-            samples, val.y, objective=objective, where=val.where, full_output=True
+            samples,
+            val.y,
+            objective=objective,
+            correlated=correlated,
+            where=val.where,
+            full_output=True,
         )
 
     def try_size(size: int) -> _Candidate:

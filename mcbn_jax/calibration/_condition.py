@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ from mcbn_jax._fitting.conditioning import Elements, Search, Sums
 from mcbn_jax._fitting.shares import OBJECTIVES
 from mcbn_jax._math.posterior import Posterior
 from mcbn_jax.calibration._folds import Fold
-from mcbn_jax.calibration._labelled import Model, RunOptions
+from mcbn_jax.calibration._labelled import Model, Rows, RunOptions
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.kernel._linearize import check_linear_about, is_linearized
 from mcbn_jax.likelihoods import Conditioned
@@ -78,6 +78,7 @@ def condition(
     y_val: ArrayLike | None,
     *,
     objective: str = "nll",
+    correlated: bool = False,
     where: ArrayLike | None = None,
     where_train: ArrayLike | None = None,
     progress: bool = False,
@@ -110,6 +111,7 @@ def condition(
         x_val: Inputs that were not trained on. A frame's columns are taken by name.
         y_val: Their targets, or None likewise.
         objective: `"nll"` or `"crps"`: the score by which the validation rows choose.
+        correlated: As in `tau.fit`.
         where: Which of `y_val` to use, with its shape or that of its leading axes.
         where_train: The same for `y_train`.
         progress: Whether to show a progress bar.
@@ -138,7 +140,11 @@ def condition(
     held_out = reader.with_columns_of(training).labelled(x_val, y_val, where, VALIDATION)
     model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
     limit = as_count(max_result_bytes, "max_result_bytes")
-    return conditioned_fits(model, stats, training, held_out, [], objective, progress, limit)[0]
+    (fit,) = conditioned_fits(model, stats, training, held_out, [], objective, progress, limit)
+    if not correlated:
+        return fit
+    rows = Rows.of(held_out, model.rehearse(stats, held_out.x, fit))
+    return cast(Conditioned, model.correlated(stats, rows, fit))
 
 
 def conditioned_fits(

@@ -30,6 +30,7 @@ from mcbn_jax.calibration._labelled import (
     Rows,
     RunOptions,
     as_template,
+    check_correlated,
     in_pieces,
     unchecked_summary,
 )
@@ -76,6 +77,7 @@ def cross_fit(
     y_val: ArrayLike | None,
     likelihood: Likelihood | type[Likelihood],
     *,
+    correlated: bool = False,
     where: ArrayLike | None = None,
     x_train: Inputs = None,
     y_train: ArrayLike | None = None,
@@ -99,6 +101,7 @@ def cross_fit(
         x_val: Inputs that were not trained on.
         y_val: Their targets in the units of the outputs, or None if `x_val` is a loader of pairs.
         likelihood: The kind to fit, as for `mcbn.fit`.
+        correlated: As in `tau.fit`.
         where: Which of `y_val` to use, with its shape or that of its leading axes.
         x_train: For a regression, the rows to condition the draws on, as in `condition`.
         y_train: Their targets, as in `condition`.
@@ -120,6 +123,7 @@ def cross_fit(
     model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
     stats, template = as_draws(stats)[0], as_template(likelihood)
     is_classifier = isinstance(template, Classification)
+    check_correlated(correlated, template)
     reader, training = reader_for(net, params), None
     if x_train is not None or y_train is not None:
         if is_classifier or x_train is None:
@@ -135,10 +139,12 @@ def cross_fit(
     if isinstance(template, Classification):
         return _temperatures(model, stats, rows, template)
     if training is None:
-        return _variances(model, stats, rows, template)
-    folds = folds_of(length(rows))
-    fitted, *others = conditioned_fits(model, stats, training, val, folds)
-    return CrossFit(fitted, unseen(_predicting(model, stats, rows), others, folds))
+        fit = _variances(model, stats, rows, template)
+    else:
+        folds = folds_of(length(rows))
+        fitted, *others = conditioned_fits(model, stats, training, val, folds)
+        fit = CrossFit(fitted, unseen(_predicting(model, stats, rows), others, folds))
+    return fit._replace(likelihood=model.correlated(stats, rows, *fit)) if correlated else fit
 
 
 def rescaled(model: Model, stats: Stats, rows: Rows, likelihood: Conditioned) -> CrossFit:

@@ -8,14 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
-from mcbn_jax._base.pytrees import abstract_rows, length, num_bytes
+from mcbn_jax._base.pytrees import abstract_rows, length, num_bytes, take_rows
 from mcbn_jax._base.types import Inputs, Params, Shape, Shapes
 from mcbn_jax._data.arrays import as_array
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.reader import VALIDATION, ArgumentNames, Data
 from mcbn_jax._data.targets import as_mask, label_codes, read_labels, read_values
-from mcbn_jax._engine.tiling import MIB, tile_size
-from mcbn_jax.kernel import predict, summarize
+from mcbn_jax._engine.tiling import MIB, ceil_div, tile_size
+from mcbn_jax._fitting.correlation import with_correlation
+from mcbn_jax.kernel import predict, sample_outputs, summarize
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._protocol import is_custom
 from mcbn_jax.network import Network, Stats
@@ -26,6 +27,7 @@ NOT_FINITE = (
     "NaN, or mask those targets with `where=`."
 )
 _MAX_PIECE_BYTES = 256 * MIB
+_MOST_CORRELATED = 2**22  # Of the draws' outputs, from which their own correlation is taken.
 _Result = TypeVar("_Result")
 
 unchecked_summary = jax.jit(summarize)
@@ -53,6 +55,26 @@ class Model(NamedTuple):
         """On the host."""
         net, params, keywords = self
         return in_pieces(lambda rows: predict(net, params, stats, rows, likelihood, **keywords), x)
+
+    def correlated(
+        self,
+        stats: Stats,
+        rows: "Rows",
+        likelihood: Likelihood,
+        prediction: Prediction | None = None,
+    ) -> Likelihood:
+        """A regression's likelihood, with the correlation that its prediction of `rows` lacks."""
+        prediction = self.predict(stats, rows.x, likelihood) if prediction is None else prediction
+        assert isinstance(prediction, RegressionPrediction)
+        count = max(1, _MOST_CORRELATED // (length(stats) * rows.y[0].size))
+        some = take_rows(rows.x, slice(None, None, ceil_div(length(rows), count)))
+        samples = sample_outputs(self.net, self.params, stats, some, **self.keywords)
+        return with_correlation(likelihood, samples, rows.y, rows.mask, prediction)
+
+
+def check_correlated(correlated: bool, likelihood: Likelihood) -> None:
+    if correlated and isinstance(likelihood, Categorical | Bernoulli):
+        raise ValueError("correlated is for regression. Leave it out for a classifier.")
 
 
 def in_pieces(function: Callable[[Inputs], _Result], x: Inputs) -> _Result:

@@ -5,6 +5,7 @@ from typing import Literal, overload
 from mcbn_jax._base.pytrees import with_values
 from mcbn_jax._base.types import ArrayLike, Samples
 from mcbn_jax._fitting import FitInfo, report, variances
+from mcbn_jax._fitting.correlation import with_correlation
 from mcbn_jax.likelihoods import Heteroscedastic
 
 
@@ -14,6 +15,7 @@ def fit_scales(
     y: ArrayLike,
     *,
     objective: str = ...,
+    correlated: bool = ...,
     where: ArrayLike | None = ...,
     full_output: Literal[False] = ...,
 ) -> Heteroscedastic: ...
@@ -23,6 +25,7 @@ def fit_scales(
     y: ArrayLike,
     *,
     objective: str = ...,
+    correlated: bool = ...,
     where: ArrayLike | None = ...,
     full_output: Literal[True],
 ) -> tuple[Heteroscedastic, FitInfo]: ...
@@ -32,6 +35,7 @@ def fit_scales(
     y: ArrayLike,
     *,
     objective: str = ...,
+    correlated: bool = ...,
     where: ArrayLike | None = ...,
     full_output: bool,
 ) -> Heteroscedastic | tuple[Heteroscedastic, FitInfo]: ...
@@ -40,6 +44,7 @@ def fit_scales(
     y: ArrayLike,
     *,
     objective: str = "nll",
+    correlated: bool = False,
     where: ArrayLike | None = None,
     full_output: bool = False,
 ) -> Heteroscedastic | tuple[Heteroscedastic, FitInfo]:
@@ -49,6 +54,7 @@ def fit_scales(
         samples: The pair `(means, variances)` from `sample_outputs`, on rows not trained on.
         y: Their targets.
         objective: As in `tau.fit`.
+        correlated: As in `tau.fit`.
         where: As in `tau.fit`.
         full_output: As in `tau.fit`.
 
@@ -59,4 +65,6 @@ def fit_scales(
     data = variances.residuals(samples, y, unfitted, objective, where)
     best = variances.fit(data, objective, True)
     fitted = with_values(unfitted, variance_scale=best.variance_scale, noise_scale=best.noise_scale)
+    if correlated:
+        fitted = with_correlation(fitted, samples, y, where)
     return report(fitted, best.loss, best.bounds, full_output)

@@ -24,6 +24,7 @@ from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities, posterior
 from mcbn_jax._math.moments import as_vectors, outer
 from mcbn_jax._math.posterior import Features, Posterior, Predicted
+from mcbn_jax.likelihoods._correlated import Correlated
 from mcbn_jax.likelihoods._protocol import Likelihood
 from mcbn_jax.likelihoods._reducers import AllDraws
 from mcbn_jax.likelihoods._reduction import prediction_of, summary_of
@@ -37,7 +38,7 @@ _VARIANCE_WEIGHTS = ("plain_scales", "scales", "novelty_scale")
 _REFIT = "Pass the draws that `calibration.condition` was given, or call it again with these."
 
 
-class Conditioned(Posterior, Likelihood[RegressionPrediction]):
+class Conditioned(Posterior, Correlated, Likelihood[RegressionPrediction]):
     """Regression by draws that are conditioned on the training data. An extension to the paper.
 
     `calibration.condition` makes it. It belongs to the draws that it was fitted for, in their
@@ -53,6 +54,8 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
             frame's columns by name.
         is_linearized: Whether it was fitted on a network from `linearize`. It suits no other, so
             `predict` then linearizes the network that it is given.
+        correlation: As in `Gaussian`.
+        correlated_share: As in `Gaussian`.
     """
 
     draw_checksums: Float[AnyArray, "T 2"]
@@ -72,6 +75,7 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
             object.__setattr__(
                 self, name, value.astype(bool) if name == "is_conditioned" else value
             )
+        self._settle_correlation()
 
     def _wanted_shapes(self) -> dict[str, Shape]:
         if np.ndim(self.weights) != 2:
@@ -189,7 +193,14 @@ class Conditioned(Posterior, Likelihood[RegressionPrediction]):
         )
         shift, epistemic, aleatoric = (jnp.reshape(part, shape) for part in predicted)
         cov = covariance(unfitted, epistemic, aleatoric)
-        return RegressionPrediction(unfitted.mean + shift, epistemic, aleatoric, cov)
+        prediction = RegressionPrediction(unfitted.mean + shift, epistemic, aleatoric, cov)
+        return self._correlate(prediction)
+
+    def _narrowed(self, deviations: Float[Array, "N D T"]) -> Float[Array, "N D T"]:
+        """The draws' deviations times `A^(-1/2)`: their products are the posterior's covariance."""
+        along = jnp.einsum("ndt,dtk->ndk", deviations, self.basis, precision="highest")
+        factors = jnp.where(self.is_conditioned[:, None], self.precisions**-0.5, 1)
+        return jnp.einsum("ndk,dtk->ndt", along * factors[None], self.basis, precision="highest")
 
     def _one_output(
         self,

@@ -16,6 +16,7 @@ from mcbn_jax._data.arrays import as_float
 from mcbn_jax._data.targets import Masked, Targets, read_values
 from mcbn_jax._math import densities
 from mcbn_jax._math.moments import Moments, as_vectors, outer
+from mcbn_jax.likelihoods._correlated import Correlated
 from mcbn_jax.likelihoods._protocol import ONE, Likelihood, not_one_array, settle
 from mcbn_jax.likelihoods._reducers import JointSpread, Mean, MeanAndVariance, Spread
 from mcbn_jax.predictions import RegressionPrediction
@@ -32,7 +33,7 @@ def as_one_draw(outputs: Outputs) -> Samples:
     return jax.tree.map(lambda leaf: leaf[None], outputs)
 
 
-class Regression(Likelihood[RegressionPrediction]):
+class Regression(Correlated, Likelihood[RegressionPrediction]):
     """`var = variance_scale * Var_t[mean_t] + E_t[noise_t]`. Subclasses say what the noise is."""
 
     if TYPE_CHECKING:  # Each subclass has this field, in its own position.
@@ -82,7 +83,7 @@ class Regression(Likelihood[RegressionPrediction]):
             cov = outer(densities.safe_sqrt(scale)) * means.cov
             diagonal = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=bool), cov.shape)
             cov += jnp.where(diagonal, as_vectors(noise)[..., None], 0)
-        return RegressionPrediction(means.mean, scale * means.var, noise, cov)
+        return self._correlate(RegressionPrediction(means.mean, scale * means.var, noise, cov))
 
     def _influence(self, samples: Samples, prediction: RegressionPrediction) -> dict[str, Array]:
         means, noise = self._components(samples)
@@ -114,8 +115,12 @@ class Gaussian(Regression):
         tau: The precision of the noise, in units of 1/y². `Gaussian(inf)` is no noise.
         variance_scale: Widens the draws about their mean: draw t becomes
             `mean + sqrt(variance_scale) * (f_t - mean)`. The paper's method has 1.
+        correlation: That of the noise between D outputs, [D, D], which `full_cov=True` includes.
+            The paper's method has none.
+        correlated_share: The share of the draws' variance that takes that correlation too, in place
+            of their own. It is fitted above 0 only where the errors contradict theirs.
 
-    Each is a scalar or one value per output. `tau.fit` chooses both.
+    The first two are each a scalar or one value per output. `tau.fit` chooses them all.
 
     Examples:
         >>> mcbn.Gaussian(tau=4.0)
@@ -127,11 +132,19 @@ class Gaussian(Regression):
 
     if TYPE_CHECKING:
 
-        def __init__(self, tau: ArrayLike, variance_scale: ArrayLike = 1.0) -> None: ...
+        def __init__(
+            self,
+            tau: ArrayLike,
+            variance_scale: ArrayLike = 1.0,
+            *,
+            correlation: ArrayLike | None = None,
+            correlated_share: ArrayLike | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         settle(self, "tau", per_output=True, infinite=True)
         settle(self, "variance_scale", per_output=True, zero=True)
+        self._settle_correlation()
 
     def _read(self, samples: Samples) -> Array:
         if isinstance(samples, tuple | dict):
@@ -158,8 +171,10 @@ class Heteroscedastic(Regression):
     Attributes:
         variance_scale: Widens the drawn means about their average.
         noise_scale: Multiplies the variance that the model predicts.
+        correlation: As in `Gaussian`.
+        correlated_share: As in `Gaussian`.
 
-    Each is a scalar or one value per output. `calibration.fit_scales` chooses both.
+    The scales are each a scalar or one value per output. `calibration.fit_scales` chooses them all.
     """
 
     variance_scale: AnyArray = ONE
@@ -168,12 +183,18 @@ class Heteroscedastic(Regression):
     if TYPE_CHECKING:
 
         def __init__(
-            self, variance_scale: ArrayLike = 1.0, noise_scale: ArrayLike = 1.0
+            self,
+            variance_scale: ArrayLike = 1.0,
+            noise_scale: ArrayLike = 1.0,
+            *,
+            correlation: ArrayLike | None = None,
+            correlated_share: ArrayLike | None = None,
         ) -> None: ...
 
     def __post_init__(self) -> None:
         settle(self, "variance_scale", per_output=True, zero=True)
         settle(self, "noise_scale", per_output=True, zero=True)
+        self._settle_correlation()
 
     def _read(self, samples: Samples) -> tuple[Array, Array]:
         if not isinstance(samples, tuple | list) or len(samples) != 2:

@@ -36,6 +36,7 @@ from mcbn_jax.calibration._labelled import (
     Rows,
     RunOptions,
     as_template,
+    check_correlated,
     in_pieces,
     target_shape,
     target_shaped_field,
@@ -62,6 +63,7 @@ _COLUMNS_PER_DIRECTION = 2
 
 
 class _Keywords(TypedDict, total=False):
+    correlated: bool
     where: ArrayLike | None
     where_train: ArrayLike | None
     max_rows: int
@@ -109,6 +111,7 @@ def fit(
     y_val: ArrayLike | None,
     likelihood: Likelihood | type[Likelihood] | CrossFit,
     *,
+    correlated: bool = False,
     where: ArrayLike | None = None,
     where_train: ArrayLike | None = None,
     max_rows: int = 50_000,
@@ -141,6 +144,7 @@ def fit(
         y_val: Their targets, or None likewise.
         likelihood: A class, which is calibrated on the validation rows first, or an instance, which
             is taken as it is. Or the result of `calibration.cross_fit` on these rows and draws.
+        correlated: As in `tau.fit`.
         where: Which of `y_val` to use, with its shape or that of its leading axes.
         where_train: The same for `y_train`.
         max_rows: Of more training rows than this, a fair sample is kept. Copies count once.
@@ -178,6 +182,7 @@ def fit(
         raise TypeError("neighbors.fit streams rows through the host. Call it outside jit.")
     shapes = model.rehearse(stats, val.x, _uncalibrated(likelihood))
     check_not_dense(shapes)
+    check_correlated(correlated, _uncalibrated(likelihood))
     rows = Rows.of(val, shapes)
     is_classifier = isinstance(shapes, ClassificationPrediction)
     check_spread(rows.mask, by_output=not is_classifier)
@@ -199,6 +204,10 @@ def fit(
     num_classes = shapes._num_classes if is_classifier else 0
     found = _found(space, lessons, model, stats, rows)
     tuned = tune(lessons, found, base.prediction, rows, num_classes)
+    if correlated:
+        base = base._replace(
+            likelihood=model.correlated(stats, rows, base.likelihood, tuned.prediction)
+        )
     memory = Memory(
         likelihood=base.likelihood,
         is_corrected=tuned.is_corrected,

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,12 @@ from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._row_stats import average, check_describes_rows
 from mcbn_jax.kernel._samples import one_pass
 from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._correlated import Correlated
 from mcbn_jax.likelihoods._heads import Averaged, Heads
 from mcbn_jax.neighbors._lessons import NUM_NEIGHBORS, LabelLessons, Lessons, Near, Reach
 from mcbn_jax.neighbors._space import Found, Looking, Space, with_features
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictions import Prediction
+from mcbn_jax.predictions import Prediction, RegressionPrediction
 from mcbn_jax.storage._codec import stored
 
 _FAR = 400  # In the place of a feature that has overflowed. No finite one is larger.
@@ -174,6 +175,9 @@ def corrected_padded(
 ) -> Padded[Launched]:
     """`predict_padded`, with the correction in the same program."""
     is_sound = memory._belongs_to(params, stats)
+    correlated = None
+    if isinstance(likelihood, Correlated):  # Its correlation is that of the corrected errors.
+        correlated, likelihood = likelihood, pytrees.with_values(likelihood, correlation=None)
     launched = predict_padded(
         with_features(net, is_one_pass=len(memory._draw_checksums) == 1),
         Looking(params, average(stats), Partial(Memory._near, memory)),
@@ -182,20 +186,26 @@ def corrected_padded(
         Heads((likelihood, Averaged())),
         options,
         cov_limit,
-        derive=Partial(_correct, memory, is_sound, derive),
+        derive=Partial(_correct, memory, is_sound, correlated, derive),
         checks_values=checks_values,
     )
     return launched.holding(launched.arrays.derived)
 
 
 def _correct(
-    memory: Memory, is_sound: Array, derive: Partial | None, heads: tuple[Prediction, Near]
+    memory: Memory,
+    is_sound: Array,
+    correlated: Correlated | None,
+    derive: Partial | None,
+    heads: tuple[Prediction, Near],
 ) -> Launched:
     def unless_unsound(leaf: Array) -> Array:
         zero = jax.lax.stop_gradient(leaf - leaf)  # On a CPU, `exp` of a constant NaN is garbage.
         return jnp.where(is_sound, leaf, zero / zero)
 
     corrected = memory._lessons.corrected(*heads, memory._coefficients, memory.is_corrected)
+    if correlated is not None:
+        corrected = correlated._correlate(cast(RegressionPrediction, corrected))
     prediction = jax.tree.map(unless_unsound, corrected)
     return Launched(prediction, None, None if derive is None else derive(prediction))
 

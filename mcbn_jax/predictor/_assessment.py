@@ -16,7 +16,8 @@ from mcbn_jax._data.targets import targets_per_output
 from mcbn_jax._fitting import outliers
 from mcbn_jax._math.densities import pick
 from mcbn_jax.calibration._folds import Fold, folds_of, unseen, without
-from mcbn_jax.conformal._covering import class_shape, ladder
+from mcbn_jax.conformal._regions import class_shape
+from mcbn_jax.conformal._thresholds import ladder
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor._choice import Candidate, Trials
 from mcbn_jax.predictor._job import FEWEST_TO_JUDGE, Job
@@ -56,7 +57,9 @@ def assess(trials: Trials, chosen: Candidate, remarks: Remarks) -> Assessment:
     job, (_, y, mask) = trials.job, trials.job.val
     with collecting():  # Reading the targets has raised the same cautions.
         threshold = _threshold(chosen.prediction, job, mask)
-        rungs = np.asarray(ladder(chosen.prediction, y, mask, job.promise.per_class))
+        rungs = np.asarray(
+            ladder(chosen.prediction, y, mask, job.promise.per_class, job.promise.joint)
+        )
         coverage = _Coverage.of(chosen.prediction, job)
     cautions = [*remarks.cautions, *chosen.cautions]
     applies = remarks.notes | _notes(job, chosen, coverage, cautions)
@@ -77,7 +80,7 @@ class _Coverage(NamedTuple):
     """What the other folds' threshold does in each fold.
 
     Attributes:
-        shares: Of the targets, those that it covers. A regression has one for each output.
+        shares: Of the targets, those that it covers, by output for a regression. Or of the rows.
         fewest: The fewest targets that any one threshold has.
         by_class: For a classifier.
     """
@@ -97,14 +100,21 @@ class _Coverage(NamedTuple):
 
         fits = [_threshold(prediction, job, without(mask, fold)) for fold in folds]
         is_covered, is_empty = unseen(outcome, fits, folds)
-        if isinstance(prediction, RegressionPrediction):
+        by_class = None
+        if isinstance(prediction, ClassificationPrediction):
+            labels, covered = (_by_class(prediction, y, each) for each in (mask, is_covered & mask))
+            by_class = ByClass(
+                _integers(labels), _integers(covered), _floats(is_empty[mask].mean())
+            )
+        if job.promise.joint:
+            is_whole = (is_covered | ~mask).reshape(len(mask), -1).all(1)
+            return cls(np.asarray(is_whole.mean()), len(mask), by_class)
+        if by_class is None:
             counts = targets_per_output(mask)
             shares = for_each_output(targets_per_output(is_covered & mask) / counts)
             return cls(shares, counts.min(), None)
-        counts, covered = (_by_class(prediction, y, each) for each in (mask, is_covered & mask))
-        by_class = ByClass(_integers(counts), _integers(covered), _floats(is_empty[mask].mean()))
-        fewest = max(counts.min(), 1) if job.promise.per_class else counts.sum()
-        return cls(np.asarray(covered.sum() / counts.sum()), fewest, by_class)
+        fewest = max(labels.min(), 1) if job.promise.per_class else labels.sum()
+        return cls(np.asarray(covered.sum() / labels.sum()), fewest, by_class)
 
 
 class _Outcome(NamedTuple):
@@ -151,6 +161,7 @@ def _notes(
         Note.NO_RUNNING_STATS: job.model.net.running_stats is None,
         Note.HOLDS_ROWS: chosen.memory is not None,
         Note.PER_CLASS: job.promise.per_class,
+        Note.JOINT: job.promise.joint,
     }
 
 

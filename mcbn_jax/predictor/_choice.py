@@ -131,6 +131,14 @@ class Trials:
         self.tried[kind] = Candidate(kind, model, stats, num_passes, fit, memory, *judged, cautions)
         return self.tried[kind]
 
+    def correlated(self, candidate: Candidate) -> Candidate:
+        """With the correlation of its noise between outputs. No score or choice depends on that."""
+        self.announce("correlating")
+        arguments = candidate.stats, self.job.val, candidate.fit.likelihood, candidate.prediction
+        likelihood = candidate.model.correlated(*arguments)
+        memory = candidate.memory and replace(candidate.memory, likelihood=likelihood)
+        return candidate._replace(fit=candidate.fit._replace(likelihood=likelihood), memory=memory)
+
     def _of_draws(self, pool: Stats, center: Stats | None) -> Candidate:
         """A few draws, plain and recentered; all of the better kind, conditioned; linearized."""
         _, method, most_draws = self.job.wishes

@@ -19,8 +19,9 @@ from mcbn_jax._data.loaders import is_loader
 from mcbn_jax._data.made_up import made_up_rows
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._fitting import outliers
+from mcbn_jax._fitting.correlation import check_outputs
 from mcbn_jax.calibration._folds import loses_accuracy
-from mcbn_jax.calibration._labelled import Model, RunOptions, as_template
+from mcbn_jax.calibration._labelled import Model, RunOptions, as_template, check_correlated
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import PredictionT
 from mcbn_jax.network import Network
@@ -50,6 +51,8 @@ def fit(
     num_samples: int | None = None,
     level: float = 0.9,
     per_class: bool = False,
+    joint: bool = False,
+    correlated: bool = False,
     where: ArrayLike | None = None,
     where_train: ArrayLike | None = None,
     target_scale: ArrayLike = 1.0,
@@ -93,6 +96,8 @@ def fit(
         level: The coverage of `interval` and `label_sets`.
         per_class: Whether a classifier's label sets are to cover each class at `level`, and not
             only their average. Each class then needs `level / (1 - level)` labels or more.
+        joint: Whether a row's intervals or label sets are to hold all its targets at once.
+        correlated: Whether to fit a regression's noise correlation too, for `full_cov=True`.
         where: Which of `y_val` to use, with its shape or that of its leading axes.
         where_train: The same for `y_train`.
         target_scale: For a regression, the targets and all results are in the units
@@ -125,12 +130,15 @@ def fit(
         x_train, y_train, where_train, x_val, y_val, where, target_scale, target_offset
     )
     _job.check_eager(key, params, given, level)
-    promise = _job.as_promise(level, per_class, template)
+    promise = _job.as_promise(level, per_class, joint, template)
+    check_correlated(correlated, template)
     batch_size = as_count(batch_size, "batch_size", 2, NO_VARIANCE)
     if num_samples is not None:
         num_samples = as_count(num_samples, "num_samples", 2, "One draw has no spread.")
     model = Model(net, params, RunOptions(mesh=mesh, memory_budget=memory_budget))
     job = _job.read(key, model, given, template, wishes, promise, batch_size)
+    if correlated:
+        check_outputs(job.val.y.shape)
     units = None if job.units is None else job.units.for_jax()
 
     with _shown_steps(progress) as announce, _own_remedies():
@@ -144,6 +152,7 @@ def fit(
             chosen = trials.choose(pool)
         finally:  # Outliers may be why a step refuses.
             far_rows = _outliers(trials, inputs, training)
+        fitted = trials.correlated(chosen) if correlated else chosen
 
     repeats = _screening.repeats(job.val, inputs, training)
     notes = dict.fromkeys(repeats, True) | _notes_on_the_choice(trials, chosen)
@@ -157,14 +166,14 @@ def fit(
         net=net,
         params=params,
         stats=chosen.stats,
-        likelihood=cast(Likelihood[PredictionT], chosen.fit.likelihood),
+        likelihood=cast(Likelihood[PredictionT], fitted.fit.likelihood),
         threshold=threshold,
         level=report._findings.level,
         units=units,
         report=report,
         _probe=made_up_rows(job.val.x, [job.training.data.x, job.val.x], count=4),
         columns=job.columns,
-        memory=chosen.memory,
+        memory=fitted.memory,
         center=chosen.model.params.center if chosen.kind.is_linearized else None,
         _ladder=ladder,
         _baseline=baseline_for(job, chosen.stats, pool, batch_size),

@@ -31,6 +31,7 @@ from mcbn_jax._data.targets import aligned, as_mask
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax.calibration._folds import check_spread
 from mcbn_jax.calibration._labelled import Model, Rows, RunOptions, as_template, target_shape
+from mcbn_jax.conformal._thresholds import check_grouping
 from mcbn_jax.kernel._row_stats import check_describes_rows
 from mcbn_jax.likelihoods import Categorical, Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
@@ -75,6 +76,7 @@ class Promise(NamedTuple):
 
     level: float
     per_class: bool
+    joint: bool
 
 
 class Training(NamedTuple):
@@ -141,10 +143,9 @@ def check_eager(key: PRNGKeyArray, *arguments: PyTree) -> None:
         )
 
 
-def as_promise(level: float, per_class: bool, template: Likelihood) -> Promise:
-    if per_class and not isinstance(template, Classification):
-        raise ValueError("per_class is for classifiers. A regression has a threshold by output.")
-    return Promise(as_level(level), bool(per_class))
+def as_promise(level: float, per_class: bool, joint: bool, template: Likelihood) -> Promise:
+    check_grouping(isinstance(template, Classification), per_class, joint)
+    return Promise(as_level(level), bool(per_class), bool(joint))
 
 
 def as_level(level: float) -> float:
@@ -232,7 +233,8 @@ def read_for(
     rows, numbers = _validation_rows(key, val, model.rehearse(predictor.stats, val.x, template))
     units = predictor.units and as_units(*predictor.units, num_outputs(rows.y.shape))
     # The level is stored in float32, and 0.9 must not come back as 0.89999998.
-    promise = Promise(float(str(np.asarray(predictor.level))), Note.PER_CLASS in report._notes)
+    level = float(str(np.asarray(predictor.level)))
+    promise = Promise(level, Note.PER_CLASS in report._notes, Note.JOINT in report._notes)
     return Job(
         model=model,
         template=template,

@@ -25,7 +25,7 @@ from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader
 from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax.calibration._labelled import RunOptions
-from mcbn_jax.conformal._covering import RUNGS
+from mcbn_jax.conformal._thresholds import RUNGS
 from mcbn_jax.kernel._linearize import Linearized, first_order, original
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size

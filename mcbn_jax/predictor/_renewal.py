@@ -132,6 +132,8 @@ def recalibrate(
     }
     remarks = Remarks(notes, [], [far_rows, []], int(old._findings.num_drawn))
     threshold, ladder, report = assess(trials, chosen, remarks)
+    if getattr(predictor.likelihood, "correlation", None) is not None:
+        chosen = trials.correlated(chosen)
     if baseline is not None:
         baseline = baseline_for(job, stats, baseline.draws, int(baseline.batch_size))
     return replace(

@@ -85,6 +85,7 @@ class Note(enum.IntFlag):
     STALE = 1048576
     RECALIBRATED = 2097152
     ADAPTED = 4194304  # Before the report was made.
+    JOINT = 8388608
 
 
 class Contest(NamedTuple):
@@ -286,7 +287,10 @@ class FitReport:
 
     @property
     def coverage(self) -> np.ndarray:
-        """The share of unseen targets in their intervals or label sets; by output if several."""
+        """The share of unseen targets in their intervals or label sets; by output if several.
+
+        After `joint=True` it is the share of the rows that are covered whole.
+        """
         return np.asarray(self._findings.coverage)
 
     @property
@@ -405,7 +409,8 @@ class FitReport:
         found = low if low == high else f"from {low} to {high}, by output,"
         level = 100 * float(self._findings.level)
         each = " for each class" if Note.PER_CLASS in self._notes else ""
-        line = f"The {level:.4g}% conformal {kind}{each} cover {found} of the unseen targets."
+        covered = "rows, in all their targets at once" if Note.JOINT in self._notes else "targets"
+        line = f"The {level:.4g}% conformal {kind}{each} cover {found} of the unseen {covered}."
         return " ".join([line, *self._worst_class()])
 
     def _worst_class(self) -> list[str]:

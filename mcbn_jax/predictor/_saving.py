@@ -15,14 +15,14 @@ from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_positive, check_level
 from mcbn_jax._data.rows import as_uncopied_rows
-from mcbn_jax.conformal._covering import RUNGS
+from mcbn_jax.conformal._thresholds import RUNGS
 from mcbn_jax.kernel import sample_outputs
 from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.metrics import ScoreComparison
 from mcbn_jax.neighbors._space import Looking, with_features
 from mcbn_jax.network import Network, Stats
-from mcbn_jax.predictor._report import ByClass, Contest, Findings, FitReport
+from mcbn_jax.predictor._report import ByClass, Contest, Findings, FitReport, Note
 from mcbn_jax.predictor._units import Units, as_units
 from mcbn_jax.shift._monitor import check_weights, has_its_weights
 from mcbn_jax.storage import _draws, _format
@@ -211,12 +211,13 @@ def _checked(predictor: "Predictor[Any]") -> "Predictor[Any]":
     count = 1 if units is None else np.size(report.comparison["nll"].value)
     threshold = as_positive(predictor.threshold, "threshold", zero=True, infinite=True)
     by_output = (count,) if count > 1 else ()
+    of_fit = () if Note.JOINT in report._notes else by_output
     by_class, ladder = report.class_coverage, predictor._ladder
-    allowed = {by_output, by_output if by_class is None else by_class.shape}
+    allowed = {(), by_output, by_output if by_class is None else by_class.shape}
     if ladder is not None and (len(ladder) != RUNGS - 1 or not (np.asarray(ladder) >= 0).all()):
         raise ValueError("its thresholds for other levels are out of range")
     shapes = {threshold.shape, by_output if ladder is None else ladder.shape[1:]}
-    if not shapes <= allowed or report.coverage.shape != by_output:
+    if not shapes <= allowed or report.coverage.shape != of_fit:
         raise ValueError("its threshold or its coverage has the wrong shape")
     if len(predictor.columns) != len(jax.tree.leaves(predictor._probe)):
         raise ValueError("its columns do not match its inputs")

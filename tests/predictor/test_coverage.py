@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
-from tests.helpers import close, normal, same
+from tests.helpers import KEY, close, normal, same
 from tests.predictor import tiny
 from tests.predictor.tiny import PARAMS, X, fit, truth
 
@@ -49,6 +49,19 @@ def test_the_report_shows_a_class_that_is_left_out_and_per_class_covers_it(case,
         assert ("per_class=True" in text) != per_class
     lower = np.asarray(predictor.label_sets(x, level=0.6))
     close(lower[..., 1].mean(where=y == 1), 0.6, 0.07)
+
+
+def test_joint_bands_hold_whole_rows_at_any_level_and_after_recalibrating(tmp_path):
+    x_val, x = normal(1000, 5, 3, seed=1), normal(4000, 5, 3, seed=2)
+    y_val, y = (truth(each) + normal(len(each), 5, 2, seed=len(each)) for each in (x_val, x))
+    fit(x, x_val, y_val, joint=True, max_passes=1).save(tmp_path / "file")
+    predictor = mcbn.Predictor.load(tmp_path / "file", tiny.NET, PARAMS)
+    for each in (predictor, predictor.recalibrate(KEY, x_val, y_val)):
+        assert "all their targets at once" in " ".join(repr(each.report).split())
+        close(each.report.coverage, 0.9, 0.01)
+        for level in (0.9, 0.5):
+            low, high = each.interval(x, level=level)
+            close(((low <= y) & (y <= high)).all((1, 2)).mean(), level, 0.035)
 
 
 def test_a_class_without_labels_is_in_every_set():
