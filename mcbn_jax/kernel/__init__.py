@@ -1,5 +1,6 @@
 """Evaluating a query under every draw, in one compiled call."""
 
+from mcbn_jax.kernel._functions import sample_functions
 from mcbn_jax.kernel._linearize import (
     LinearizationError,
     Linearized,
@@ -19,6 +20,7 @@ __all__ = [
     "linearize",
     "predict",
     "row_stats",
+    "sample_functions",
     "sample_outputs",
     "standard_error",
     "summarize",
