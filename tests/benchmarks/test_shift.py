@@ -13,10 +13,11 @@ from scipy.spatial import distance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import roc_auc_score
 
+import mcbn_jax as mcbn
 from benchmarks.common import version
-from benchmarks.shift import cifar, detection, drift_tests, rows
+from benchmarks.shift import cifar, detection, drift_tests, rows, watching
 from benchmarks.shift.tent import tent
-from tests.helpers import ROOT, close, normal, python
+from tests.helpers import KEY, ROOT, close, normal, python
 
 needs_frouros = pytest.mark.skipif(not version("frouros"), reason="Frouros is not installed")
 
@@ -75,6 +76,19 @@ def test_a_mixed_batch_holds_the_classes_asked_for():
 
 def test_calls_of_one_size_cover_every_row_once():
     close(cifar.in_calls(lambda x: x.reshape(3) * 2, np.arange(7), 3), np.arange(7) * 2)
+
+
+def test_looking_up_each_images_statistics_gives_the_real_monitors_p_values():
+    model, x = mcbn.models.ResNet(), normal(216, 8, 8, 3)
+    net, params = mcbn.from_linen(model), model.init(KEY, x[:2])
+
+    def p_values(net, params, rows):
+        monitor = mcbn.shift.fit(KEY, net, params, rows[:200], batch_size=4, num_samples=100)
+        return [mcbn.shift.detect(net, params, monitor, b).p_value for b in np.split(rows[200:], 4)]
+
+    table = watching.own_statistics(net, params, x, len(x))
+    looked_up = p_values(watching.LOOKUP, table, np.arange(len(x)))
+    close(np.array(looked_up), p_values(net, params, x), 0.011)
 
 
 def test_tent_lowers_the_entropy_by_the_normalization_alone():
