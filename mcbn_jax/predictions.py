@@ -16,6 +16,7 @@ from mcbn_jax._base import pytrees
 from mcbn_jax._base.display import table
 from mcbn_jax._base.programs import jit, numpy_if_small
 from mcbn_jax._base.types import AnyArray, ArrayLike, Shape
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import check_level, num_outputs, per_output
 from mcbn_jax._checks.units import as_coefficient, check_rescaling, is_far_from_limits
 from mcbn_jax._data.arrays import as_array, as_float
@@ -25,6 +26,7 @@ from mcbn_jax._math.moments import LogTotal, Moments, as_vectors
 
 _Array = TypeVar("_Array", bound=AnyArray)
 _VARIANCES = ("epistemic_var", "aleatoric_var")
+_TOTAL_TOLERANCE = 0.02  # Enough for half precision, and for rounded tables.
 
 
 @pytrees.register
@@ -33,8 +35,8 @@ class RegressionPrediction:
     """A Gaussian for each output. Everything but `cov` has the shape of the model's outputs.
 
     One built by hand takes arrays, lists, frames or tensors, and copies those on the host. A
-    variance may have a shape that broadcasts to the mean's, such as a scalar or [D], and keeps it.
-    A last axis of one element is added or dropped. Any other shape is refused.
+    variance may have a shape that broadcasts to the mean's, such as a scalar or [D], and keeps it
+    unless it is traced. A last axis of one element is added or dropped. Any other shape is refused.
 
     Attributes:
         mean: The mean over the draws.
@@ -58,8 +60,11 @@ class RegressionPrediction:
             mean = _broadcast(mean, widest.shape)
         for name, var in variances.items():
             variances[name] = _lined_up(var, name, mean.shape, "mean")
+            if pytrees.is_concrete(var) and (jax.device_get(var) < 0).any():
+                warn(f"{name} has negative values, which give NaN. Pass variances, not their logs.")
         cov = None if self.cov is None else _read_cov(self.cov, mean.shape)
         vars(self).update(variances, mean=mean, cov=cov)
+        _expand_if_traced(self)
 
     def _expanded(self) -> Self:
         """With both variances in the shape of the mean."""
@@ -218,6 +223,19 @@ class ClassificationPrediction:
         entropy = _read(self.expected_entropy, "expected_entropy")
         entropy = _lined_up(entropy, "expected_entropy", shape, "labels")
         vars(self).update(log_probs=log_probs, expected_entropy=entropy, log_complement=complement)
+        _expand_if_traced(self)
+        if pytrees.is_concrete(self):
+            self._check_total()
+
+    def _check_total(self) -> None:
+        with np.errstate(over="ignore"):
+            totals = np.exp(jax.device_get(self)._by_class).sum(-1, dtype=float)
+        if (abs(totals - 1) > _TOTAL_TOLERANCE).any():
+            warn(
+                "The probabilities of a label do not sum to 1, so every score will be wrong. Pass "
+                "np.log(probs), or the log_softmax of logits. For binary labels add "
+                "log_complement=np.log1p(-probs)."
+            )
 
     def _expanded(self) -> Self:
         """With `expected_entropy` in the shape of the labels."""
@@ -323,8 +341,8 @@ def mix(predictions: Sequence[_Mixed] | _Mixed) -> _Mixed:
     given = cast(Sequence[_Mixed], predictions if is_listed else [predictions])
     if not given or not all(isinstance(each, Prediction) for each in given):
         raise TypeError(
-            "mix takes a list of predictions, or one that is stacked over the members. For several "
-            "heads, mix each head's."
+            "mix takes a list of predictions, or one that is stacked over the members. Make a "
+            "list of a generator. For several heads, mix each head's."
         )
     members: list[_Mixed] = [each._expanded() for each in given]
     members = jax.tree.map(lambda leaf: as_float(leaf, "predictions"), members)
@@ -363,6 +381,12 @@ def _holds_values(prediction: Prediction) -> bool:
         hasattr(field, "__array__") or isinstance(field, float | list | tuple)
         for field in vars(prediction).values()
     )
+
+
+def _expand_if_traced(prediction: Prediction) -> None:
+    """`jax.vmap` puts its axis before each array's own, so one that lacks some would be misread."""
+    if not pytrees.is_concrete(prediction):
+        vars(prediction).update(vars(prediction._expanded()))
 
 
 def _read(field: ArrayLike, name: str) -> AnyArray:

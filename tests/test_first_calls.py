@@ -70,6 +70,7 @@ def test_a_property_compiles_nothing_if_small_and_else_one_program(make, read, c
     assert len(compiles) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*(negative values|do not sum to 1)")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("has_64_bits", [False, True])
 @pytest.mark.parametrize(("make", "read"), PROPERTIES.values(), ids=PROPERTIES)

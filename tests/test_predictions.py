@@ -241,3 +241,19 @@ def test_a_mix_keeps_the_two_variances_apart_and_refuses_unlike_members():
     for bad in ([], means, [{"head": members[0]}]):
         with pytest.raises(TypeError, match="list of predictions"):
             mcbn.mix(bad)
+
+
+def test_vmap_keeps_a_scalar_variance_with_its_member():
+    stacked = jax.vmap(lambda var: mcbn.RegressionPrediction(np.zeros((5, 3)), 0.0, var))
+    close(mcbn.mix(stacked(np.array([1.0, 2.0, 6.0]))).var, np.full((5, 3), 3.0))
+    stacked = jax.vmap(lambda h: mcbn.ClassificationPrediction(np.log(np.full((3, 2), 0.5)), h))
+    close(mcbn.mix(stacked(np.array([0.1, 0.2, 0.6]))).expected_entropy, np.full(3, 0.3))
+
+
+def test_what_is_no_distribution_is_warned_of():
+    probs = special.softmax(normal(5, 3), axis=1)
+    for arguments in [(probs, 0.0), (np.log(probs[:, 0]), 0.0), (np.log(probs), 0.0, 1 - probs)]:
+        with pytest.warns(UserWarning, match="do not sum to 1"):
+            mcbn.ClassificationPrediction(*arguments)
+    with pytest.warns(UserWarning, match="aleatoric_var has negative values"):
+        mcbn.RegressionPrediction(probs, 0.0, np.log(probs))
