@@ -61,10 +61,12 @@ def adapt(predictor: _Predictor, x: Inputs, same_classes: bool, options: Options
         )
     check_model(net, params, x, "x", int(baseline.batch_size))
     classifiers = None if same_classes else only_classifiers(predictor.likelihood)
-    stats, baseline, done = follow(net, params, predictor.stats, baseline, x, classifiers, options)
-    if not done.num_moved:
+    moved = follow(net, params, predictor.stats, baseline, x, classifiers, options)
+    if not moved.adaptation.num_moved:
         return predictor
 
+    if len(moved.left_out):
+        x = take_rows(x, np.delete(np.arange(length(x)), moved.left_out))
     monitor = predictor.monitor
     if monitor is not None and length(x) >= FEWEST_USUAL_ROWS:
         monitor = refit(net, params, monitor, x, options)
@@ -76,7 +78,7 @@ def adapt(predictor: _Predictor, x: Inputs, same_classes: bool, options: Options
         )
     report = predictor.report._noting(Note.STALE)
     return _with_stats(
-        replace(predictor, report=report, monitor=monitor, _baseline=baseline), stats
+        replace(predictor, report=report, monitor=monitor, _baseline=moved.baseline), moved.stats
     )
 
 

@@ -186,11 +186,12 @@ class Baseline(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """The moved statistics, the baseline that goes with them, and how far they moved."""
+    """The moved statistics, their baseline, how far they moved, and the extreme rows left out."""
 
     stats: Stats
     baseline: Baseline
     adaptation: Adaptation
+    left_out: RowNumbers
 
 
 def follow(
@@ -207,7 +208,7 @@ def follow(
     row_sizes = layer_order(net, params, draws, x)
     layers = tuple(row_sizes)
     shares = dict.fromkeys(layers, np.float32(0))
-    unmoved = Followed(stats, baseline, Adaptation(jax.device_put(shares), layers))
+    unmoved = Followed(stats, baseline, Adaptation(jax.device_put(shares), layers), np.arange(0))
     shuffled = np.random.default_rng(0).permutation(length(x))[: _MAX_BATCHES * batch_size]
     if len(shuffled) < 2:
         return unmoved
@@ -215,7 +216,7 @@ def follow(
     usual = split_calls(draws, layers)
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype), draws)
     source = Usual(net, placed(params, options.mesh), x, options, batch_size, draw)
-    rows, new, moves = _least_moving(source, shuffled, usual, row_sizes)
+    (rows, new, moves), left_out = _least_moving(source, shuffled, usual, row_sizes)
     for call, move in moves.items():
         shares[call.path] = max(shares[call.path], np.float32(move.share))
     if not any(shares.values()):
@@ -239,7 +240,7 @@ def follow(
                 )
             return unmoved
     adaptation = Adaptation(jax.device_put(shares), layers)
-    return Followed(moved, baseline._replace(draws=moved_draws), adaptation)
+    return Followed(moved, baseline._replace(draws=moved_draws), adaptation, left_out)
 
 
 def _onto(center: Stats, stats: Stats, shares: dict[str, np.float32]) -> Stats:
@@ -275,11 +276,12 @@ class _Reading(NamedTuple):
 
 def _least_moving(
     source: Usual, rows: RowNumbers, usual: dict[Call, LayerStats], row_sizes: dict[str, int]
-) -> _Reading:
+) -> tuple[_Reading, RowNumbers]:
     """The reading of these rows, unless its moves mostly vanish under another that is as fair.
 
     Extreme rows may be errors, or the heavy tail that the draws had too. Copies may be no new
-    evidence. And the draws may come from a platform with exact products.
+    evidence. And the draws may come from a platform with exact products. The extreme rows that it
+    leaves out come with it.
     """
 
     def read(rows: RowNumbers) -> _Reading:
@@ -298,7 +300,8 @@ def _least_moving(
     reading = read(rows[~np.isin(rows, extremes.rows)] if extremes.sway_average else rows)
     if extremes.sway_average and not extremes.overflow:
         reading = lesser(reading, read(rows))
-    if len(reading.rows) < len(rows):
+    left_out = np.setdiff1d(rows, reading.rows)
+    if len(left_out):
         extremes.warn("They would outweigh the other rows, so `adapt` leaves them out.")
     rows = reading.rows
     firsts = originals(source, rows)
@@ -308,4 +311,4 @@ def _least_moving(
     if reading.moves and may_be_rounding(usual, reading.moves):
         with jax.default_matmul_precision("highest"):
             reading = lesser(reading, read(reading.rows))
-    return reading
+    return reading, left_out

@@ -111,6 +111,15 @@ def test_its_monitor_takes_the_new_rows_for_usual(count):
         assert watched.adapt(drifted(NEW[:16])).monitor is None
 
 
+def test_a_row_that_adapting_leaves_out_does_not_blunt_the_new_monitor():
+    monitor = mcbn.shift.fit(KEY, NET, PARAMS, X_VAL, batch_size=16, num_samples=100)
+    watched, x = tiny.fitted().with_monitor(monitor), drifted(LABELLED[:400])
+    with pytest.warns(UserWarning, match="leaves them out") as caught:
+        adapted = watched.adapt(np.insert(x, 7, -9999, axis=0))
+    assert len(caught) == 1
+    same(adapted.monitor, watched.adapt(x).monitor)
+
+
 def test_a_file_of_version_2_gains_levels_by_recalibrating_and_cannot_adapt():
     path = ROOT / "tests/data/stored_5ec6b78/conditioned_predictor.npz"
     old, x = Predictor.load(path, stored.NET, stored.PARAMS), stored.frame(stored.VAL)
