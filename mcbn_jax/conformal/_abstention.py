@@ -94,7 +94,8 @@ def fit_abstention(
     if not len(passed):
         warn(
             f"These {len(order):,} rows cannot show an error of at most {max_error:g} under any "
-            "threshold, so no row will be accepted. Pass more rows, or raise max_error."
+            "threshold, so no row will be accepted. Pass more rows, or raise max_error. The doubt "
+            "must vary between rows, and that of a regression's standard pass seldom does."
         )
     return np.asarray(passed.max(initial=0))
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, ArrayLike, Scalar, Shape
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import check_level, num_outputs
 from mcbn_jax._data.targets import Targets, as_mask, read_values, spread_mask
 from mcbn_jax._fitting.outliers import Outliers, warn_of
@@ -50,7 +51,7 @@ def fit(
         per_class: Whether to cover each class at `level`, by a threshold from its own labels. By
             default only their average is covered, and a rare class may nearly always be left out.
         joint: Whether to cover all of a row's targets at once, such as a forecast's whole path. A
-            row's score is then its largest, and the threshold is a scalar.
+            row's score is then the largest that `where` leaves, and the threshold is a scalar.
 
     Returns:
         The threshold: a scalar, or one for each output of a regression with several. With
@@ -68,14 +69,23 @@ def fit(
     if isinstance(prediction, tuple):
         predicted = as_quantiles(prediction)
         targets = read_values(y, predicted[0].shape, where)
-    else:
+    elif isinstance(prediction, Prediction):
         predicted, targets = prediction, targets_for(prediction, y, where)
+    else:
+        raise TypeError(
+            "prediction must be a RegressionPrediction, a ClassificationPrediction or a tuple "
+            f"(low, high), but got {type(prediction).__name__}. Make one with `predict`."
+        )
+    if joint and not isinstance(prediction, ClassificationPrediction):
+        warn_of_gaps(targets.where)
     rank = _rank(_counts(predicted, targets, per_class, joint), np.size(targets.y), level)
     threshold, has_nan = _score_at(rank, predicted, targets, bool(per_class), bool(joint))
     if is_concrete(has_nan) and has_nan:
         raise ValueError("prediction holds NaN. Drop those rows, or mask them with `where=`.")
     if is_concrete(threshold) and isinstance(prediction, RegressionPrediction):
         _warn_of_outliers(prediction, targets, np.asarray(threshold))
+    if is_concrete(threshold) and isinstance(prediction, ClassificationPrediction):
+        _warn_of_columns(prediction, threshold)
     return threshold
 
 
@@ -94,6 +104,37 @@ def ladder(
     counts = np.asarray(_counts(prediction, targets, per_class, joint), np.int64)
     ranks = -(-np.outer(np.arange(1, RUNGS), counts + 1) // RUNGS)
     return _score_at(ranks.astype(np.int32), prediction, targets, per_class, joint)[0]
+
+
+def is_on_ladder(rungs: np.ndarray, threshold: np.ndarray, level: np.ndarray) -> bool:
+    """Whether a threshold lies between the rungs about its level, as one of the same rows does."""
+    if np.shape(threshold) != rungs.shape[1:]:
+        return False
+    place = round(float(level) * RUNGS, 3)
+    below = rungs[: math.floor(place)].max(0, initial=0)
+    above = rungs[math.ceil(place) - 1 :].min(0, initial=np.inf)
+    return bool(np.all((0.999 * below <= threshold) & (threshold <= 1.001 * above)))
+
+
+def warn_of_gaps(where: AnyArray | None) -> None:
+    """For the joint threshold of a regression."""
+    if where is None or not is_concrete(where) or where.ndim < 2:
+        return
+    within_rows = tuple(range(1, where.ndim))
+    if jax.device_get((where.any(within_rows) & ~where.all(within_rows)).any()):
+        warn(
+            "Some rows lack a part of their targets, so a joint band holds as many as they have, "
+            "and covers whole rows less often. For whole rows, mask each that has a gap."
+        )
+
+
+def _warn_of_columns(prediction: ClassificationPrediction, threshold: Array) -> None:
+    is_dense = threshold.ndim == 2 and len(prediction._label_shape) > 2
+    if is_dense and np.isinf(jax.device_get(threshold)).any():
+        warn(
+            f"The last axis counts as {len(threshold)} binary outputs, of which some have too few "
+            "labels for a threshold. If it is an axis of the image, add one: logits[..., None]."
+        )
 
 
 def _warn_of_outliers(

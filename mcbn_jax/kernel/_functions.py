@@ -46,10 +46,10 @@ def sample_functions(
 
         f(x) = mean(x) + sqrt(variance_scale / T) Σ_t ε_t (f_t(x) - E_t[f_t(x)])
 
-    For a `Conditioned`, ε has the posterior's covariance. In both cases their mean and variance
-    are `predict`'s `mean` and `epistemic_var`. The key alone sets the functions, so another call
+    For a `Conditioned`, ε has each output's posterior covariance. Their mean and variance are
+    `predict`'s `mean` and `epistemic_var`. The key alone sets the functions, so another call
     evaluates the same ones at other rows. It costs what `predict` does, and runs under `jit`,
-    `vmap` and `grad`.
+    `vmap` and `grad`. A `Predictor` has a method for it, which knows its units.
 
     Args:
         key: A random key.

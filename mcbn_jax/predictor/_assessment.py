@@ -17,7 +17,7 @@ from mcbn_jax._fitting import outliers
 from mcbn_jax._math.densities import pick
 from mcbn_jax.calibration._folds import Fold, folds_of, unseen, without
 from mcbn_jax.conformal._regions import class_shape
-from mcbn_jax.conformal._thresholds import ladder
+from mcbn_jax.conformal._thresholds import ladder, warn_of_gaps
 from mcbn_jax.predictions import ClassificationPrediction, Prediction, RegressionPrediction
 from mcbn_jax.predictor._choice import Candidate, Trials
 from mcbn_jax.predictor._job import FEWEST_TO_JUDGE, Job
@@ -61,6 +61,8 @@ def assess(trials: Trials, chosen: Candidate, remarks: Remarks) -> Assessment:
             ladder(chosen.prediction, y, mask, job.promise.per_class, job.promise.joint)
         )
         coverage = _Coverage.of(chosen.prediction, job)
+    if job.promise.joint and job.units is not None:
+        warn_of_gaps(mask)
     cautions = [*remarks.cautions, *chosen.cautions]
     applies = remarks.notes | _notes(job, chosen, coverage, cautions)
     applies[Note.INFINITE_THRESHOLD] = np.isinf(np.asarray(threshold)).any()

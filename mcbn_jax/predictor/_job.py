@@ -234,7 +234,8 @@ def read_for(
     units = predictor.units and as_units(*predictor.units, num_outputs(rows.y.shape))
     # The level is stored in float32, and 0.9 must not come back as 0.89999998.
     level = float(str(np.asarray(predictor.level)))
-    promise = Promise(level, Note.PER_CLASS in report._notes, Note.JOINT in report._notes)
+    per_class = units is None and np.ndim(predictor.threshold) > 0
+    promise = Promise(level, per_class, Note.JOINT in report._notes)
     return Job(
         model=model,
         template=template,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Self, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
@@ -25,7 +26,8 @@ from mcbn_jax._data.frames import Columns
 from mcbn_jax._data.reader import Reader
 from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax.calibration._labelled import RunOptions
-from mcbn_jax.conformal._thresholds import RUNGS
+from mcbn_jax.conformal._thresholds import RUNGS, is_on_ladder
+from mcbn_jax.kernel import sample_functions
 from mcbn_jax.kernel._linearize import Linearized, first_order, original
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._warm_up import serve_each_size
@@ -184,6 +186,31 @@ class Predictor(Generic[PredictionT]):
             raise TypeError("label_sets is for classifiers. For a regression call interval(x).")
         return self._covering(x, level, as_options(mesh, memory_budget))
 
+    def sample_functions(
+        self: "Predictor[RegressionPrediction]", key: PRNGKeyArray, x: Inputs, *, num_samples: int
+    ) -> Float[Array, "S N ..."]:
+        """`mcbn.sample_functions` with this predictor's parts, in the targets' units.
+
+        Args:
+            key: A random key, which alone sets the functions.
+            x: Rows, as for `predict`.
+            num_samples: S, the number of functions.
+
+        Returns:
+            Their values, with shape [S, N, ...].
+        """
+        if self.units is None:
+            raise TypeError("sample_functions is for regression. For a classifier call predict(x).")
+        if self.memory is not None or pytrees.length(self.stats) == 1:
+            raise ValueError(
+                "Functions come from draws, so the standard pass and neighbors give none. Fit with "
+                'method="conditioned draws" or "plain draws", and without neighbors.'
+            )
+        arguments = key, *self._model, self.stats, self._rows(x, "x"), self.likelihood
+        values = sample_functions(*arguments, num_samples=num_samples)
+        scale, offset = (jnp.broadcast_to(each, values.shape) for each in self.units)
+        return values * scale + offset
+
     def _covering(self, x: Inputs, level: float | None, options: Options) -> PyTree:
         self._warn_if_stale()
         at_level = self if level is None else replace(self, threshold=self._threshold_for(level))
@@ -204,6 +231,12 @@ class Predictor(Generic[PredictionT]):
             raise ValueError(
                 "This predictor comes from a file of version 2, which holds the threshold for one "
                 "level only. Call `recalibrate` on its validation rows."
+            )
+        own = self._ladder, self.threshold, self.level
+        if is_concrete(own) and not is_on_ladder(*jax.device_get(own)):
+            raise ValueError(
+                "This predictor's threshold was replaced, and serves its own level only. For "
+                "another, replace it with that of `conformal.fit(..., level=)`."
             )
         rung = math.ceil(round(level * RUNGS, 3))
         if rung >= RUNGS:

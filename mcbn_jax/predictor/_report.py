@@ -160,7 +160,7 @@ _WORDS = {
     Note.INFINITE_THRESHOLD: (
         "The validation set is too small for level={level:g}, so a conformal threshold is infinite "
         "and rules nothing out. It has {rows:,} rows, and needs about {needed:,}. Pass more, or "
-        "lower level."
+        "lower level. With per_class=True, the rarest class is the one that needs more."
     ),
     Note.NO_RUNNING_STATS: (
         "The network has no running statistics, so the standard pass here is one pass under the "
@@ -409,7 +409,7 @@ class FitReport:
         found = low if low == high else f"from {low} to {high}, by output,"
         level = 100 * float(self._findings.level)
         each = " for each class" if Note.PER_CLASS in self._notes else ""
-        covered = "rows, in all their targets at once" if Note.JOINT in self._notes else "targets"
+        covered = "rows, in all their known targets" if Note.JOINT in self._notes else "targets"
         line = f"The {level:.4g}% conformal {kind}{each} cover {found} of the unseen {covered}."
         return " ".join([line, *self._worst_class()])
 

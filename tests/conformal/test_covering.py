@@ -101,6 +101,7 @@ def test_a_rare_class_is_covered_only_by_a_threshold_of_its_own():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.filterwarnings("ignore:Some rows lack")
 def test_a_joint_band_holds_the_ranked_share_of_whole_rows(wrap):
     std, where = np.exp(normal(50, 3, 4, seed=1)), normal(50, 3, 4, seed=2) < 1
     where[0] = False

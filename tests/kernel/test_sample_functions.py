@@ -107,3 +107,15 @@ def test_bad_input_is_refused():
     other = dataclasses.replace(conditioned(), draw_checksums=conditioned().draw_checksums + 1)
     with pytest.raises(ValueError, match="not the draws"):
         sampled(other)
+
+
+def test_a_predictors_functions_are_in_the_targets_units():
+    predictor = tiny.fitted()
+    values, expected = (
+        predictor.sample_functions(KEY, X_VAL[:5], num_samples=8000),
+        predictor.predict(X_VAL[:5]),
+    )
+    standard = (values - expected.mean[None]) / np.sqrt(expected.epistemic_var)[None]
+    close((standard.mean(0), standard.var(0)), (np.zeros((5, 2)), np.ones((5, 2))), 0.06)
+    with pytest.raises(ValueError, match="the standard pass and neighbors give none"):
+        tiny.fit(max_passes=1).sample_functions(KEY, X_VAL, num_samples=2)

@@ -1,5 +1,7 @@
 """Thresholds for each class and for other levels, and what the report says of them."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -57,7 +59,7 @@ def test_joint_bands_hold_whole_rows_at_any_level_and_after_recalibrating(tmp_pa
     fit(x, x_val, y_val, joint=True, max_passes=1).save(tmp_path / "file")
     predictor = mcbn.Predictor.load(tmp_path / "file", tiny.NET, PARAMS)
     for each in (predictor, predictor.recalibrate(KEY, x_val, y_val)):
-        assert "all their targets at once" in " ".join(repr(each.report).split())
+        assert "all their known targets" in " ".join(repr(each.report).split())
         close(each.report.coverage, 0.9, 0.01)
         for level in (0.9, 0.5):
             low, high = each.interval(x, level=level)
@@ -85,6 +87,27 @@ def test_another_level_gives_what_a_fit_for_it_would(level, compiles):
         assert not compiles
         traced = jax.jit(lambda each, method=method: getattr(each, method)(X, level=level))
         close(traced(fitted), expected)
+
+
+def test_a_replaced_threshold_serves_no_other_level_and_stays_per_class():
+    predictor = tiny.classifier()
+    by_class = mcbn.conformal.fit(
+        predictor.predict(tiny.X_VAL), tiny.LABELS, level=0.9, per_class=True
+    )
+    for threshold in (predictor.threshold / 2, by_class):
+        replaced = dataclasses.replace(predictor, threshold=threshold)
+        with pytest.raises(ValueError, match="threshold was replaced"):
+            replaced.label_sets(X, level=0.5)
+    assert replaced.recalibrate(KEY, tiny.X_VAL, tiny.LABELS).threshold.shape == (2,)
+
+
+def test_gaps_in_joint_rows_and_an_image_axis_taken_for_outputs_are_warned_of():
+    with pytest.warns(UserWarning, match="covers whole rows less often"):
+        fit(joint=True, max_passes=1, where=normal(400, 2) < 1)
+    masks = np.tile(np.arange(4) == 1, (20, 4, 1))
+    prediction = mcbn.summarize(normal(1, 20, 4, 4), mcbn.Bernoulli())
+    with pytest.warns(UserWarning, match="counts as 4 binary outputs"):
+        mcbn.conformal.fit(prediction, masks, level=0.9, per_class=True)
 
 
 def test_a_level_past_the_rows_warns_and_one_past_the_ladder_is_refused():
