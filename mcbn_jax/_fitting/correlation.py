@@ -2,13 +2,15 @@
 
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import length, unsharded, with_values
-from mcbn_jax._base.types import ArrayLike, Samples, Shape
+from mcbn_jax._base.pytrees import is_concrete, length, unsharded, with_values
+from mcbn_jax._base.types import ArrayLike, Samples, Scalar, Shape
+from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_count, num_outputs
 from mcbn_jax._data.targets import Targets, read_values
 from mcbn_jax._math.densities import safe_sqrt
@@ -21,6 +23,7 @@ from mcbn_jax.predictions import RegressionPrediction
 _Likelihood = TypeVar("_Likelihood", bound=Likelihood[Any])
 
 _MAX_OUTPUTS = 2048
+_FEWEST_PAIRS = 5
 _LEAST_EIGENVALUE = 1e-3  # So that no combination of outputs is taken to be free of noise.
 _MOST_EXPLAINED = 0.9  # Of the errors' variance in any direction, by the draws' own correlation.
 
@@ -58,7 +61,13 @@ def with_correlation(
     if num_outputs(shape) == 1:
         return likelihood
     prediction = _prediction(likelihood, samples) if prediction is None else prediction
-    return with_values(likelihood, **vars(_fit(prediction, read_values(y, shape, where), means)))
+    fitted, fewest = _fit(prediction, read_values(y, shape, where), means)
+    if is_concrete(fewest) and jax.device_get(fewest) < _FEWEST_PAIRS:
+        warn(
+            f"Two outputs are labelled together in under {_FEWEST_PAIRS} rows, so their noise "
+            "counts as uncorrelated, which may weaken the other correlations. Label more rows."
+        )
+    return with_values(likelihood, **vars(fitted))
 
 
 @jit()
@@ -70,8 +79,8 @@ def _prediction(likelihood: _Likelihood, samples: Samples) -> RegressionPredicti
 @jit()
 def _fit(
     prediction: RegressionPrediction, targets: Targets, means: Float[Array, "T n ... D"]
-) -> Correlated:
-    """What brings the prediction's correlation, on average over the rows, to that of its errors."""
+) -> tuple[Correlated, Scalar]:
+    """What brings the prediction's mean correlation to its errors', and a pair's fewest rows."""
     prediction, means = unsharded((prediction, means))
     y, mask = targets.as_values(prediction.mean.shape)
     width = y.shape[-1]
@@ -92,8 +101,9 @@ def _fit(
     explained = jnp.maximum(jnp.linalg.eigvalsh(whitened)[-1], _MOST_EXPLAINED)
     share = 1 - jnp.minimum(_MOST_EXPLAINED / explained, 1) ** 2
     of_noise = if_in_step(prediction.aleatoric_var + share * prediction.epistemic_var)
-    correlation = _valid((wanted - (1 - share) * of_draws) / (of_noise + 1e-6))
-    return Correlated(correlation=correlation, correlated_share=share)
+    needed = (wanted - (1 - share) * of_draws) / (of_noise + 1e-6)
+    correlation = _valid(jnp.where(pairs < _FEWEST_PAIRS, 0, needed))
+    return Correlated(correlation=correlation, correlated_share=share), pairs.min()
 
 
 def _shrunk(
@@ -105,8 +115,13 @@ def _shrunk(
     # The sampling variance of a correlation r is that of the products, times (1 - r²)² / (1 + r²).
     of_products = (_products(errors**2) / pairs - observed**2) / pairs
     doubt = of_products * (1 - observed**2) ** 2 / (1 + observed**2) + 1 / pairs**2
-    shrinkage = doubt.sum(where=between) / (((observed - towards) ** 2).sum(where=between) + 1e-30)
-    return observed + jnp.minimum(shrinkage, 1) * (towards - observed)
+    # Outputs that are seldom labelled together have little say, and are shrunk further.
+    seen = pairs / pairs.max()
+    gaps = (seen**2 * (observed - towards) ** 2).sum(where=between)
+    shrinkage = (seen**2 * doubt).sum(where=between) / (gaps + 1e-30) / seen
+    return jnp.where(
+        pairs < _FEWEST_PAIRS, towards, observed + jnp.minimum(shrinkage, 1) * (towards - observed)
+    )
 
 
 def _valid(matrix: Float[Array, "D D"]) -> Float[Array, "D D"]:

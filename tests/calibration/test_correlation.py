@@ -80,6 +80,17 @@ def test_few_rows_shrink_it_and_leave_it_positive_definite():
         tau.fit(normal(3, 20, 4, 1), normal(20, 4, 1), correlated=True)
 
 
+def test_a_pair_that_is_never_labelled_together_leaves_the_others_alone():
+    truth = np.array([[1, 0, 0.5], [0, 1, 0.5], [0.5, 0.5, 1]])
+    y, where = noise(4000, truth), np.arange(4000)[:, None] % 2 != [0, 1, 2]
+    with pytest.warns(UserWarning, match="labelled together"):
+        fitted = tau.fit(normal(8, 4000, 3) / 10, y, where=where, fit_scale=False, correlated=True)
+    close(fitted.correlation, truth, 0.05)
+    prediction = mcbn.RegressionPrediction(0 * y, 0.0, 1.0)
+    with pytest.warns(UserWarning, match="covers whole rows less often"):
+        mcbn.conformal.fit(prediction, y, level=0.9, where=where, joint=True)
+
+
 PAIR = np.array([[1, 0.8], [0.8, 1]])
 X_VAL = normal(1500, 3, seed=8)
 
