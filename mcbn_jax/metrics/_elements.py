@@ -51,7 +51,7 @@ def check_kind(prediction: object, kind: type[_Kind], name: str = "prediction") 
     if not isinstance(prediction, kind):
         raise TypeError(
             f"{name} must be a {kind.__name__} here, but got {type(prediction).__name__}. Make "
-            "one with `predict` or `summarize`, and use a metric for its task."
+            "one with `predict`, `summarize` or that class, and use a metric for its task."
         )
     return prediction
 

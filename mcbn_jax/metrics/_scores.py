@@ -70,6 +70,11 @@ def crps(
     """
     if isinstance(prediction, Prediction):
         return _crps(prediction, values_for(prediction, y, where))
+    if isinstance(prediction, tuple):
+        raise TypeError(
+            "crps cannot tell what a tuple means. For a mean and a variance make a "
+            "RegressionPrediction, and stack samples into one array."
+        )
     samples = as_float(prediction, "samples")
     if samples.ndim < 2 or not len(samples):
         raise ValueError(f"samples must have shape [S, N, ...], but have {samples.shape}.")
@@ -109,7 +114,9 @@ def log_likelihood(
     """
     if not joint:
         return _log_likelihood(prediction, targets_for(prediction, y, where))
-    if not isinstance(prediction, RegressionPrediction) or prediction.cov is None:
+    if not isinstance(prediction, RegressionPrediction):
+        raise TypeError("joint=True is for a RegressionPrediction. For labels, leave it out.")
+    if prediction.cov is None:
         raise ValueError(
             "joint=True needs a regression's covariance between its outputs. Predict with "
             "full_cov=True, or give a RegressionPrediction its cov."
@@ -120,13 +127,14 @@ def log_likelihood(
 @jit()
 def _joint_log_likelihood(prediction: RegressionPrediction, targets: Targets) -> Scalar:
     """An output that is left out becomes an independent standard normal at 0, less its constant."""
-    error, var, mask = map(as_vectors, RegressionElements.of(prediction, targets))
-    std, identity = jnp.sqrt(var), jnp.eye(mask.shape[-1])
-    cov, is_kept = jnp.asarray(prediction.cov), outer(mask)
-    correlation = jnp.where(is_kept, jnp.broadcast_to(cov, is_kept.shape), 0) / outer(std)
-    root = jnp.linalg.cholesky(
-        jnp.where(is_kept, correlation, jnp.broadcast_to(identity, is_kept.shape))
+    error, _, mask = map(as_vectors, RegressionElements.of(prediction, targets))
+    identity = jnp.eye(mask.shape[-1])
+    is_kept, cov, identity = jnp.broadcast_arrays(
+        outer(mask), jnp.asarray(prediction.cov), identity
     )
+    cov = jnp.where(is_kept, cov, identity)
+    std = jnp.sqrt(jnp.diagonal(cov, axis1=-2, axis2=-1))
+    root = jnp.linalg.cholesky(cov / outer(std))
     white = jax.scipy.linalg.solve_triangular(root, (error / std)[..., None], lower=True)[..., 0]
     scale = std * jnp.diagonal(root, axis1=-2, axis2=-1)
     logs = densities.normal_log_density(white, jnp.ones_like(white)) - jnp.log(scale)

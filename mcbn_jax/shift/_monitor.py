@@ -287,7 +287,8 @@ def check_type(monitor: object) -> None:
     if not isinstance(monitor, Monitor):
         raise TypeError(
             f"monitor must be a Monitor, but got {type(monitor).__name__}. Make one with "
-            "`shift.fit`, and check the order of the arguments: net, params, monitor."
+            "`shift.fit`, and check the order of the arguments. A predictor has one only after "
+            "`with_monitor`."
         )
 
 
