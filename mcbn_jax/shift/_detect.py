@@ -260,7 +260,8 @@ def _batch_means(
     for number, chunk in enumerate(chunks(rows, size)):
         is_here = positions // size == number
         weights = np.zeros((len(batches), size), np.float32)
-        weights[np.nonzero(is_here)[0], positions[is_here] % size] = 1 / batches.shape[1]
+        places = np.nonzero(is_here)[0], positions[is_here] % size
+        np.add.at(weights, places, 1 / batches.shape[1])  # A row may come twice in a batch.
         found = function(chunk.arrays)
         means = {path: means.get(path, 0) + weights @ values for path, values in found.items()}
     return means
