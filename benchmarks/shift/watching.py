@@ -56,9 +56,9 @@ QUICK = Protocol(
 )
 
 
-def _watch(num_reference: int, p_values: np.ndarray) -> np.ndarray:
+def _watch(num_reference: int, num_disjoint: int, p_values: np.ndarray) -> np.ndarray:
     def step(sums: jax.Array, p: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sums = raised(sums, p, num_reference)
+        sums = raised(sums, p, num_reference, num_disjoint)
         return sums, sums.mean()
 
     return np.asarray(jax.vmap(lambda p: jax.lax.scan(step, jnp.zeros(2), p)[1])(p_values))
@@ -180,13 +180,14 @@ def _streams(p_values: np.ndarray, count: int, length: int) -> np.ndarray:
     return np.concatenate([rng.choice(each, (count, length)) for each in p_values])
 
 
-def _run_length_row(protocol: Protocol, source: Source, p_values: np.ndarray) -> tables.Row:
+def _run_length_row(protocol: Protocol, watch: Rule, p_values: np.ndarray) -> tables.Row:
     row = {"alarms at 0.05, %": f"{100 * np.mean(p_values <= 0.05):.1f}"}
     for stated in protocol.run_lengths:
         streams = _streams(p_values, protocol.streams, protocol.longest * stated)
-        lengths = first_alarms(_watch(source.num_reference, streams), np.array([stated]))
+        lengths = first_alarms(watch(streams), np.array([stated]))
         by_monitor = lengths.reshape(protocol.monitors, -1).mean(1)
         row[f"mean, for {stated:,}"] = f"{by_monitor.mean():,.0f}"
+        row[f"median monitor, for {stated:,}"] = f"{np.median(by_monitor):,.0f}"
         row[f"monitors that reach {stated:,}, %"] = f"{100 * np.mean(by_monitor >= stated):.0f}"
     return row
 
@@ -210,9 +211,8 @@ def _delays(
 
 
 def _delay_rows(
-    run: Run, protocol: Protocol, source: Source, found: dict[str, np.ndarray]
+    run: Run, protocol: Protocol, watch: Rule, found: dict[str, np.ndarray]
 ) -> list[tables.Row]:
-    watch = functools.partial(_watch, source.num_reference)
     delays = {
         "`watch`, as stated": _delays(protocol, watch, protocol.streams, found, is_tuned=False),
         "`watch`": _delays(protocol, watch, protocol.streams, found, is_tuned=True),
@@ -238,8 +238,9 @@ def report(experiment: Experiment, sensors: sensor.Protocol, data: Path) -> None
             compute = functools.partial(source.p_values, protocol, count)
             found = run.step(f"library/watching/{source.name}-{count}", compute)
             about = {"network": source.name, "rows": f"{count:,}"}
-            rows.append(about | _run_length_row(protocol, source, found["usual"]))
+            watch = functools.partial(_watch, source.num_reference, count // 2 // source.batch_size)
+            rows.append(about | _run_length_row(protocol, watch, found["usual"]))
             if source.shifted:  # Only the monitors with the most rows meet them.
-                run.table("watch_delay", _delay_rows(run, protocol, source, found))
+                run.table("watch_delay", _delay_rows(run, protocol, watch, found))
                 source.shifted = {}
     run.table("watch_run_length", rows)

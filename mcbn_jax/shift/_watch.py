@@ -153,8 +153,9 @@ def watch(monitor: Monitor, run_length: int = 1000) -> Watch:
 
         R ← (R + 1) · ε · p^(ε - 1)        with ε = 0.05 and 0.3
 
-    Since p is a rank, each bet is its mean over the step below p. On usual batches a bet returns 1
-    on average, so R takes at least `run_length` batches on average to reach `run_length`.
+    Since p is a rank, each bet is its mean over the step below p. All p up to `2 * batch_size /
+    rows`, for the rows given to `fit`, are one step. On usual batches a bet returns 1 on average,
+    so R takes at least `run_length` batches on average to reach `run_length`.
 
     Args:
         monitor: From `fit`.
@@ -167,9 +168,9 @@ def watch(monitor: Monitor, run_length: int = 1000) -> Watch:
     Examples:
         >>> monitor = mcbn.shift.fit(jax.random.key(0), net, params, x_train, batch_size=5)
         >>> watch = mcbn.shift.watch(monitor, run_length=1000)
-        >>> watch = mcbn.shift.observe(net, params, watch, x_train[:13] + 10)
+        >>> watch = mcbn.shift.observe(net, params, watch, x_train[:23] + 10)
         >>> bool(watch.alarm), int(watch.num_batches)
-        (True, 2)
+        (True, 4)
     """
     check_type(monitor)
     if not is_concrete(monitor):
@@ -250,7 +251,8 @@ def _take(
     def tested(state: _State) -> _State:
         batch = jax.tree.unflatten(structure, state.rows)
         p_value = traced_detection(net, params, watch.monitor, batch).detection.p_value
-        sums = raised(state.sums, p_value, len(watch.monitor._batches.reference))
+        num_disjoint = len(watch.monitor._rows.reference) // size
+        sums = raised(state.sums, p_value, len(watch.monitor._batches.reference), num_disjoint)
         return state._replace(
             sums=sums,
             alarm=state.alarm | ~(sums.mean() < watch.run_length),
@@ -263,10 +265,15 @@ def _take(
 
 
 def raised(
-    sums: Float[AnyArray, " 2"], p_value: Float[Array, ""], num_reference: int
+    sums: Float[AnyArray, " 2"], p_value: Float[Array, ""], num_reference: int, num_disjoint: int
 ) -> Float[Array, " 2"]:
-    """The sums after one more batch, whose p-value is a rank among so many reference scores."""
+    """The sums after one more batch, whose p-value is a rank among so many reference scores.
+
+    Those come from batches that overlap, and whose rows fill only `num_disjoint`. One odd row may
+    set all the ranks in the lowest such share, so they get one bet.
+    """
     num_ranks = num_reference + 1
-    rank = jnp.round(p_value * num_ranks)
-    below, above = ((each / num_ranks) ** _POWERS for each in (rank - 1, rank))
-    return jnp.minimum((sums + 1) * num_ranks * (above - below), _MOST_EVIDENCE).astype(sums.dtype)
+    rank, lowest = jnp.round(p_value * num_ranks), max(num_ranks // max(num_disjoint, 2), 1)
+    below, above = jnp.where(rank <= lowest, 0, rank - 1), jnp.maximum(rank, lowest)
+    bets = ((above / num_ranks) ** _POWERS - (below / num_ranks) ** _POWERS) / (above - below)
+    return jnp.minimum((sums + 1) * num_ranks * bets, _MOST_EVIDENCE).astype(sums.dtype)

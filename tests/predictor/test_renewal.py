@@ -100,10 +100,10 @@ def test_a_classifier_declines_one_class_aloud_unless_it_is_overruled(tmp_path):
 def test_its_monitor_takes_the_new_rows_for_usual(count):
     monitor = mcbn.shift.fit(KEY, NET, PARAMS, X_VAL, batch_size=16, num_samples=100)
     watched = tiny.fitted().with_monitor(monitor)
-    old = watched.observe(mcbn.shift.watch(monitor), drifted(NEW[:50]))
+    old = watched.observe(mcbn.shift.watch(monitor), drifted(NEW[:70]))
     adapted = watched.adapt(drifted(LABELLED[:count]))
     watch = adapted.observe(mcbn.shift.watch(adapted.monitor), drifted(NEW))
-    assert old.alarm and not watch.alarm and adapted.observe(watch, NEW[:64] + 9).alarm
+    assert old.alarm and not watch.alarm and adapted.observe(watch, NEW[:200] + 9).alarm
     assert (adapted.novelty(drifted(NEW)) <= 0.05).mean() < 0.15
     with pytest.raises(ValueError, match="watch is of another monitor"):
         adapted.observe(old, X)

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import mcbn_jax as mcbn
+from mcbn_jax._engine.devices import as_options
 from mcbn_jax.shift import Monitor, Watch, detect, observe, watch
+from mcbn_jax.shift._fit import refit
 from mcbn_jax.shift._watch import raised
 from tests import stored
 from tests.helpers import KEY, ROOT, close, same
@@ -41,11 +43,21 @@ def test_requests_of_any_size_give_the_formula_of_whole_batches(kind, compiles):
     assert whole.num_batches == 5 and whole.p_value == p_values[-1]
 
 
-def test_every_bet_is_fair_on_a_usual_batch():
+@pytest.mark.parametrize(("num_disjoint", "num_lowest"), [(0, 200), (10, 40), (999, 1)])
+def test_every_bet_is_fair_on_a_usual_batch_and_the_lowest_are_alike(num_disjoint, num_lowest):
     ranks = np.arange(1, 402, dtype=np.float32) / 401
-    close(
-        jax.vmap(raised, (None, 0, None))(np.zeros(2, np.float32), ranks, 400).mean(0), [1, 1], 1e-3
-    )
+    bets = jax.vmap(lambda p: raised(np.zeros(2, np.float32), p, 400, num_disjoint))(ranks)
+    close(bets.mean(0), [1, 1], 1e-3)
+    assert (bets[:, 0] == bets[0, 0]).sum() == num_lowest
+
+
+def test_monitors_from_a_few_sequences_err_towards_silence():
+    def mean_p_value(seed):
+        x = sensors(40, 12, seed=seed)
+        few = refit(NET, PARAMS, monitor("sequences"), x, as_options(None, None))
+        return jax.vmap(lambda b: detect(NET, PARAMS, few, b).p_value)(new("sequences", 300, SIZE))
+
+    assert np.mean([mean_p_value(seed) for seed in range(10, 30)]) > 0.5
 
 
 def test_false_alarms_take_the_run_length_on_average_over_monitors():
