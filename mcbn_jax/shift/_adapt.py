@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from mcbn_jax._base import pytrees
-from mcbn_jax._base.pytrees import is_concrete, length, take_rows
+from mcbn_jax._base.pytrees import abstract_rows, is_concrete, length, take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
@@ -19,6 +19,7 @@ from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax.centering import recenter
+from mcbn_jax.kernel import predict
 from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
@@ -166,6 +167,8 @@ def adapt(
     options = as_options(mesh, memory_budget)
     stats, x = _read(net, params, stats, x, batch_size)
     classifiers, classes = None if same_classes else only_classifiers(likelihood), None
+    if classifiers is not None:  # It refuses outputs that do not suit them.
+        jax.eval_shape(predict, net, params, stats, abstract_rows(x, 2), classifiers)
     if classifiers is not None and x_usual is not None:
         usual = reader_for(net, params).uncopied_rows(x_usual, "x_usual")
         check_model(net, params, usual, "x_usual", batch_size)
