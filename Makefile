@@ -29,7 +29,7 @@ test-contract: $(VENV)/.extra-test
 # PyTorch and jax2onnx are large, so their tests have an environment of their own.
 TORCH_VENV ?= .venv-torch
 WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_classifiers.py benchmarks/test_downloaded.py \
-	kernel/test_export.py predictor/test_onnx.py test_docs.py
+	benchmarks/test_shift.py kernel/test_export.py predictor/test_onnx.py test_docs.py
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/.extra-test-torch
 	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist loadfile --torch \

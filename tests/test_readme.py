@@ -75,7 +75,7 @@ def detect():
 
 def adapt():
     row = "severe, held-out half"
-    ours = figure("shift_adaptation_accuracy", "`adapt` with the likelihood", row, "32")
+    ours = figure("shift_adaptation_accuracy", "`adapt` with usual rows", row, "32")
     replaced = figure("shift_adaptation_accuracy", "replacement", row, "32")
     downloaded = figure("shift_downloaded_accuracy", "change", row)
     return [
@@ -97,7 +97,7 @@ def test_every_figure_in_the_readme_is_that_of_the_results():
         "`fit(..., Gaussian, neighbors=True)`": regression(),
         "`linearize(...)`": linearize(),
         "`shift.detect(...)`": detect(),
-        "`shift.adapt(..., likelihood=...)`": adapt(),
+        "`shift.adapt(..., likelihood=..., x_usual=...)`": adapt(),
         "`predict(..., Gaussian(tau))`": speed(),
     }
 

@@ -113,7 +113,7 @@ def test_tent_lowers_the_entropy_by_the_normalization_alone():
 @pytest.mark.torch
 @pytest.mark.subprocess
 def test_the_downloaded_part_writes_its_committed_table(tmp_path):
-    images = np.random.default_rng(0).integers(256, size=(28, 12, 12, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(36, 12, 12, 3), dtype=np.uint8)
     with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
         for i, image in enumerate(images):
             content = io.BytesIO()
