@@ -29,6 +29,8 @@ def data(tmp_path):
         f"y{name[1:]}": rng.integers(4, size=(8, 2, 2)).repeat(4, 1).repeat(4, 2) for name in frames
     }
     np.savez(folder / "camvid", **frames, **labels, ignore_label=3, palette=np.eye(3))
+    half_hours = np.c_[np.arange(1400), rng.normal(size=(1400, 2))]
+    np.savetxt(folder / "vic_elec.csv", half_hours, delimiter=",", header="Time,Demand,Temperature")
     return folder
 
 
@@ -44,11 +46,12 @@ def data(tmp_path):
         "neighbors",
         "prior",
         "guarantees",
+        "forecast",
     ],
 )
 def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
     command = ["-m", f"benchmarks.{module}", "--quick", "--work", tmp_path]
-    command += ["--data", data] if module.startswith(("uci", "images")) else []
+    command += ["--data", data] if module.startswith(("uci", "images", "forecast")) else []
     printed = python(*command)
     (results,) = tmp_path.glob("quick/*/results")
     committed = ROOT.glob(f"benchmarks/results/{module.removeprefix('images.')}_*.md")

@@ -23,7 +23,16 @@ from benchmarks.uci import (
 )
 from benchmarks.uci.data import NAMES, Data
 
-PARTS = ("paper", "matched", "standard", "extrapolation", "coverage", "sensitivity", "thinning")
+PARTS = (
+    "paper",
+    "matched",
+    "standard",
+    "mixed",
+    "extrapolation",
+    "coverage",
+    "sensitivity",
+    "thinning",
+)
 
 
 def main() -> None:
@@ -58,9 +67,12 @@ def main() -> None:
             if "thinning" in args.parts and not split:
                 compute = functools.partial(thinning.errors, mcbn)
                 jobs.append(("thinning", name, f"{mcbn.name}/thinning", compute))
-        for split in range(by_standard.num_splits(name) if "standard" in args.parts else 0):
+        for split in range(by_standard.num_splits(name)):
             experiment = standard.Experiment(run, by_standard, data, split)
-            jobs.append(("standard", name, f"{experiment.name}/methods", experiment.scores))
+            if "standard" in args.parts:
+                jobs.append(("standard", name, f"{experiment.name}/methods", experiment.scores))
+            if "mixed" in args.parts:
+                jobs.append(("mixed", name, f"{experiment.name}/mixed", experiment.mixed_scores))
         for split in range(by_extrapolation.splits if "extrapolation" in args.parts else 0):
             compute = functools.partial(extrapolation.scores, run, by_extrapolation, data, split)
             jobs.append(("extrapolation", name, f"{name}/extrapolation{split}/methods", compute))
@@ -82,6 +94,8 @@ def main() -> None:
         report.paper(run, results["mcbn"], results["dropout"], results["rebatched"])
     if "standard" in args.parts:
         report.standard(run, results["standard"])
+    if "mixed" in results:
+        report.mixed(run, results["mixed"])
     if "matched" in results:
         matched.report(run, results["matched"])
     if "extrapolation" in results:

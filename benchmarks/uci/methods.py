@@ -99,6 +99,10 @@ def conditioned(model: Trained, draws: int, objective: str = "nll") -> Method:
     )
 
 
+def mixed(members: Sequence[Method]) -> Method:
+    return lambda part: mcbn.mix([member(part) for member in members])
+
+
 def one_call(model: Trained, neighbors: bool = False) -> mcbn.Predictor[mcbn.RegressionPrediction]:
     """`mcbn.fit` with its defaults."""
     data, val, setting, params = model

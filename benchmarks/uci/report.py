@@ -124,6 +124,26 @@ def _conformal(run: Run, results: Results) -> None:
     run.table("conformal", rows)
 
 
+def gap(splits: list[Scores], method: str, other: str, score: str = "pll") -> str:
+    return mean_and_error((s[method][score] - s[other][score] for s in splits), 3)
+
+
+def mixed(run: Run, results: Results) -> None:
+    run.table(
+        "standard_mixed",
+        [
+            {
+                "": name,
+                "five conditioned, mixed": cell(splits, "mixed", "pll", 2),
+                "less one conditioned": gap(splits, "mixed", "conditioned"),
+                "less ensemble": gap(splits, "mixed", "ensemble"),
+                "90% coverage": cell(splits, "mixed", "coverage", 3),
+            }
+            for name, splits in results.items()
+        ],
+    )
+
+
 def standard(run: Run, results: Results) -> None:
     titles = {
         "standard pass": "single",
@@ -140,9 +160,6 @@ def standard(run: Run, results: Results) -> None:
 
     def counts(marks: dict[str, float]) -> dict[str, str]:
         return {title: ahead(results, method, "pll", marks) for title, method in titles.items()}
-
-    def gap(splits: list[Scores], method: str, other: str, score: str = "pll") -> str:
-        return mean_and_error((s[method][score] - s[other][score] for s in splits), 3)
 
     table = [
         {"": name}

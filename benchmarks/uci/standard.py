@@ -92,6 +92,20 @@ class Experiment:
         others = [self._trained(setting, seeds, (l2, l2)) for seeds in self.protocol.member_seeds]
         return [first, *itertools.chain(*others)]
 
+    def mixed_scores(self) -> Scores:
+        setting, _, first = self.choice
+        model = methods.Trained(self.data, self.val, setting, first)
+        members = self.members()
+        each = [
+            methods.conditioned(model._replace(variables=v), self.protocol.draws) for v in members
+        ]
+        compared = {
+            "mixed": methods.mixed(each),
+            "conditioned": each[0],
+            "ensemble": methods.ensemble(model, members),
+        }
+        return {name: methods.scores(method, self.test) for name, method in compared.items()}
+
     def scores(self) -> Scores:
         setting, _, first = self.choice
         model = methods.Trained(self.data, self.val, setting, first)
