@@ -15,6 +15,7 @@ nav:
       - guide/likelihoods.md
       - guide/calibration.md
       - guide/conditioning.md
+      - guide/joint.md
       - guide/adapters.md
       - guide/pytorch.md
       - guide/downloaded.md
