@@ -49,7 +49,7 @@ notebooks: $(VENV)/.extra-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" python notebooks/run.py $(if $(WRITE),--write)
 
 quick-benchmarks: $(VENV)/.extra-test
-	XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 tests/benchmarks_quick.py
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/benchmarks_quick.py
 
 # A short benchmark and the tests that run models, on a GPU or TPU if there is one. It installs
 # JAX's plugin for an NVIDIA GPU by itself. For another device, or an environment that is ready:
