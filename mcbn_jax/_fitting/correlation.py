@@ -8,16 +8,16 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from mcbn_jax._base.programs import jit
-from mcbn_jax._base.pytrees import is_concrete, length, unsharded, with_values
+from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar, Shape
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_count, num_outputs
 from mcbn_jax._data.targets import Targets, read_values
 from mcbn_jax._math.densities import safe_sqrt
+from mcbn_jax.kernel._samples import unchecked_summary
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._correlated import Correlated
 from mcbn_jax.likelihoods._protocol import as_samples
-from mcbn_jax.likelihoods._reduction import prediction_of, summary_of
 from mcbn_jax.predictions import RegressionPrediction
 
 _Likelihood = TypeVar("_Likelihood", bound=Likelihood[Any])
@@ -60,7 +60,7 @@ def with_correlation(
     check_outputs(shape)
     if num_outputs(shape) == 1:
         return likelihood
-    prediction = _prediction(likelihood, samples) if prediction is None else prediction
+    prediction = unchecked_summary(samples, likelihood) if prediction is None else prediction
     fitted, fewest = _fit(prediction, read_values(y, shape, where), means)
     if is_concrete(fewest) and jax.device_get(fewest) < _FEWEST_PAIRS:
         warn(
@@ -68,12 +68,6 @@ def with_correlation(
             "counts as uncorrelated, which may weaken the other correlations. Label more rows."
         )
     return with_values(likelihood, **vars(fitted))
-
-
-@jit()
-def _prediction(likelihood: _Likelihood, samples: Samples) -> RegressionPrediction:
-    summary = summary_of(likelihood, unsharded(samples), None, full_cov=False)
-    return prediction_of(likelihood, summary, length(samples))
 
 
 @jit()
@@ -99,7 +93,7 @@ def _fit(
     root = jnp.linalg.cholesky(wanted)
     whitened = solve_triangular(root, solve_triangular(root, of_draws, lower=True).T, lower=True)
     explained = jnp.maximum(jnp.linalg.eigvalsh(whitened)[-1], _MOST_EXPLAINED)
-    share = 1 - jnp.minimum(_MOST_EXPLAINED / explained, 1) ** 2
+    share = 1 - (_MOST_EXPLAINED / explained) ** 2
     of_noise = if_in_step(prediction.aleatoric_var + share * prediction.epistemic_var)
     needed = (wanted - (1 - share) * of_draws) / (of_noise + 1e-6)
     correlation = _valid(jnp.where(pairs < _FEWEST_PAIRS, 0, needed))

@@ -32,10 +32,10 @@ from mcbn_jax.calibration._labelled import (
     as_template,
     check_correlated,
     in_pieces,
-    unchecked_summary,
 )
 from mcbn_jax.calibration._temperature import fit_temperature, fit_temperature_streaming
 from mcbn_jax.kernel import sample_outputs
+from mcbn_jax.kernel._samples import unchecked_summary
 from mcbn_jax.likelihoods import Conditioned, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.network import Network, Stats

@@ -16,7 +16,7 @@ from mcbn_jax._data.reader import VALIDATION, ArgumentNames, Data
 from mcbn_jax._data.targets import as_mask, label_codes, read_labels, read_values
 from mcbn_jax._engine.tiling import MIB, ceil_div, tile_size
 from mcbn_jax._fitting.correlation import with_correlation
-from mcbn_jax.kernel import predict, sample_outputs, summarize
+from mcbn_jax.kernel import predict, sample_outputs
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from mcbn_jax.likelihoods._protocol import is_custom
 from mcbn_jax.network import Network, Stats
@@ -29,8 +29,6 @@ NOT_FINITE = (
 _MAX_PIECE_BYTES = 256 * MIB
 _MOST_CORRELATED = 2**22  # Of the draws' outputs, from which their own correlation is taken.
 _Result = TypeVar("_Result")
-
-unchecked_summary = jax.jit(summarize)
 """For outputs that a fit has already told from probabilities, on more rows than these may be."""
 
 

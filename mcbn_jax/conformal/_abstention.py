@@ -14,6 +14,7 @@ from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_positive, check_level, per_output
 from mcbn_jax._data.targets import Targets
 from mcbn_jax._math.densities import hits
+from mcbn_jax.conformal._regions import complement
 from mcbn_jax.metrics._elements import (
     ClassificationElements,
     RegressionElements,
@@ -128,7 +129,7 @@ def _doubts(prediction: Prediction) -> Float[Array, " N"]:
     if isinstance(prediction, RegressionPrediction):
         doubts = jnp.where(jnp.isnan(prediction.mean), jnp.nan, prediction.std)
     else:
-        doubts = jnp.maximum(-jnp.expm1(prediction._by_class.max(-1)), 0)
+        doubts = complement(prediction._by_class.max(-1))
     return doubts.mean(range(1, doubts.ndim))
 
 

@@ -63,7 +63,7 @@ def class_shape(prediction: ClassificationPrediction) -> Shape:
     return (prediction._num_classes,) if width == 1 else (width, 2)
 
 
-def _complement(log_probs: Array) -> Array:
+def complement(log_probs: Array) -> Array:
     """`1 - p`, accurate where p is near 1."""
     return jnp.maximum(-jnp.expm1(log_probs), 0)
 
@@ -71,7 +71,7 @@ def _complement(log_probs: Array) -> Array:
 def _label_scores(log_probs: Array) -> Array:
     """`1 - p`, and `-log p` where that comes within a few roundings of 1. Both rise as p falls."""
     saturation = math.log(_ROUNDINGS * jnp.finfo(log_probs.dtype).eps)
-    return jnp.where(log_probs < saturation, -log_probs, _complement(log_probs))
+    return jnp.where(log_probs < saturation, -log_probs, complement(log_probs))
 
 
 def _interval_scores(prediction: RegressionPrediction, targets: Targets) -> Scores:
@@ -187,5 +187,5 @@ def _label_sets(
     eps = jnp.finfo(jnp.result_type(prediction.log_probs, jnp.float32)).eps
     log_probs = prediction._by_class * (1 - _LOGIT_ROUNDINGS * eps) + _ROUNDINGS * eps
     threshold = jnp.broadcast_to(threshold, log_probs.shape)
-    scores = jnp.where(threshold > _LEAST_LOG_SCORE, -log_probs, _complement(log_probs))
+    scores = jnp.where(threshold > _LEAST_LOG_SCORE, -log_probs, complement(log_probs))
     return ~(scores > threshold)

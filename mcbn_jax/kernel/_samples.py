@@ -167,6 +167,9 @@ def summarize(
     return prediction
 
 
+unchecked_summary = jax.jit(summarize)
+
+
 @jit(0)
 def _summarize(
     full_cov: bool, samples: Samples, likelihood: Likelihood[Any]

@@ -40,10 +40,10 @@ from mcbn_jax.calibration._labelled import (
     in_pieces,
     target_shape,
     target_shaped_field,
-    unchecked_summary,
 )
 from mcbn_jax.kernel._linearize import check_conditioned_on
 from mcbn_jax.kernel._row_stats import check_describes_rows
+from mcbn_jax.kernel._samples import unchecked_summary
 from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._regression import as_one_draw

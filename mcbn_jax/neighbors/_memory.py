@@ -176,7 +176,8 @@ def corrected_padded(
     """`predict_padded`, with the correction in the same program."""
     is_sound = memory._belongs_to(params, stats)
     correlated = None
-    if isinstance(likelihood, Correlated):  # Its correlation is that of the corrected errors.
+    if isinstance(likelihood, Correlated) and likelihood.correlation is not None:
+        # It is that of the corrected errors, and so comes after the correction.
         correlated, likelihood = likelihood, pytrees.with_values(likelihood, correlation=None)
     launched = predict_padded(
         with_features(net, is_one_pass=len(memory._draw_checksums) == 1),

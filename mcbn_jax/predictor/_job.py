@@ -232,10 +232,8 @@ def read_for(
     )
     rows, numbers = _validation_rows(key, val, model.rehearse(predictor.stats, val.x, template))
     units = predictor.units and as_units(*predictor.units, num_outputs(rows.y.shape))
-    # The level is stored in float32, and 0.9 must not come back as 0.89999998.
-    level = float(str(np.asarray(predictor.level)))
     per_class = units is None and np.ndim(predictor.threshold) > 0
-    promise = Promise(level, per_class, Note.JOINT in report._notes)
+    promise = Promise(predictor._level_as_given, per_class, Note.JOINT in report._notes)
     return Job(
         model=model,
         template=template,

@@ -112,7 +112,7 @@ def _input_names(x: Inputs) -> list[str]:
 def _facts(predictor: "Predictor[Any]") -> dict[str, object]:
     return {
         "choice": predictor.report.choice,
-        "level": float(str(np.asarray(predictor.level))),
+        "level": predictor._level_as_given,
         "columns": predictor.columns,
         "outputs": predictor.report.outputs,
         "is_stale": predictor.is_stale,

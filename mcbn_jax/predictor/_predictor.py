@@ -361,6 +361,11 @@ class Predictor(Generic[PredictionT]):
             self.observe(shift.watch(self.monitor), self._probe)
 
     @property
+    def _level_as_given(self) -> float:
+        """The level is stored in float32, and 0.9 must not come back as 0.89999998."""
+        return float(str(np.asarray(self.level)))
+
+    @property
     def _model(self) -> tuple[Network, Params]:
         """The network that answers."""
         if self.center is None:

@@ -1,7 +1,6 @@
 """Watching a stream: the p-values of its batches add up to one alarm."""
 
 import os
-import zlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from mcbn_jax._base.display import brief
 from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import is_concrete, shapes, unsharded
 from mcbn_jax._base.types import AnyArray, Count, Inputs, Params
+from mcbn_jax._checks.checksums import crc
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import chunks
 from mcbn_jax.network import Network
@@ -129,7 +129,7 @@ class Watch:
         """Under `jit` there is no telling."""
         if not is_concrete(self._crc, monitor._batches.reference):
             return True
-        return bool(jax.device_get(self._crc) == _crc_of(monitor))
+        return bool(jax.device_get(self._crc) == crc(monitor._batches.reference))
 
     def __repr__(self) -> str:
         if not (isinstance(self.alarm, AnyArray) and is_concrete(self)):
@@ -138,11 +138,6 @@ class Watch:
             f"Watch(alarm={brief(self.alarm)}, evidence={brief(self.evidence)}, "
             f"run_length={brief(self.run_length)}, num_batches={brief(self.num_batches)})"
         )
-
-
-def _crc_of(monitor: Monitor) -> UInt32[np.ndarray, ""]:
-    reference = np.asarray(jax.device_get(monitor._batches.reference), np.float32)
-    return np.array(zlib.crc32(reference.data), np.uint32)
 
 
 def watch(monitor: Monitor, run_length: int = 1000) -> Watch:
@@ -189,7 +184,8 @@ def watch(monitor: Monitor, run_length: int = 1000) -> Watch:
         rows=[np.zeros((monitor.batch_size, *shape), jnp.dtype(kind)) for shape, kind in pairs],
         num_rows=np.zeros((), np.int32),
     )
-    return Watch(monitor, *jax.device_put((np.array(run_length, real), state, _crc_of(monitor))))
+    fields = np.array(run_length, real), state, crc(monitor._batches.reference)
+    return Watch(monitor, *jax.device_put(fields))
 
 
 def observe(net: Network, params: Params, watch: Watch, x: Inputs) -> Watch:
