@@ -57,7 +57,6 @@ def write(predictor: "Predictor[Any]", path: str | os.PathLike[str], example: In
             function,
             [jax.ShapeDtypeStruct(("rows", *leaf.shape[1:]), leaf.dtype) for leaf in leaves],
             model_name="mcbn_predictor",
-            enable_double_precision=jax.enable_x64.value,
             input_names=_input_names(rows),
             output_names=names,
         )

@@ -123,6 +123,19 @@ def test_the_file_names_its_columns_and_says_that_it_is_stale(tmp_path):
     assert (session.run(["labels"], {"x": X + 3})[0] == truth(X).argmax(-1)).mean() > 0.9
 
 
+def test_a_predictor_in_float64_is_exported_in_float64(tmp_path):
+    import onnxruntime
+
+    with jax.enable_x64():
+        x_train, x_val, x = (rows.astype(np.float64) for rows in (X_TRAIN, X_VAL, X))
+        predictor = fit(x_train, x_val, method="plain draws")
+        predictor.to_onnx(tmp_path / "model.onnx", x)
+        wanted = np.asarray(predictor.predict(x).mean)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["mean"], {"x": x})
+    assert found.dtype == np.float64
+    np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("step", "name"),
     [
