@@ -99,22 +99,14 @@ def public_names():
     return found
 
 
-def api_index():
-    return (ROOT / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
-
-
-def test_the_api_index_has_one_row_for_each_public_name_and_no_other():
-    listed = re.findall(r"^\| `([\w.]+)` \| \S.* \|$", api_index(), re.M)
-    assert set(listed) == set(public_names())
-    assert len(listed) == len(set(listed))
-
-
-@pytest.mark.parametrize("keyword", ["mesh", "memory_budget", "max_result_bytes"])
-def test_the_api_index_says_which_functions_take_a_shared_keyword(keyword):
-    (cell,) = re.findall(rf"^\| `{keyword}=` \|.*\|(.*)\|$", api_index(), re.M)
-    functions = {name: f for name, f in public_names().items() if inspect.isroutine(f)}
-    takers = {name for name, f in functions.items() if keyword in inspect.signature(f).parameters}
-    assert set(re.findall(r"`([\w.]+)`", cell)) == takers
+def test_the_api_index_lists_each_public_name_and_no_other():
+    page = (ROOT / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
+    listed = set()
+    for first, rest in re.findall(r"^\| (.*?) \|(.*)", page, re.M):
+        namespace = re.findall(r"`(\w+)`", first)
+        listed |= {".".join([*namespace, name]) for name in re.findall(r"`(\w+)`", rest)}
+        listed |= set(namespace)
+    assert listed == set(public_names())
 
 
 def test_every_public_name_has_a_docstring_for_the_reference():

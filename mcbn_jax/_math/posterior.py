@@ -81,7 +81,7 @@ class Predicted(NamedTuple):
 @pytrees.register
 @dataclass(frozen=True, repr=False, eq=False)
 class Posterior:
-    """The fit of one output. docs/guide/conditioning.md derives it.
+    """The fit of one output. docs/reference/method.md derives it.
 
     Attributes:
         is_conditioned: False if validation showed no gain. Only `plain_scales` then counts.

@@ -126,7 +126,7 @@ def fit(
     A row's features are its `row_stats`, whitened. Its 50 nearest training rows then move a
     classifier's logits by their labels, and a regression's mean and variance by their residuals.
     The validation rows fit a few coefficients, and the correction is dropped unless it gains on
-    rows that they were not fitted on. docs/guide/neighbors.md has the formulas.
+    rows that they were not fitted on. docs/reference/method.md has the formulas.
 
     The training rows are streamed once. Fitting holds about `6 * max_rows * max_directions` bytes,
     however many rows and layers there are, and the result a third of that, beside the kept rows'
