@@ -15,10 +15,9 @@ from mcbn_jax._checks.stats import as_draws, as_stats
 from mcbn_jax._data.arrays import as_float
 from mcbn_jax._data.loaders import is_loader
 from mcbn_jax._engine.diagnose import explaining, reader_for
+from mcbn_jax._math.moments import EPSILON, average
 from mcbn_jax.network import LayerStats, Network, Stats
 
-# Batch normalization adds about this to a variance, so a feature that varies less counts as dead.
-_EPSILON = 1e-5
 _ROWS = 2  # Of zeros, on which the model is traced.
 
 
@@ -113,15 +112,12 @@ def _features(stats: Stats, path: str) -> Shape | str:
 
 @jax.jit
 def _recenter(stats: Stats, center: Stats) -> Stats:
-    def average(layer: LayerStats) -> LayerStats:
-        return LayerStats(layer.mean.mean(0, keepdims=True), layer.var.mean(0, keepdims=True))
-
     def move(draws: LayerStats, new: LayerStats) -> LayerStats:
         old = average(draws)
-        stretch = jnp.sqrt((new.var + _EPSILON) / (old.var + _EPSILON))
+        stretch = jnp.sqrt((new.var + EPSILON) / (old.var + EPSILON))
         return LayerStats(
             mean=new.mean + (draws.mean - old.mean) * stretch,
-            var=new.var * (draws.var + _EPSILON) / (old.var + _EPSILON),
+            var=new.var * (draws.var + EPSILON) / (old.var + EPSILON),
         )
 
     return {path: move(layer, average(center[path])) for path, layer in stats.items()}

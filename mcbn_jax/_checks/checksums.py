@@ -15,11 +15,11 @@ from mcbn_jax._base.jax_internals import is_eager
 from mcbn_jax._base.pytrees import is_concrete, unsharded
 from mcbn_jax._base.types import AnyArray, Params
 from mcbn_jax._checks.stats import as_draws
+from mcbn_jax._math.moments import EPSILON
 from mcbn_jax.network import Stats
 
 _Unary: TypeAlias = Callable[[Array], Array]
 
-_EPSILON = 1e-5
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples never repeat.
 _TOLERANCE = 1e-4  # Of a checksum. Two random draws differ by about 0.1.
 
@@ -69,7 +69,7 @@ def _mixed(stats: Stats, sqrt: _Unary, log: _Unary, arcsinh: _Unary) -> Float[Ar
     layers = jax.lax.stop_gradient(unsharded([stats[path] for path in sorted(stats)]))
     means = jnp.concatenate([each.mean.reshape(len(each.mean), -1) for each in layers], axis=1)
     var = jnp.concatenate([each.var.reshape(len(each.var), -1) for each in layers], axis=1)
-    var += _EPSILON
+    var += EPSILON
     num_units = means.shape[1]
     signs = np.cos(_GOLDEN_ANGLE * np.arange(num_units) ** 2) / math.sqrt(num_units)
     parts = jnp.stack([arcsinh(means / sqrt(var)), log(var)], axis=1)

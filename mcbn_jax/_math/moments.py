@@ -18,6 +18,18 @@ from mcbn_jax._base.types import PyTree
 Valid: TypeAlias = Bool[Array, " T"] | None
 """Which draws of a tile count. None means all."""
 
+EPSILON = 1e-5
+"""Batch normalization adds about this to a variance, so a unit that varies less counts as dead.
+
+Saved monitors, memories and checksums rely on it.
+"""
+
+
+@jax.jit
+def average(draws: PyTree) -> PyTree:
+    """The mean of the draws, as a set of one."""
+    return jax.tree.map(lambda leaf: leaf.mean(0, keepdims=True), draws)
+
 
 class Summary(Protocol):
     """A pytree that stands for some draws, and can take in another for other draws."""

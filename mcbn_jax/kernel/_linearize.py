@@ -22,7 +22,7 @@ from mcbn_jax._checks.stats import as_draws, as_stats, check_layers
 from mcbn_jax._engine import staging
 from mcbn_jax._engine.diagnose import final_activation, probe, reader_for, trace_pass
 from mcbn_jax._engine.staging import Program, Stage, Value, Varies
-from mcbn_jax.kernel._row_stats import average
+from mcbn_jax._math.moments import EPSILON, average
 from mcbn_jax.kernel._samples import only_draw, sample_outputs
 from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
@@ -30,7 +30,6 @@ from mcbn_jax.network import LayerStats, Network, Stats
 
 _MAX_OUTPUTS = 64
 _ROUNDING = 1e-3  # Of an average of draws, in the layer's own units.
-_EPSILON = 1e-5  # Batch normalization adds about this to a variance.
 
 _Arrays: TypeAlias = dict[Value, AnyArray]
 
@@ -106,7 +105,7 @@ def check_linear_about(net: Network, params: Params, stats: Stats) -> None:
         return
     steps = _step(_checked(params).center, average(stats))
     for path, step in steps.items():
-        var = stats[path].var.mean(0, keepdims=True) + _EPSILON
+        var = stats[path].var.mean(0, keepdims=True) + EPSILON
         if (step.mean**2 / var + (step.var / var) ** 2).max() > _ROUNDING**2:
             raise ValueError(
                 "net was linearized about other draws than stats, and conditioning needs the "
@@ -222,7 +221,7 @@ def _step(center: Stats, draw: Stats) -> Stats:
     check_layers(*({path: each[path].mean.shape for path in each} for each in (draw, center)))
 
     def between(start: LayerStats, end: LayerStats) -> LayerStats:
-        var = start.var + _EPSILON
+        var = start.var + EPSILON
         return LayerStats(end.mean - start.mean, var * jnp.log1p((end.var - start.var) / var))
 
     return {path: between(center[path], draw[path]) for path in center}

@@ -6,7 +6,6 @@ import jax
 from jax.sharding import Mesh
 
 from mcbn_jax._base.identity import Watched
-from mcbn_jax._base.programs import jit
 from mcbn_jax._base.pytrees import copy_host_arrays, length, shapes
 from mcbn_jax._base.types import Inputs, Outputs, Params
 from mcbn_jax._checks.errors import ModelError, check_network
@@ -15,6 +14,7 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws, as_stats
 from mcbn_jax._engine.devices import as_options
 from mcbn_jax._engine.diagnose import reader_for
+from mcbn_jax._math.moments import average
 from mcbn_jax.kernel._samples import one_pass
 from mcbn_jax.network import Network, Stats
 
@@ -65,12 +65,6 @@ def check_describes_rows(net: Network) -> None:
             "net cannot describe single rows. Make it with from_functions(batch_stats, apply, "
             "row_stats=...); if it wraps another network, pass that one's `row_stats`."
         )
-
-
-@jit()
-def average(stats: Stats) -> Stats:
-    """The mean of the draws, as a set of one."""
-    return jax.tree.map(lambda leaf: leaf.mean(0, keepdims=True), stats)
 
 
 def outputs_and_row_stats(

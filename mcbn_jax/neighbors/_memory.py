@@ -24,8 +24,9 @@ from mcbn_jax._data.frames import Columns
 from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.tiling import MIB
+from mcbn_jax._math.moments import average
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
-from mcbn_jax.kernel._row_stats import average, check_describes_rows
+from mcbn_jax.kernel._row_stats import check_describes_rows
 from mcbn_jax.kernel._samples import one_pass
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._correlated import Correlated

@@ -13,13 +13,13 @@ from mcbn_jax._base.identity import Watched
 from mcbn_jax._base.pytrees import take_rows
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, PyTree
 from mcbn_jax._engine.tiling import ceil_div, tile_size
+from mcbn_jax._math.moments import EPSILON, average
 from mcbn_jax.calibration._labelled import Model
 from mcbn_jax.kernel import sample_outputs
-from mcbn_jax.kernel._row_stats import average, outputs_and_row_stats
+from mcbn_jax.kernel._row_stats import outputs_and_row_stats
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.storage._codec import stored
 
-_EPSILON = 1e-5
 _LEAST_VARIANCE = 1e-3  # Of a row, as a share of the layer's. Below it there may be only rounding.
 _LINEAR_RANGE = 4  # Further out a feature grows as its log, so that no sentinel sets the scale.
 _LEAST_STD = 0.01  # A feature that varies less is not magnified.
@@ -40,7 +40,7 @@ def features(own: Stats, center: Stats) -> Float[Array, "N F"]:
     for row, layer in zip(
         *([each[path] for path in sorted(each)] for each in (own, center)), strict=True
     ):
-        var = layer.var + _EPSILON
+        var = layer.var + EPSILON
         columns.append((row.mean - layer.mean) / jnp.sqrt(var))
         columns.append(jnp.log(row.var / var + _LEAST_VARIANCE) / 2)
     table = jnp.concatenate([each.reshape(len(each), -1) for each in columns], axis=1)
@@ -162,7 +162,7 @@ class Space(NamedTuple):
 
 
 def _unit(rows: AnyArray) -> AnyArray:
-    return rows / ((rows**2).sum(1, keepdims=True) + _EPSILON) ** 0.5
+    return rows / ((rows**2).sum(1, keepdims=True) + EPSILON) ** 0.5
 
 
 class Looking(NamedTuple):

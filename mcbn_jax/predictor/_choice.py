@@ -12,13 +12,13 @@ from mcbn_jax._base.pytrees import length, take_rows
 from mcbn_jax._base.warn import Caution, Topic, collecting
 from mcbn_jax._checks.errors import Trial
 from mcbn_jax._engine.diagnose import probe
+from mcbn_jax._math.moments import average
 from mcbn_jax.calibration import CrossFit
 from mcbn_jax.calibration._cross_fit import rescaled
 from mcbn_jax.calibration._folds import Presumption, compare, is_worthwhile
 from mcbn_jax.calibration._labelled import Model
 from mcbn_jax.centering import recenter, running_stats
 from mcbn_jax.kernel._linearize import cost_in_passes, linearize
-from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Conditioned, Likelihood
 from mcbn_jax.metrics import Comparison
 from mcbn_jax.neighbors._fit import retuned

@@ -15,8 +15,8 @@ from mcbn_jax._checks.settings import as_key
 from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.tiling import MIB
 from mcbn_jax._fitting import outliers
+from mcbn_jax._math.moments import average
 from mcbn_jax.calibration._labelled import Model, RunOptions
-from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods import Conditioned
 from mcbn_jax.network import Stats
 from mcbn_jax.predictor import _job

@@ -15,9 +15,9 @@ from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._checks.settings import as_positive, check_level
 from mcbn_jax._data.rows import as_uncopied_rows
+from mcbn_jax._math.moments import average
 from mcbn_jax.conformal._thresholds import RUNGS
 from mcbn_jax.kernel import sample_outputs
-from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.metrics import ScoreComparison
 from mcbn_jax.neighbors._space import Looking, with_features

@@ -13,12 +13,12 @@ import numpy as np
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray, Inputs, Params
 from mcbn_jax._base.warn import Topic, warn
+from mcbn_jax._math.moments import EPSILON
 from mcbn_jax.centering import running_stats
 from mcbn_jax.network import Network, Stats
 
 _SIGMAS = 3.7  # A normal variable exceeds this once in 10,000 times.
 _MOST_DRAWS = 256  # More would add time and no power.
-_EPSILON = 1e-5  # About what a layer adds to its variance.
 # Running statistics are noisy themselves. At a momentum of 0.9 they have a nineteenth of the
 # variance of a training batch, and twice that is allowed for. That batch is taken to have the
 # draws' size, or the usual one if that is smaller.
@@ -89,8 +89,8 @@ def _standardized(stats: Stats, running: Stats) -> Iterator[_Layer]:
         is_initial = not stored_mean.any() and np.isin(stored_var, (0, 1)).all()
         is_usable = np.isfinite(stored_mean + stored_var).all() and (stored_var >= 0).all()
         if is_usable and not is_initial and mean.size and mean.shape[1] == stored_mean.shape[1]:
-            unit = stored_var + _EPSILON
-            yield _Layer(path, (mean - stored_mean) / np.sqrt(unit), (var + _EPSILON) / unit)
+            unit = stored_var + EPSILON
+            yield _Layer(path, (mean - stored_mean) / np.sqrt(unit), (var + EPSILON) / unit)
 
 
 def _first_draws(array: AnyArray) -> np.ndarray:

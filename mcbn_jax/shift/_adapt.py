@@ -18,9 +18,9 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._checks.stats import as_draws
 from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
+from mcbn_jax._math.moments import average
 from mcbn_jax.centering import recenter
 from mcbn_jax.kernel import predict
-from mcbn_jax.kernel._row_stats import average
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats

@@ -16,7 +16,8 @@ from mcbn_jax._base.warn import warn
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._data.loaders import digests
 from mcbn_jax._engine.tiling import ceil_div
-from mcbn_jax.shift._metric import EPSILON, in_float64
+from mcbn_jax._math.moments import EPSILON
+from mcbn_jax.shift._metric import in_float64
 from mcbn_jax.shift._usual import RowNumbers, Usual
 
 _FEW_COPIES = 0.05  # A share that raises the false alarms by about a twentieth of the level.

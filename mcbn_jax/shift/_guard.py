@@ -23,6 +23,7 @@ from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params
 from mcbn_jax._data.chunks import map_chunks
 from mcbn_jax._engine.devices import Options
 from mcbn_jax._engine.tiling import MIB, ceil_div, tile_size
+from mcbn_jax._math.moments import EPSILON
 from mcbn_jax.kernel._predict import predict_padded
 from mcbn_jax.kernel._row_stats import outputs_and_row_stats
 from mcbn_jax.likelihoods import Likelihood
@@ -30,7 +31,7 @@ from mcbn_jax.likelihoods._heads import Averaged, as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats
 from mcbn_jax.predictions import ClassificationPrediction
-from mcbn_jax.shift._metric import EPSILON, Spectrum, in_float64
+from mcbn_jax.shift._metric import Spectrum, in_float64
 from mcbn_jax.shift._model import heads_of
 from mcbn_jax.shift._moves import Sizes
 from mcbn_jax.storage._codec import stored

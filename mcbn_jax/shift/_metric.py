@@ -14,11 +14,9 @@ from jaxtyping import Array, Float
 
 from mcbn_jax._base.types import AnyArray
 from mcbn_jax._engine.tiling import MIB
+from mcbn_jax._math.moments import EPSILON
 from mcbn_jax.network import LayerStats, Stats
 from mcbn_jax.storage._codec import stored
-
-EPSILON = 1e-5
-"""Batch normalization adds about this to a variance, so a unit that varies less counts as dead."""
 
 TIE = 1e-3
 """Closer scores count as tied, so that rounding cannot lift one above its equals in a reference."""

@@ -14,8 +14,9 @@ from jaxtyping import Float
 from scipy import special
 
 from mcbn_jax._base.types import AnyArray
+from mcbn_jax._math.moments import EPSILON
 from mcbn_jax.network import LayerStats, Stats
-from mcbn_jax.shift._metric import EPSILON, in_float64
+from mcbn_jax.shift._metric import in_float64
 
 _FALSE_MOVES = 0.05
 # The draws come from finitely many rows, whose own mean is uncertain. Assume this many batches.

@@ -22,12 +22,13 @@ from mcbn_jax._engine.padding import run_padded
 from mcbn_jax._engine.passes import Query
 from mcbn_jax._engine.staging import flatten, peak_bytes
 from mcbn_jax._engine.tiling import Cost, rows_below, rows_per_step, tile_size
+from mcbn_jax._math.moments import EPSILON
 from mcbn_jax.kernel import predict
 from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats
 from mcbn_jax.sampling._batch_stats import are_finite, check_finite, jitted_stats_of_batch
-from mcbn_jax.shift._metric import EPSILON, TIE, in_float64, learn, p_values, score
+from mcbn_jax.shift._metric import TIE, in_float64, learn, p_values, score
 from mcbn_jax.shift._model import heads_of, stats_of_row
 from mcbn_jax.shift._monitor import (
     KNOT_TAILS,
