@@ -15,7 +15,7 @@ from mcbn_jax._base.types import AnyArray, ArrayLike, Samples, Scalar
 from mcbn_jax._checks.errors import require
 from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.arrays import as_array
-from mcbn_jax._data.targets import as_values
+from mcbn_jax._data.targets import read_values
 from mcbn_jax._math.densities import normal_log_density
 from mcbn_jax.kernel import summarize
 from mcbn_jax.likelihoods import Likelihood
@@ -108,7 +108,8 @@ def sorted_errors(
         The axes.
     """
     one = _one_output(prediction, output)
-    targets, _ = as_values(y, prediction.mean.shape, maskable=False)
+    shape = prediction.mean.shape
+    targets, _ = read_values(y, shape, maskable=False).as_values(shape)
     errors = np.abs(_column(targets, output) - one.mean)
     ax, order = _axes(ax), np.argsort(one.std, kind="stable")
     errors, rank = errors[order], np.arange(len(errors))

@@ -29,7 +29,7 @@ from mcbn_jax._checks.limits import MAX_INDEX
 from mcbn_jax._checks.settings import as_count, as_key, as_positive
 from mcbn_jax._data.reader import ArgumentNames, Reader, Reply
 from mcbn_jax._data.rows import as_rows
-from mcbn_jax._data.targets import as_labels, as_values
+from mcbn_jax._data.targets import read_labels, read_values
 from mcbn_jax._math.densities import normal_log_density, pick
 
 __all__ = ["fit"]
@@ -155,8 +155,9 @@ def _targets(outputs: Shapes, y: ArrayLike, loss: str) -> Array:
         )
     shape = jax.tree.leaves(outputs)[0].shape
     if loss == "cross_entropy":
-        return as_labels(y, shape[:-1], shape[-1], maskable=False).values
-    return as_values(y, shape, maskable=False).values
+        labels = read_labels(y, shape[:-1], shape[-1], maskable=False)
+        return labels.as_labels(shape[:-1], shape[-1]).values
+    return read_values(y, shape, maskable=False).as_values(shape).values
 
 
 @functools.partial(jax.jit, static_argnums=0)

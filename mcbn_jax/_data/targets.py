@@ -27,20 +27,22 @@ class Targets(NamedTuple):
     """What `read_values` or `read_labels` has checked, ready to be passed to a compiled function.
 
     The arrays are still where the user had them, and in their own shapes. The methods line them up
-    with a prediction. They are for use inside that function, where they add no program.
+    with a prediction, and inside that function they add no program.
     """
 
     y: AnyArray
     where: AnyArray | None
 
+    @jit(1)
     def as_values(self, shape: Shape) -> Masked:
         """Floats, which are zero where they are left out."""
         mask = spread_mask(self.where, shape)
         values = unsharded(as_float(self.y, "y")).reshape(shape)
         return Masked(jnp.where(mask, values, 0), mask)
 
+    @jit(1, 2)
     def as_labels(self, shape: Shape, num_classes: int) -> Masked:
-        """Zero where they are left out. One that is out of range becomes `num_classes`."""
+        """Zero where they are left out. One out of range becomes `num_classes`, NaN to `pick`."""
         mask = spread_mask(self.where, shape)
         labels = unsharded(jnp.asarray(self.y)).reshape(shape)
         labels = jnp.where(_is_label(labels, num_classes), labels.astype(jnp.int32), num_classes)
@@ -256,39 +258,6 @@ def _is_label(labels: AnyArray, num_classes: int) -> Bool[AnyArray, "..."]:
 @jit(1, 2)
 def _are_labels(targets: Targets, shape: Shape, num_classes: int) -> Bool[Array, ""]:
     return (targets.as_labels(shape, num_classes).values < num_classes).all()
-
-
-_as_values = jit(1)(Targets.as_values)
-_as_labels = jit(1, 2)(Targets.as_labels)
-
-
-def as_values(
-    y: ArrayLike,
-    shape: Shape,
-    where: ArrayLike | None = None,
-    name: str = "y",
-    *,
-    maskable: bool = True,
-) -> Masked:
-    """`read_values`, lined up with `shape` on the device, and zero where they are left out."""
-    return _as_values(read_values(y, shape, where, name, maskable=maskable), shape)
-
-
-def as_labels(
-    y: ArrayLike,
-    shape: Shape,
-    num_classes: int,
-    where: ArrayLike | None = None,
-    name: str = "y",
-    *,
-    maskable: bool = True,
-) -> Masked:
-    """`read_labels`, lined up with `shape` on the device, and zero where they are left out.
-
-    A traced label that is out of range becomes `num_classes`, which `pick` turns into NaN.
-    """
-    targets = read_labels(y, shape, num_classes, where, name, maskable=maskable)
-    return _as_labels(targets, shape, num_classes)
 
 
 def masked_mean(values: Array, mask: AnyArray) -> Float[Array, ""]:

@@ -37,14 +37,7 @@ def fit_shares(
     weights = np.zeros(len(terms))
     found = _minimize(errors / unit, terms[used] / sizes[used, None], objective)
     weights[used] = found * unit**2 / sizes[used]
-    return Shares(weights, losses(errors, weights @ terms, objective))
-
-
-def losses(
-    errors: Float[np.ndarray, " N"], var: Float[np.ndarray, " N"], objective: str = "nll"
-) -> Float[np.ndarray, " N"]:
-    """Each element's negative log density, or its CRPS, under a Gaussian."""
-    return normal_losses(errors, var, objective).values
+    return Shares(weights, normal_losses(errors, weights @ terms, objective).values)
 
 
 def _minimize(errors: np.ndarray, terms: np.ndarray, objective: str) -> Float[np.ndarray, " J"]:

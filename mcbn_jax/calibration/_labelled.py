@@ -29,7 +29,6 @@ NOT_FINITE = (
 _MAX_PIECE_BYTES = 256 * MIB
 _MOST_CORRELATED = 2**22  # Of the draws' outputs, from which their own correlation is taken.
 _Result = TypeVar("_Result")
-"""For outputs that a fit has already told from probabilities, on more rows than these may be."""
 
 
 class RunOptions(TypedDict):

@@ -15,7 +15,7 @@ from mcbn_jax._base.pytrees import is_concrete, unsharded, with_values
 from mcbn_jax._base.types import AnyArray, ArrayLike, Inputs, Params, PyTree, Samples, Shapes
 from mcbn_jax._checks.errors import check_network
 from mcbn_jax._data.reader import ArgumentNames
-from mcbn_jax._data.targets import Masked, as_labels
+from mcbn_jax._data.targets import Masked, read_labels
 from mcbn_jax._engine.devices import Options, as_options, placed
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.passes import Extras, Passes, Query, as_query
@@ -220,7 +220,7 @@ def _labels(
 ) -> Masked:
     """The labels, with at least a row axis."""
     _, *shape, num_classes = jax.eval_shape(likelihood._logits, samples).shape
-    labels = as_labels(y, tuple(shape), num_classes, where)
+    labels = read_labels(y, tuple(shape), num_classes, where).as_labels(tuple(shape), num_classes)
     if not labels.values.size:
         raise ValueError("y has no rows, so there is nothing to fit. Pass validation data.")
     return labels if shape else jax.tree.map(jnp.atleast_1d, labels)
