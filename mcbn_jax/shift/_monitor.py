@@ -26,7 +26,7 @@ from mcbn_jax.sampling._batch_stats import jitted_stats_of_batch
 from mcbn_jax.shift._metric import LayerMetric, Metric
 from mcbn_jax.shift._model import stats_of_row
 from mcbn_jax.storage import _format
-from mcbn_jax.storage._codec import build, describe, stored
+from mcbn_jax.storage._codec import build, stored
 from mcbn_jax.storage._draws import check_concrete
 
 KNOT_TAILS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
@@ -193,9 +193,7 @@ class Monitor:
         check_concrete(self, params)
         if params is not None:
             check_weights(has_its_weights(self, params))
-        record = describe(self, "monitor")
-        build(record)  # What would not load is not saved.
-        _format.write(path, record, params)
+        _format.save(path, self, "monitor", params)
 
     def __repr__(self) -> str:
         if not hasattr(self._rows.reference, "shape"):

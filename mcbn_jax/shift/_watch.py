@@ -23,7 +23,7 @@ from mcbn_jax.shift._detect import traced_detection
 from mcbn_jax.shift._monitor import Monitor, check_type, check_weights, has_its_weights, read_rows
 from mcbn_jax.storage import _format
 from mcbn_jax.storage._archive import BadFileError
-from mcbn_jax.storage._codec import build, describe, stored
+from mcbn_jax.storage._codec import build, stored
 from mcbn_jax.storage._draws import check_concrete
 
 # Bets on a large shift and on a small one. With a power near 1, a bet would also win on the slight
@@ -121,9 +121,7 @@ class Watch:
 
     def _save(self, path: str | os.PathLike[str], params: Params) -> None:
         check_concrete(self)
-        record = describe(self, "watch")
-        build(record, monitor=self.monitor)  # What would not load is not saved.
-        _format.write(path, record, params)
+        _format.save(path, self, "watch", params, monitor=self.monitor)
 
     def _may_be_of(self, monitor: Monitor) -> bool:
         """Under `jit` there is no telling."""

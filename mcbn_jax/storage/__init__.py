@@ -13,7 +13,7 @@ from mcbn_jax.likelihoods._heads import as_likelihood
 from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Stats
 from mcbn_jax.storage import _draws, _format
-from mcbn_jax.storage._codec import build, describe
+from mcbn_jax.storage._codec import build
 
 __all__ = ["load", "save"]
 
@@ -53,9 +53,7 @@ def save(
         check_keys(stats)
         _draws.check_concrete(stats, likelihood, params)
         draws = _draws.StoredDraws(_draws.for_saving(stats, likelihood), likelihood)
-        record = describe(draws, "draws")
-        build(record)  # What would not load is not saved.
-        _format.write(path, record, params)
+        _format.save(path, draws, "draws", params)
     elif likelihood is None:
         stats._save(path, params)
     else:

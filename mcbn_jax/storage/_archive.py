@@ -8,7 +8,7 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 
@@ -23,11 +23,6 @@ class BadFileError(ValueError):
 def _is_special(path: str | os.PathLike[str]) -> bool:
     """Whether it is a pipe, a socket or a device."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
-
-
-def write(path: str, arrays: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        np.savez(file, **arrays)
 
 
 @contextlib.contextmanager

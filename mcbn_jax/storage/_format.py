@@ -17,7 +17,7 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.arrays import RangeError
 from mcbn_jax.storage import _archive, _old_versions
 from mcbn_jax.storage._archive import RESAVE, Arrays, BadFileError
-from mcbn_jax.storage._codec import SCALARS, Plain, Record
+from mcbn_jax.storage._codec import SCALARS, Plain, Record, build, describe
 
 _NAME = "mcbn-jax"
 _VERSION = 3
@@ -27,6 +27,15 @@ _OPENERS = {
     "predictor": "Predictor.load(path, net, params)",
     "watch": "shift.Watch.load(path, monitor)",
 }
+
+
+def save(
+    path: str | os.PathLike[str], value: object, name: str, params: Params, **given: object
+) -> None:
+    """Writes a value as the record `name`. `given` are the fields that its file leaves out."""
+    record = describe(value, name)
+    build(record, **given)  # What would not load is not saved.
+    write(path, record, params)
 
 
 def write(path: str | os.PathLike[str], record: Record, params: Params) -> None:
@@ -39,7 +48,9 @@ def write(path: str | os.PathLike[str], record: Record, params: Params) -> None:
         arrays = {}
         header |= {"version": _VERSION, "contents": _as_json(record, arrays)}
     header["fingerprint"] = None if params is None else fingerprint(params)
-    _archive.write(os.fspath(path), {"header": np.array(json.dumps(header)), **arrays})
+    contents: dict[str, Any] = {"header": np.array(json.dumps(header)), **arrays}
+    with _archive.replacing(os.fspath(path)) as file:
+        np.savez(file, **contents)
 
 
 @contextmanager
