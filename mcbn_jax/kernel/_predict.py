@@ -27,7 +27,7 @@ from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._evidence import NO_EVIDENCE, Evidence, Packed, SummaryWithEvidence, pack
 from mcbn_jax.likelihoods._heads import Heads, as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, ResultT, check_outputs
-from mcbn_jax.likelihoods._reduction import needs_all_draws, prediction_of, summary_of
+from mcbn_jax.likelihoods._reducers import needs_all_draws, prediction_of, summary_of
 from mcbn_jax.network import Network, Stats
 
 

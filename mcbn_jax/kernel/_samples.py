@@ -22,7 +22,7 @@ from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._evidence import Packed, pack
 from mcbn_jax.likelihoods._heads import as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, ResultT, as_samples, check_outputs
-from mcbn_jax.likelihoods._reduction import prediction_of, summary_of
+from mcbn_jax.likelihoods._reducers import prediction_of, summary_of
 from mcbn_jax.network import Network, Stats
 
 

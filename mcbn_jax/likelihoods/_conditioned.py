@@ -26,8 +26,7 @@ from mcbn_jax._math.moments import as_vectors, outer
 from mcbn_jax._math.posterior import Features, Posterior, Predicted
 from mcbn_jax.likelihoods._correlated import Correlated
 from mcbn_jax.likelihoods._protocol import Likelihood
-from mcbn_jax.likelihoods._reducers import AllDraws
-from mcbn_jax.likelihoods._reduction import prediction_of, summary_of
+from mcbn_jax.likelihoods._reducers import AllDraws, prediction_of, summary_of
 from mcbn_jax.likelihoods._regression import Gaussian, Heteroscedastic, Regression
 from mcbn_jax.network import Stats
 from mcbn_jax.predictions import RegressionPrediction

@@ -24,8 +24,7 @@ from mcbn_jax.likelihoods._protocol import (
     is_custom,
     unsupported,
 )
-from mcbn_jax.likelihoods._reducers import Mean
-from mcbn_jax.likelihoods._reduction import call_finish, call_reduce
+from mcbn_jax.likelihoods._reducers import Mean, call_finish, call_reduce
 from mcbn_jax.network import Stats
 
 _Result = TypeVar("_Result")

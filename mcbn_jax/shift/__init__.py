@@ -4,11 +4,11 @@ All of it rests on the statistics that batch normalization computes anyway, so t
 change. It is this library's extension to the paper.
 """
 
-# Watching: `_fit` splits the usual rows (`_usual`) and learns a `Monitor` (`_monitor`), which holds
-# a test of batches (`_detect`) and one of rows (`_novelty`). Both rank a distance (`_metric`).
-# `_watch` adds up the tests of a stream.
+# Watching: `_fit` splits the usual rows (`_usual`) and learns a `Monitor` (`_monitor`), which
+# defines a test of batches and one of rows. `_detect` and `_novelty` fit and apply them, and both
+# rank a distance (`_metric`). `_watch` adds up the tests of a stream.
 # Adapting: `_adapt` asks how far each layer moves (`_moves`), and whether to follow (`_guard`).
-# Both halves ask `_model` about the network, and `_dirt` about copies and extreme rows.
+# Both halves ask `_model` about the network, and `_usual` about copies and extreme rows.
 
 from mcbn_jax.shift._adapt import Adaptation, adapt
 from mcbn_jax.shift._detect import Detection, detect

@@ -26,7 +26,6 @@ from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import LayerStats, Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_finite, check_model
 from mcbn_jax.sampling._sample import gathered_on_host
-from mcbn_jax.shift._dirt import find_extremes, in_batches, originals
 from mcbn_jax.shift._guard import Classes, learn_classes, look, objection, squared_distance
 from mcbn_jax.shift._model import layer_order, only_classifiers
 from mcbn_jax.shift._moves import (
@@ -39,7 +38,7 @@ from mcbn_jax.shift._moves import (
     split_calls,
     squared_length,
 )
-from mcbn_jax.shift._usual import RowNumbers, Usual
+from mcbn_jax.shift._usual import RowNumbers, Source, find_extremes, in_batches, originals
 from mcbn_jax.storage._codec import stored
 
 FEWEST_DRAWS = 8
@@ -218,7 +217,7 @@ def follow(
 
     usual = split_calls(draws, layers)
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype), draws)
-    source = Usual(net, placed(params, options.mesh), x, options, batch_size, draw)
+    source = Source(net, placed(params, options.mesh), x, options, batch_size, draw)
     (rows, new, moves), left_out = _least_moving(source, shuffled, usual, row_sizes)
     for call, move in moves.items():
         shares[call.path] = max(shares[call.path], np.float32(move.share))
@@ -278,7 +277,7 @@ class _Reading(NamedTuple):
 
 
 def _least_moving(
-    source: Usual, rows: RowNumbers, usual: dict[Call, LayerStats], row_sizes: dict[str, int]
+    source: Source, rows: RowNumbers, usual: dict[Call, LayerStats], row_sizes: dict[str, int]
 ) -> tuple[_Reading, RowNumbers]:
     """The reading of these rows, unless its moves mostly vanish under another that is as fair.
 

@@ -49,7 +49,7 @@ from mcbn_jax.shift._monitor import (
     read_rows,
 )
 from mcbn_jax.shift._novelty import RowView
-from mcbn_jax.shift._usual import Roles, RowNumbers, Usual
+from mcbn_jax.shift._usual import Roles, RowNumbers, Source
 
 _LAYERS_SHOWN = 12
 _Scores: TypeAlias = dict[str, Float[Array, " T"]]
@@ -212,7 +212,7 @@ def _pooled_scores(pools: dict[str, LayerPool], means: _Directions, batch_size: 
     return scores
 
 
-def fit_batch_test(usual: Usual, batches: Roles) -> BatchTest:
+def fit_batch_test(usual: Source, batches: Roles) -> BatchTest:
     size = usual.chunk_size(batches.tuning)
     learning = map_chunks(usual.batch_stats, batches.learning, size)
     tuning = map_chunks(usual.batch_stats, batches.tuning, size)
@@ -232,7 +232,7 @@ def _score_of_batches(metric: Metric, means: Metric, stats: Stats) -> Float[Arra
 
 
 def fit_pooled_test(
-    usual: Usual, batches: Roles, rows: Roles, view: RowView, metric: Metric
+    usual: Source, batches: Roles, rows: Roles, view: RowView, metric: Metric
 ) -> PooledTest:
     """The test on mean directions, for a `metric` that was learnt from `rows` under `view`."""
 

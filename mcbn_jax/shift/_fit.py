@@ -28,17 +28,18 @@ from mcbn_jax.likelihoods._protocol import LikelihoodTree
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.sampling._batch_stats import NO_VARIANCE, check_model, jitted_stats_of_batch
 from mcbn_jax.shift._detect import fit_batch_test, fit_pooled_test
-from mcbn_jax.shift._dirt import find_extremes, originals
 from mcbn_jax.shift._model import layer_order, only_classifiers
 from mcbn_jax.shift._monitor import BatchTest, Monitor, PooledTest
 from mcbn_jax.shift._novelty import MAX_ROWS, Classifier, choose_view, fit_row_test
 from mcbn_jax.shift._usual import (
     Roles,
-    Usual,
+    Source,
     assign_roles,
     check_enough_rows,
     draw_batches,
     fewest_rows,
+    find_extremes,
+    originals,
     roles_by_group,
 )
 
@@ -148,14 +149,14 @@ def _fit(
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
-    usual = Usual(net, placed(params, options.mesh), data.x, options, batch_size, draw)
+    usual = Source(net, placed(params, options.mesh), data.x, options, batch_size, draw)
     with jax.default_matmul_precision("highest"):  # The one that all platforms have in common.
         rows, batches = _split(rng, usual, rows, num_samples)
         return _learn(usual, rows, batches, likelihood, data.columns)
 
 
 def _split(
-    rng: np.random.Generator, usual: Usual, rows: Roles, num_samples: int
+    rng: np.random.Generator, usual: Source, rows: Roles, num_samples: int
 ) -> tuple[Roles, Roles]:
     """The single rows and the batches in each role. Copies of a row share a role."""
     batches = draw_batches(rng, rows, usual.batch_size, num_samples)
@@ -186,7 +187,7 @@ def _capped(rows: Roles) -> Roles:
 
 
 def _learn(
-    usual: Usual,
+    usual: Source,
     rows: Roles,
     batches: Roles,
     likelihood: Likelihood | LikelihoodTree | None,
@@ -229,7 +230,7 @@ def _read(reader: Reader, x: Inputs | Iterable[Inputs], batch_size: int, num_sam
     return gathered(reader.batches(x, "x"), "x", sample)
 
 
-def _one_draw(usual: Usual, batches: Roles) -> Stats:
+def _one_draw(usual: Source, batches: Roles) -> Stats:
     """The statistics that give the entropy: the running ones, or else the usual batch's."""
     if usual.net.running_stats is not None:
         return running_stats(usual.net, usual.params, usual.read(batches.learning[0]))

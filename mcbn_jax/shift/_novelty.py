@@ -41,7 +41,7 @@ from mcbn_jax.shift._monitor import (
     precision_of,
     read_rows,
 )
-from mcbn_jax.shift._usual import Roles, RowNumbers, Usual
+from mcbn_jax.shift._usual import Roles, RowNumbers, Source
 
 MAX_ROWS = (2048, 1024, 4096)
 """The most rows that are used in each of the `Roles`."""
@@ -214,7 +214,7 @@ class RowView(NamedTuple):
     fillers: list[AnyArray]
     layers: list[str]
 
-    def stats(self, usual: Usual, rows: RowNumbers) -> Stats:
+    def stats(self, usual: Source, rows: RowNumbers) -> Stats:
         """Those of each of these usual rows, on the host."""
         net, params, x = usual.net, usual.params, usual.placed(rows)
         stats = stats_of_each_row(net, usual.options, self.copies, params, self.fillers, x)
@@ -239,7 +239,7 @@ def stats_of_each_row(
     return spread_map(on_device, options.mesh, unsharded(x), unsharded((params, fillers)))
 
 
-def choose_view(usual: Usual, rows: Roles) -> RowView:
+def choose_view(usual: Source, rows: Roles) -> RowView:
     """A row by itself if it then has a variance in some layer, and else among filler rows."""
     copies = next((count for count in (1, 2) if _takes_a_batch_of(count, usual)), None)
     if copies is None:
@@ -252,14 +252,14 @@ def choose_view(usual: Usual, rows: Roles) -> RowView:
     return RowView(copies, [], layers) if layers else _view_with_filler_rows(usual, rows)
 
 
-def _view_with_filler_rows(usual: Usual, rows: Roles) -> RowView:
+def _view_with_filler_rows(usual: Source, rows: Roles) -> RowView:
     """A row among 15 made-up ones, or in a whole batch of them if the model needs that."""
     count = _FILLER_ROWS if _takes_a_batch_of(1 + _FILLER_ROWS, usual) else usual.batch_size - 1
     real = [usual.read(part) for part in rows]
     return RowView(1, jax.tree.leaves(made_up_rows(real[0], real, count)), list(usual.draw))
 
 
-def _takes_a_batch_of(num_rows: int, usual: Usual) -> bool:
+def _takes_a_batch_of(num_rows: int, usual: Source) -> bool:
     """Whether the model gives its usual layers for so many rows. It computes nothing.
 
     PyTorch refuses one value for each channel, and a model may need pairs.
@@ -281,7 +281,7 @@ def _tells_rows_apart(layer: LayerStats) -> bool:
 
 
 def fit_row_test(
-    usual: Usual, rows: Roles, view: RowView, classifier: Classifier | None
+    usual: Source, rows: Roles, view: RowView, classifier: Classifier | None
 ) -> RowTest:
     size = usual.chunk_size(rows.tuning)
     stats_of = functools.partial(view.stats, usual)
@@ -302,7 +302,7 @@ def fit_row_test(
 
 
 def _usual_entropies(
-    usual: Usual, classifier: Classifier, size: int, rows: RowNumbers
+    usual: Source, classifier: Classifier, size: int, rows: RowNumbers
 ) -> Float[np.ndarray, " n"]:
     net, params, options = usual.net, usual.params, usual.options
     of = functools.partial(
