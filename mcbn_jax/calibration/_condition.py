@@ -143,7 +143,7 @@ def condition(
     (fit,) = conditioned_fits(model, stats, training, held_out, [], objective, progress, limit)
     if not correlated:
         return fit
-    rows = Rows.of(held_out, model.rehearse(stats, held_out.x, fit))
+    rows = Rows.of(held_out, model.prediction_shapes(stats, held_out.x, fit))
     return cast(Conditioned, model.correlated(stats, rows, fit))
 
 

@@ -133,7 +133,7 @@ def cross_fit(
     val = reader.labelled(x_val, y_val, where, VALIDATION)
     if not is_concrete(params, stats, val):
         raise TypeError("cross_fit computes on the host. Call it outside jit.")
-    rows = Rows.of(val, model.rehearse(stats, val.x, template))
+    rows = Rows.of(val, model.prediction_shapes(stats, val.x, template))
     check_spread(rows.mask, by_output=not is_classifier)
 
     if isinstance(template, Classification):
@@ -207,7 +207,7 @@ def _streamed(model: Model, stats: Stats, rows: Rows, template: Classification) 
 
 
 def _temperatures(model: Model, stats: Stats, rows: Rows, template: Classification) -> CrossFit:
-    row_bytes = num_bytes(model.rehearse(stats, rows.x, template).log_probs) // 2
+    row_bytes = num_bytes(model.prediction_shapes(stats, rows.x, template).log_probs) // 2
     limit = min(_MAX_STORED_BYTES, _MAX_STORED_BUDGETS * as_options(**model.keywords).budget)
     can_store = length(stats) * length(rows) * row_bytes <= limit
     fit, predict, folds = (_stored if can_store else _streamed)(model, stats, rows, template)

@@ -43,7 +43,7 @@ class Model(NamedTuple):
     params: Params
     keywords: RunOptions
 
-    def rehearse(self, stats: Stats, x: Inputs, likelihood: Likelihood) -> Shapes:
+    def prediction_shapes(self, stats: Stats, x: Inputs, likelihood: Likelihood) -> Shapes:
         """The shapes of the prediction for two rows like those of `x`. It computes nothing."""
         arguments = self.net, self.params, stats, abstract_rows(x, 2), likelihood
         return jax.eval_shape(predict, *arguments)

@@ -180,7 +180,7 @@ def fit(
     val = reader.with_columns_of(training.first).labelled(x_val, y_val, where, VALIDATION)
     if not is_concrete(params, stats, training.first, val):
         raise TypeError("neighbors.fit streams rows through the host. Call it outside jit.")
-    shapes = model.rehearse(stats, val.x, _uncalibrated(likelihood))
+    shapes = model.prediction_shapes(stats, val.x, _uncalibrated(likelihood))
     check_not_dense(shapes)
     check_correlated(correlated, _uncalibrated(likelihood))
     rows = Rows.of(val, shapes)

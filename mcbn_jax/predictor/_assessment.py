@@ -53,7 +53,7 @@ class Assessment(NamedTuple):
 
 
 def assess(trials: Trials, chosen: Candidate, remarks: Remarks) -> Assessment:
-    """It warns of whatever needs the user's action."""
+    """Sets the thresholds and writes the report, and warns where the user must act."""
     job, (_, y, mask) = trials.job, trials.job.val
     with collecting():  # Reading the targets has raised the same cautions.
         threshold = _threshold(chosen.prediction, job, mask)
@@ -170,9 +170,9 @@ def _notes(
 def _report(
     trials: Trials, chosen: Candidate, coverage: _Coverage, notes: Note, remarks: Remarks
 ) -> FitReport:
-    job, level, (standard, *rivals) = trials.job, trials.job.promise.level, trials.tried.values()
-    best_rival = min(rivals, key=lambda rival: (rival.is_idle, rival.nll), default=standard)
-    challenger = best_rival if chosen is standard else chosen
+    job, level, (_, *rivals) = trials.job, trials.job.promise.level, trials.tried.values()
+    best_rival = min(rivals, key=lambda rival: (rival.is_idle, rival.nll), default=chosen)
+    challenger = best_rival if chosen.kind is Kind.STANDARD else chosen
     fewest_targets = math.ceil(round(level / (1 - level), 6))
     for_threshold = math.ceil(fewest_targets * length(job.val) / coverage.fewest)
     losses, kept = {each.kind: each.nll for each in trials.tried.values()}, outliers.MOST_NAMED + 1

@@ -1,4 +1,4 @@
-"""Trying the ways to predict, and choosing the cheapest one that no other is worth displacing."""
+"""Trying the ways to predict, and keeping the cheapest unless a dearer one is worth its cost."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class Candidate(NamedTuple):
         fit: Its calibration before any neighbors, in the units of the model's outputs.
         memory: Its neighbors, if any.
         prediction: Of unseen rows, in the targets' units.
-        comparison: It against the standard pass's.
+        comparison: That prediction against the standard pass's.
         cautions: What fitting it warned of. The user hears of it only if it is chosen.
     """
 
@@ -106,7 +106,7 @@ class Trials:
         center = running_stats(net, params, self.job.val.x) if has_running else average(pool)
         return self._calibrated(Kind.STANDARD, center)
 
-    def again(
+    def recalibrated(
         self,
         kind: Kind,
         model: Model,
@@ -144,25 +144,27 @@ class Trials:
         _, method, most_draws = self.job.wishes
         few = self._thinned(pool, min(most_draws, _FEW_DRAWS))
         rivals, pools = [self._calibrated(Kind.PLAIN, few)], {Kind.PLAIN: pool}
-        fullest = Kind.PLAIN
+        to_linearize = Kind.PLAIN
         if center is not None:
             rivals.append(self._calibrated(Kind.RECENTERED, recenter(few, center)))
             pools[Kind.RECENTERED] = recenter(pool, center)
-            fullest = Kind.RECENTERED if self._displaces(rivals[1], rivals[0]) else Kind.PLAIN
-        pools[Kind.CONDITIONED] = pools[fullest]
+            to_linearize = Kind.RECENTERED if self._displaces(rivals[1], rivals[0]) else Kind.PLAIN
+        pools[Kind.CONDITIONED] = pools[to_linearize]
         if method is not None and method.is_linearized:
             return self._linearized(method.draws, pools[method.draws])
         may_condition = self.job.units is not None and self.job.examples is not None
         is_wanted = method is None or method.base is Kind.CONDITIONED
         if may_condition and is_wanted and length(pool) > 1:
-            fullest = Kind.CONDITIONED
-            rivals.append(self._calibrated(fullest, self._thinned(pools[fullest], most_draws)))
+            to_linearize = Kind.CONDITIONED
+            rivals.append(
+                self._calibrated(to_linearize, self._thinned(pools[to_linearize], most_draws))
+            )
         if method is not None:
             return self.tried[method.base]
         best = self._best(rivals)
         if not self._may_linearize(best, pool):
             return best
-        return self._best([self._linearized(fullest, pools[fullest]), best])
+        return self._best([self._linearized(to_linearize, pools[to_linearize]), best])
 
     def _may_linearize(self, best: Candidate, pool: Stats) -> bool:
         """Whether it could save passes, or make up for draws that `max_passes` forbade."""

@@ -144,17 +144,18 @@ def fit(
     with _shown_steps(progress) as announce, _own_remedies():
         announce("drawing")
         with collecting() as of_drawing:
-            pool, training = _screening.draw(key, job, batch_size, num_samples)
+            pool, train_survey = _screening.draw(key, job, batch_size, num_samples)
         _screening.check_independence(model, pool, job.val.x)
-        inputs = _screening.Survey.of(job.val.x, np.arange(length(job.val)))
+        val_survey = _screening.Survey.of(job.val.x, np.arange(length(job.val)))
         trials = Trials(job, announce, progress)
         try:
             chosen = trials.choose(pool)
         finally:  # Outliers may be why a step refuses.
-            far_rows = _outliers(trials, inputs, training)
-        fitted = trials.correlated(chosen) if correlated else chosen
+            far_rows = _outliers(trials, val_survey, train_survey)
+        if correlated:
+            chosen = trials.correlated(chosen)
 
-    repeats = _screening.repeats(job.val, inputs, training)
+    repeats = _screening.repeats(job.val, val_survey, train_survey)
     notes = dict.fromkeys(repeats, True) | _notes_on_the_choice(trials, chosen)
     notes[Note.SHORT_LOADER] = num_samples is None and length(pool) < _screening.DEFAULT_DRAWS
     notes[Note.LOADER_ORDER] = chosen.memory is not None and is_loader(x_train)
@@ -166,14 +167,14 @@ def fit(
         net=net,
         params=params,
         stats=chosen.stats,
-        likelihood=cast(Likelihood[PredictionT], fitted.fit.likelihood),
+        likelihood=cast(Likelihood[PredictionT], chosen.fit.likelihood),
         threshold=threshold,
         level=report._findings.level,
         units=units,
         report=report,
         _probe=made_up_rows(job.val.x, [job.training.data.x, job.val.x], count=4),
         columns=job.columns,
-        memory=fitted.memory,
+        memory=chosen.memory,
         center=chosen.model.params.center if chosen.kind.is_linearized else None,
         _ladder=ladder,
         _baseline=baseline_for(job, chosen.stats, pool, batch_size),
@@ -206,15 +207,13 @@ def _own_remedies() -> Iterator[None]:
         ) from None
 
 
-def _outliers(
-    trials: Trials, inputs: _screening.Survey, training: _screening.Survey
-) -> list[list[int]]:
-    """Warns of those in `x_val` and in `x_train`. An error that the draws foretold is none."""
+def _outliers(trials: Trials, val: _screening.Survey, train: _screening.Survey) -> list[list[int]]:
+    """Warns of far rows. A target is one only if the standard pass and the draws both miss it."""
     found = [each.cautions for each in trials.tried.values()]
     judges = [trials.tried[kind] for kind in (Kind.STANDARD, Kind.PLAIN) if kind in trials.tried]
     by_errors = [set(outliers.rows_in(each.cautions, "y_val")) for each in judges] or [set()]
-    in_val = trials.job.numbers[[*set.intersection(*by_errors), *inputs.outliers]].tolist()
-    in_train = training.outliers + [r for each in found for r in outliers.rows_in(each, "y_train")]
+    in_val = trials.job.numbers[[*set.intersection(*by_errors), *val.outliers]].tolist()
+    in_train = train.outliers + [r for each in found for r in outliers.rows_in(each, "y_train")]
     far_rows = [sorted(set(in_val)), sorted(set(in_train))]
     for rows, name in zip(far_rows, ("x_val", "x_train"), strict=True):
         outliers.warn_of(rows, name)

@@ -134,7 +134,7 @@ class Job(NamedTuple):
 
 
 def check_eager(key: PRNGKeyArray, *arguments: PyTree) -> None:
-    """Raises a TypeError if `fit` is being traced. Under `jit` even a concrete key shows that."""
+    """Raises a TypeError if `fit` is being traced. There even a concrete key's data is a tracer."""
     leaves = jax.tree.leaves(arguments, is_leaf=loaders.is_loader)
     if any(map(is_tracer, [jax.random.key_data(key), *leaves])):
         raise TypeError(
@@ -191,7 +191,7 @@ def read(
         given.x_val, given.y_val, given.where, VALIDATION
     )
     _check_inputs(model, training.data.x, val.x, batch_size)
-    prediction = _rehearsed(model, val.x, batch_size, template)
+    prediction = _prediction_shapes(model, val.x, batch_size, template)
     rows, numbers = _validation_rows(key, val, prediction)
 
     units, examples = None, None
@@ -201,7 +201,7 @@ def read(
         units = as_units(scale, offset, num_outputs(rows.y.shape))
     if training.data.y is not None and (wishes.neighbors or not is_classifier):
         data = training.data._replace(where=frames.mask_in_order(training.data.where, val.outputs))
-        examples = _examples(data, _rehearsed(model, data.x, batch_size, template), units)
+        examples = _examples(data, _prediction_shapes(model, data.x, batch_size, template), units)
     elif wishes.neighbors and training.batches is not None:
         examples = Examples(given.x_train, None, None)
     columns = val.columns or (None,) * len(jax.tree.leaves(val.x))
@@ -230,7 +230,9 @@ def read_for(
     template = (
         likelihood._unfitted if isinstance(likelihood, Conditioned) else as_template(likelihood)
     )
-    rows, numbers = _validation_rows(key, val, model.rehearse(predictor.stats, val.x, template))
+    rows, numbers = _validation_rows(
+        key, val, model.prediction_shapes(predictor.stats, val.x, template)
+    )
     units = predictor.units and as_units(*predictor.units, num_outputs(rows.y.shape))
     per_class = units is None and np.ndim(predictor.threshold) > 0
     promise = Promise(predictor._level_as_given, per_class, Note.JOINT in report._notes)
@@ -299,12 +301,12 @@ def _streamed(batches: Iterator[Data], batch_size: int) -> Training:
     return Training(first._replace(y=None), (each.x for each in itertools.chain([first], batches)))
 
 
-def _rehearsed(model: Model, x: Inputs, batch_size: int, likelihood: Likelihood) -> Shapes:
+def _prediction_shapes(model: Model, x: Inputs, batch_size: int, likelihood: Likelihood) -> Shapes:
     def one_draw(params: Params, batch: Inputs) -> Stats:
         return jax.tree.map(lambda leaf: leaf[None], model.net.batch_stats(params, batch))
 
     stats = jax.eval_shape(one_draw, model.params, abstract_rows(x, batch_size))
-    return model.rehearse(stats, x, likelihood)
+    return model.prediction_shapes(stats, x, likelihood)
 
 
 def _shuffled(key: PRNGKeyArray, numbers: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:

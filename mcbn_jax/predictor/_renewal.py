@@ -116,7 +116,7 @@ def recalibrate(
     job = _job.read_for(predictor, key, x, y, where, keywords)
     trials = Trials(job, announce=lambda step: None, progress=False)
     trials.standard_pass(stats if baseline is None else baseline.draws)
-    chosen = trials.again(
+    chosen = trials.recalibrated(
         Kind(int(old._findings.chosen)),
         Model(*predictor._model, keywords),
         stats,

@@ -41,11 +41,11 @@ from mcbn_jax.shift._monitor import (
     LayerPool,
     Monitor,
     PooledTest,
+    at_its_precision,
     check_architecture,
     check_weights,
     checked_stats_of_row,
     has_its_weights,
-    precision_of,
     read_rows,
 )
 from mcbn_jax.shift._novelty import RowView
@@ -63,7 +63,7 @@ class Detection:
 
     Attributes:
         p_value: The share of usual batches that look at least as unusual. Small means shifted.
-        by_layer: For each layer's path, how far its statistics lie from the usual ones: a
+        by_layer: For each layer's path, how far the batch lies from the usual ones there: a
             standardized log distance, about 0 ± 1 for usual batches and larger under a shift. It
             still grows where `p_value` has reached its floor. Each layer normalizes by the new
             inputs themselves, so a shift shows most where it enters and may fade behind that.
@@ -87,7 +87,7 @@ class Detection:
         return "\n".join([f"Detection(p_value={brief(self.p_value)})", *lines])
 
 
-class _Checked(NamedTuple):
+class _Found(NamedTuple):
     """The result, and what an eager call refuses by."""
 
     detection: Detection
@@ -145,17 +145,17 @@ def detect(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> Det
             f"usual statistics depend on that number. Pass {size} rows at a time, call `shift.fit` "
             "with another batch_size, or score any number of rows with `shift.novelty`."
         )
-    checked = traced_detection(net, params, monitor, batch)
-    check_weights(has_its_weights(monitor, params))
-    if is_concrete(checked.finite_rows) and not np.asarray(checked.finite_rows).all():
-        raise not_finite(f"Row {np.asarray(checked.finite_rows).argmin()} of batch")
-    return checked.detection
+    detection, finite_rows = unchecked_detection(net, params, monitor, batch)
+    check_weights(has_its_weights(monitor, params))  # All of them. The program compares a sample.
+    if is_concrete(finite_rows) and not np.asarray(finite_rows).all():
+        raise not_finite(f"Row {np.asarray(finite_rows).argmin()} of batch")
+    return detection
 
 
 @jit(0)
-def traced_detection(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Checked:
+def unchecked_detection(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Found:
     params, monitor, batch = unsharded((params, monitor, batch))
-    with explained("batch", batch), precision_of(monitor):
+    with explained("batch", batch), at_its_precision(monitor):
         scores = _scores(net, params, monitor, batch)
     finite_rows = are_finite(batch)
     is_sound = finite_rows.all() & has_its_weights(monitor, params)
@@ -163,7 +163,7 @@ def traced_detection(net: Network, params: Params, monitor: Monitor, batch: Inpu
     scores = {path: jnp.where(is_sound, score, jnp.nan) for path, score in scores.items()}
     p_value = p_values(monitor._batches.reference, soft_maximum(scores))[0]
     by_layer = {path: score[0] for path, score in scores.items()}
-    return _Checked(Detection(p_value, by_layer, monitor.layers), finite_rows)
+    return _Found(Detection(p_value, by_layer, monitor.layers), finite_rows)
 
 
 def _scores(net: Network, params: Params, monitor: Monitor, batch: Inputs) -> _Scores:

@@ -74,9 +74,9 @@ def fit(
     products run at the highest precision, here and in the tests, so a monitor suits any platform.
 
     It learns that for single rows and for batches; `novelty` and `detect` say by which statistics.
-    It costs at most `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
-    `novelty` costs for up to 7,168 rows. It cannot be traced. The monitor keeps fewer directions
-    for a large network, so that they take at most 216 MiB, and 72 MiB for a ResNet.
+    It costs up to `2.5 * num_samples` passes over a batch and 2,048 rows more, and what
+    `novelty` costs for up to 7,168 rows. Far rows can triple that. It cannot be traced. The monitor
+    keeps fewer directions for a large network, so that they take at most 216 MiB, or a ResNet's 72.
 
     Args:
         key: A random key.
@@ -142,16 +142,18 @@ def _fit(
 ) -> Monitor:
     batch_size, num_samples, likelihood, options = settings
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    rows = assign_roles(rng, length(data.x))
+    roles = assign_roles(rng, length(data.x))
     one_batch = jitted_stats_of_batch.eval_shape(net, params, abstract_rows(data.x, batch_size))
-    held = num_samples * _COPIES_HELD * (num_bytes(one_batch) + batch_size * rows.learning.itemsize)
+    held = (
+        num_samples * _COPIES_HELD * (num_bytes(one_batch) + batch_size * roles.learning.itemsize)
+    )
     request = f"The statistics of {num_samples:,} batches"
     check_working_size(held, MAX_RESULT_BYTES, options.budget, request, "Lower num_samples")
 
     draw = jax.tree.map(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), one_batch)
     usual = Source(net, placed(params, options.mesh), data.x, options, batch_size, draw)
     with jax.default_matmul_precision("highest"):  # The one that all platforms have in common.
-        rows, batches = _split(rng, usual, rows, num_samples)
+        rows, batches = _split(rng, usual, roles, num_samples)
         return _learn(usual, rows, batches, likelihood, data.columns)
 
 
@@ -200,10 +202,10 @@ def _learn(
     view = choose_view(usual, rows)
     row_test = fit_row_test(usual, rows, view, classifier)
     batch_test: BatchTest | PooledTest
-    if view.fillers or len(view.layers) < len(order):
-        batch_test = fit_batch_test(usual, batches)
-    else:
+    if not view.fillers and len(view.layers) >= len(order):  # A lone row has statistics everywhere.
         batch_test = fit_pooled_test(usual, batches, rows, view, row_test.metric)
+    else:
+        batch_test = fit_batch_test(usual, batches)
     _check_references(batch_test.reference, row_test.reference)
 
     monitor = Monitor(

@@ -39,8 +39,8 @@ class BatchTest(NamedTuple):
 
     Attributes:
         metric: Of all the features.
-        means: Of the means alone. They are nearly Gaussian, so a small offset stands out among
-            them, where the heavy tails of the other features would hide it.
+        means: A metric of the means alone. They are nearly Gaussian, so a small offset stands out
+            there, where the heavy tails of the other features would hide it.
         reference: The sorted scores of the reference batches.
     """
 
@@ -127,8 +127,8 @@ class Monitor:
         ('norm_0', 'norm_1')
     """
 
-    _batches: BatchTest | PooledTest
-    _rows: RowTest
+    _batches: BatchTest | PooledTest  # The test of `detect`.
+    _rows: RowTest  # The test of `novelty`.
     _checksum: UInt32[AnyArray, ""]  # Of the weights.
     _batch_size: int = field(metadata={"static": True})
     # Each layer's path and the shape of its statistics, in the order of the pass.
@@ -320,7 +320,7 @@ def checked_stats_of_row(net: Network, params: Params, monitor: Monitor, row: In
     return stats
 
 
-def precision_of(monitor: Monitor) -> AbstractContextManager[None]:
+def at_its_precision(monitor: Monitor) -> AbstractContextManager[None]:
     """That of the model's products in `fit`. To a monitor, other rounding is a shift."""
     if monitor._precision is None:
         return nullcontext()

@@ -35,10 +35,10 @@ from mcbn_jax.shift._monitor import (
     EntropyTest,
     Monitor,
     RowTest,
+    at_its_precision,
     check_weights,
     checked_stats_of_row,
     has_its_weights,
-    precision_of,
     read_rows,
 )
 from mcbn_jax.shift._usual import Roles, RowNumbers, Source
@@ -108,7 +108,7 @@ def novelty(
 def novelty_padded(
     net: Network, params: Params, monitor: Monitor, x: Inputs, options: Options
 ) -> Padded[Float[Array, " N"]]:
-    with precision_of(monitor):
+    with at_its_precision(monitor):
         return run_padded(_novelty, net, (options,), Query(params, {}, x), monitor)
 
 

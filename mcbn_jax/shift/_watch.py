@@ -19,7 +19,7 @@ from mcbn_jax._checks.settings import as_count
 from mcbn_jax._data.chunks import chunks
 from mcbn_jax.network import Network
 from mcbn_jax.sampling._batch_stats import are_finite, not_finite
-from mcbn_jax.shift._detect import traced_detection
+from mcbn_jax.shift._detect import unchecked_detection
 from mcbn_jax.shift._monitor import Monitor, check_type, check_weights, has_its_weights, read_rows
 from mcbn_jax.storage import _format
 from mcbn_jax.storage._archive import BadFileError
@@ -244,7 +244,7 @@ def _take(
 
     def tested(state: _State) -> _State:
         batch = jax.tree.unflatten(structure, state.rows)
-        p_value = traced_detection(net, params, watch.monitor, batch).detection.p_value
+        p_value = unchecked_detection(net, params, watch.monitor, batch).detection.p_value
         num_disjoint = len(watch.monitor._rows.reference) // size
         sums = raised(state.sums, p_value, len(watch.monitor._batches.reference), num_disjoint)
         return state._replace(
