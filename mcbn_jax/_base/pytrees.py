@@ -96,7 +96,7 @@ def register(cls: _Class) -> _Class:
     return cls
 
 
-def with_values(instance: _Tree, **fields: AnyArray | None) -> _Tree:
+def with_values(instance: _Tree, **fields: object) -> _Tree:
     """A copy of a registered dataclass with other values, which are not checked."""
     changed = copy.copy(instance)
     vars(changed).update(fields)

@@ -26,6 +26,7 @@ from mcbn_jax._math.moments import EPSILON, average
 from mcbn_jax.kernel._samples import only_draw, sample_outputs
 from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._classification import CHANNELS_FIRST
+from mcbn_jax.likelihoods._conditioned import conditioned_heads
 from mcbn_jax.network import LayerStats, Network, Stats
 
 _MAX_OUTPUTS = 64
@@ -89,10 +90,10 @@ def is_linearized(net: Network) -> bool:
     return isinstance(net.apply, _FirstOrder)
 
 
-def check_conditioned_on(net: Network, likelihood: object) -> None:
+def check_conditioned_on(net: Network, likelihood: Likelihood) -> None:
     """Conditioning weighs the draws so finely that their second order would spoil it."""
-    if isinstance(likelihood, Conditioned) and likelihood.is_linearized != is_linearized(net):
-        fitted, given = ("", "not ") if likelihood.is_linearized else ("not ", "")
+    if any(head.is_linearized != is_linearized(net) for head in conditioned_heads(likelihood)):
+        fitted, given = ("not ", "") if is_linearized(net) else ("", "not ")
         raise ValueError(
             f"This Conditioned was fitted on a network that was {fitted}linearized, and net is "
             f"{given}linearized. Pass the network that it was fitted on, or condition this one."
@@ -117,10 +118,9 @@ def network_for(
     likelihood: Likelihood, net: Network, params: Params, stats: Stats
 ) -> tuple[Network, Params]:
     """So that a predictor's likelihood serves the user's own network, whatever `fit` chose."""
-    if isinstance(likelihood, Conditioned):
-        if likelihood.is_linearized and not is_linearized(net):
-            return linearize(net, params, stats)
-        check_conditioned_on(net, likelihood)
+    if isinstance(likelihood, Conditioned) and likelihood.is_linearized and not is_linearized(net):
+        return linearize(net, params, stats)
+    check_conditioned_on(net, likelihood)  # For one head among others, it would change those too.
     return net, params
 
 

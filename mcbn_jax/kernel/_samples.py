@@ -18,7 +18,8 @@ from mcbn_jax._engine.devices import Options, as_options
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax._engine.padding import is_too_large_to_pad, run_padded
 from mcbn_jax._engine.passes import Passes, Query, as_query, rehearse
-from mcbn_jax.likelihoods import Conditioned, Likelihood
+from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods._conditioned import conditioned_heads
 from mcbn_jax.likelihoods._evidence import Packed, pack
 from mcbn_jax.likelihoods._heads import as_likelihood, cov_rows
 from mcbn_jax.likelihoods._protocol import LikelihoodTree, ResultT, as_samples, check_outputs
@@ -150,7 +151,7 @@ def summarize(
         3.0
     """
     likelihood = as_likelihood(likelihood)
-    if isinstance(likelihood, Conditioned) and likelihood.is_linearized:
+    if any(head.is_linearized for head in conditioned_heads(likelihood)):
         warn(
             "This Conditioned suits only the samples of a linearized network, and summarize cannot "
             "tell whether these are. Prefer `predict`, which can."

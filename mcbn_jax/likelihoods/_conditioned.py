@@ -265,3 +265,8 @@ def covariance(unfitted: RegressionPrediction, epistemic: Array, aleatoric: Arra
     diagonal = jnp.broadcast_to(jnp.eye(unfitted.cov.shape[-1], dtype=bool), unfitted.cov.shape)
     var = as_vectors(epistemic + aleatoric)[..., None]
     return jnp.where(diagonal, var, outer(stretch) * unfitted.cov)
+
+
+def conditioned_heads(likelihood: Likelihood) -> list[Conditioned]:
+    heads = jax.tree.leaves(likelihood, lambda node: isinstance(node, Conditioned))
+    return [head for head in heads if isinstance(head, Conditioned)]

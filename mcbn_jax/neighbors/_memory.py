@@ -28,7 +28,7 @@ from mcbn_jax._math.moments import average
 from mcbn_jax.kernel._predict import Launched, as_cov_limit, predict_padded
 from mcbn_jax.kernel._row_stats import check_describes_rows
 from mcbn_jax.kernel._samples import one_pass
-from mcbn_jax.likelihoods import Likelihood
+from mcbn_jax.likelihoods import Conditioned, Likelihood
 from mcbn_jax.likelihoods._correlated import Correlated
 from mcbn_jax.likelihoods._heads import Averaged, Heads
 from mcbn_jax.neighbors._lessons import NUM_NEIGHBORS, LabelLessons, Lessons, Near, Reach
@@ -176,6 +176,8 @@ def corrected_padded(
 ) -> Padded[Launched]:
     """`predict_padded`, with the correction in the same program."""
     is_sound = memory._belongs_to(params, stats)
+    if isinstance(likelihood, Conditioned):  # The memory has checked the network that is wrapped.
+        likelihood = pytrees.with_values(likelihood, is_linearized=False)
     correlated = None
     if isinstance(likelihood, Correlated) and likelihood.correlation is not None:
         # It is that of the corrected errors, and so comes after the correction.

@@ -196,6 +196,12 @@ def test_a_conditioned_likelihood_is_never_used_with_the_other_network():
     with pytest.raises(ValueError, match="net is linearized"):
         mcbn.predict(*linear, stats, x, dataclasses.replace(of_linear, is_linearized=False))
 
+    two = mcbn.from_functions(net.batch_stats, lambda *args: (net.apply(*args),) * 2)
+    heads = of_linear, NOISE
+    close(mcbn.predict(*mcbn.linearize(two, params, stats), stats, x, heads)[0], expected)
+    with pytest.raises(ValueError, match="net is not linearized"):
+        mcbn.predict(two, params, stats, x, heads)
+
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("num_classes", [1, 10])
