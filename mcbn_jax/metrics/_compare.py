@@ -17,6 +17,7 @@ from mcbn_jax._base.pytrees import is_concrete, take_rows
 from mcbn_jax._base.types import AnyArray, ArrayLike
 from mcbn_jax._base.warn import warn
 from mcbn_jax._checks.settings import as_key, check_level
+from mcbn_jax._data import frames
 from mcbn_jax._data.targets import aligned, as_mask, check_finite_targets, read_labels
 from mcbn_jax._fitting.outliers import Outliers, warn_of
 from mcbn_jax._math import densities
@@ -288,6 +289,7 @@ def _as_rows(
     y = np.asarray(y) if isinstance(y, jax.Array) else y
     if isinstance(prediction, RegressionPrediction):
         shape, has_outputs = prediction.mean.shape, True
+        where = frames.mask_in_order(where, frames.names_of(y))
         values, mask = np.asarray(aligned(y, shape, "y"), float), as_mask(where, shape)
         check_finite_targets(values, mask, "y")
         values = np.where(mask, values, 0)

@@ -44,3 +44,11 @@ def test_a_buffer_of_targets_may_be_filled_again_at_once():
         buffer[:] = value
         scores.append(mcbn.metrics.rmse(prediction, buffer))
     close(np.array(scores), np.arange(100))
+
+
+def test_compare_takes_a_mask_by_the_names_of_the_targets():
+    prediction, y = mcbn.summarize(normal(4, 50, 2), NOISE), normal(50, 2, seed=1)
+    mask = normal(50, 2, seed=2) > 0
+    targets, where = (pd.DataFrame(each, columns=["a", "b"]) for each in (y, mask))
+    found = mcbn.metrics.compare(prediction, prediction, targets, where=where[["b", "a"]])
+    close(found["rmse"].value, np.sqrt(np.mean(np.square(y - prediction.mean), 0, where=mask)))
