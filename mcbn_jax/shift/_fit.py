@@ -220,6 +220,7 @@ def _learn(
         _crc=crc(params),
         _precision="highest",
         _row_types=tuple(leaf.dtype.name for leaf in jax.tree.leaves(abstract_rows(usual.x, 1))),
+        _num_batched=len(np.unique(batches.reference)),
     )
     return jax.device_put(jax.device_get(monitor))  # It is then tied to no mesh.
 

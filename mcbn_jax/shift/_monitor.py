@@ -138,10 +138,12 @@ class Monitor:
     # How often a single row stands in the batch that gives its statistics.
     _copies: int = field(metadata={"static": True})
     columns: Columns = field(default=(), metadata={"static": True})
-    # Files of version 2 lack the next three, and run at whatever precision the caller has set.
+    # Files of version 2 lack the next four, and run at whatever precision the caller has set.
     _crc: UInt32[AnyArray, ""] | None = None  # Of every weight.
     _precision: Literal["highest"] | None = field(default=None, metadata={"static": True})
     _row_types: tuple[str, ...] = field(default=(), metadata={"static": True})
+    # How many different rows the reference batches hold.
+    _num_batched: int = field(default=0, metadata={"static": True})
 
     def __post_init__(self) -> None:
         """Checks the fields against each other, since they may come from a file."""

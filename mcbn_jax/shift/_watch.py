@@ -245,7 +245,7 @@ def _take(
     def tested(state: _State) -> _State:
         batch = jax.tree.unflatten(structure, state.rows)
         p_value = unchecked_detection(net, params, watch.monitor, batch).detection.p_value
-        num_disjoint = len(watch.monitor._rows.reference) // size
+        num_disjoint = max(watch.monitor._num_batched, len(watch.monitor._rows.reference)) // size
         sums = raised(state.sums, p_value, len(watch.monitor._batches.reference), num_disjoint)
         return state._replace(
             sums=sums,

@@ -51,6 +51,13 @@ def test_every_bet_is_fair_on_a_usual_batch_and_the_lowest_are_alike(num_disjoin
     assert (bets[:, 0] == bets[0, 0]).sum() == num_lowest
 
 
+def test_large_batches_from_many_rows_keep_their_largest_bet():
+    large = fit(sensors(60_000), batch_size=1000)
+    state = shown(watch(large), [sensors(1000, seed=5) + 10 * DRIFT])
+    lowest, powers = 3 / 101, np.array([0.05, 0.3])  # The reference rows fill nearly 30 batches.
+    close(state.evidence, np.mean(lowest**powers / lowest))
+
+
 def test_monitors_from_a_few_sequences_err_towards_silence():
     def mean_p_value(seed):
         x = sensors(40, 12, seed=seed)

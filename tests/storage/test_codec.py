@@ -23,7 +23,7 @@ STORED = {
     "draws": "stats likelihood",
     "layer_stats": "mean var",
     "monitor": "batches rows checksum batch_size layers row_shapes copies columns crc precision "
-    "row_types",
+    "row_types num_batched",
     "watch": "run_length state crc",
     "watch_state": "sums alarm p_value num_batches rows num_rows",
     "batch_test": "metric means reference",
