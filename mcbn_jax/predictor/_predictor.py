@@ -289,6 +289,7 @@ class Predictor(Generic[PredictionT]):
 
         The choice and its draws stay. Conditioned draws get one factor for each output's variance.
         The report compares with the model's own standard pass, and so shows what adapting gained.
+        A network without running statistics has none: its standard pass has adapted too.
 
         Args:
             key: A random key, for shuffling the rows.

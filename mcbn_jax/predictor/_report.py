@@ -282,6 +282,9 @@ class FitReport:
     @property
     def tuning_nll(self) -> dict[str, float]:
         """The NLL of each candidate that was tried, by which the choice was made."""
+        if Note.ADAPTED in self._notes:
+            (adapted, standard), overall = self._names, self.comparison.overall
+            return {standard: float(overall.other), adapted: float(self._findings.challenger_nll)}
         losses = enumerate(self._findings.tuning_nll.tolist())
         return {Kind(kind).label: nll for kind, nll in losses if np.isfinite(nll)}
 
@@ -393,9 +396,6 @@ class FitReport:
         losses, challenger_nll = self.tuning_nll, float(self._findings.challenger_nll)
         if np.isfinite(challenger_nll) and challenger_nll not in losses.values():  # Of version 2.
             losses[f"{self._names[0]}, thinned"] = challenger_nll
-        if Note.ADAPTED in self._notes:
-            standard = float(self.comparison.overall.other)
-            losses = {self._names[1]: standard, self._names[0]: challenger_nll}
         return {name: f"{nll:.4f}" for name, nll in losses.items()}
 
     def _unseen_heading(self) -> str:

@@ -63,6 +63,9 @@ def test_each_choice_undoes_a_drift_and_is_stale_until_it_gets_labels(method, tm
     renewed = reloaded(adapted.recalibrate(KEY, drifted(LABELLED), noisier(LABELLED, 1)), tmp_path)
     assert not renewed.is_stale and renewed.report.choice == method
     assert renewed.report.verdict == "helps" and f"adapted {method}" in repr(renewed.report)
+    overall = renewed.report.comparison.overall
+    losses = {"standard pass": overall.other, f"adapted {method}": overall.value}
+    close(renewed.report.tuning_nll, losses)
     prediction, y = renewed.predict(drifted(NEW)), noisier(NEW, 2)
     close(np.mean((y - prediction.mean) ** 2 / prediction.var), 1, 0.15)
     with warnings.catch_warnings(action="error"):
