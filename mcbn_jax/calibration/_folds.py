@@ -52,8 +52,8 @@ def check_spread(
     fewest = np.min([targets_per_output(without(mask, fold)) for fold in folds], 0)
     if not fewest.all():
         raise ValueError(
-            f"y_val and where leave output {fewest.argmin()} no target, or too few to fit on some "
-            "rows and predict the others. Pass more rows with a target for it."
+            f"The validation rows leave output {fewest.argmin()} no target, or too few to fit on "
+            "some rows and predict the others. Pass more rows with a target for it."
         )
 
 

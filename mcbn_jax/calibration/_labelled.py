@@ -12,19 +12,26 @@ from mcbn_jax._base.pytrees import abstract_rows, length, num_bytes, take_rows
 from mcbn_jax._base.types import Inputs, Params, Shape, Shapes
 from mcbn_jax._data.arrays import as_array
 from mcbn_jax._data.chunks import map_chunks
-from mcbn_jax._data.reader import VALIDATION, ArgumentNames, Data
+from mcbn_jax._data.reader import TRAINING, VALIDATION, ArgumentNames, Data
 from mcbn_jax._data.targets import as_mask, label_codes, read_labels, read_values
 from mcbn_jax._engine.tiling import MIB, ceil_div, tile_size
 from mcbn_jax._fitting.correlation import with_correlation
 from mcbn_jax.kernel import predict, sample_outputs
-from mcbn_jax.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from mcbn_jax.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Conditioned,
+    Gaussian,
+    Heteroscedastic,
+    Likelihood,
+)
 from mcbn_jax.likelihoods._protocol import is_custom
 from mcbn_jax.network import Network, Stats
 from mcbn_jax.predictions import Prediction, RegressionPrediction
 
 NOT_FINITE = (
-    "The model's outputs on x_val are not all finite, so nothing can be fitted. Check params for "
-    "NaN, or mask those targets with `where=`."
+    "The model's outputs on the validation rows are not all finite, so nothing can be fitted. "
+    "Check params for NaN, or mask those targets with `where=`."
 )
 _MAX_PIECE_BYTES = 256 * MIB
 _MOST_CORRELATED = 2**22  # Of the draws' outputs, from which their own correlation is taken.
@@ -90,7 +97,7 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, data: Data, prediction: Shapes, names: ArgumentNames = VALIDATION) -> Self:
         """Checks the targets against a prediction's shapes. One that is left out becomes 0."""
-        shape, y, maskable = target_shape(prediction, length(data.x)), data.y, names is VALIDATION
+        shape, y, maskable = target_shape(prediction, length(data.x)), data.y, names is not TRAINING
         mask = np.asarray(as_mask(data.where, shape, names.where))
         where = None if data.where is None else mask
         if isinstance(prediction, RegressionPrediction):
@@ -116,6 +123,11 @@ def target_shaped_field(prediction: Prediction) -> Array:
 
 def target_shape(prediction: Shapes, num_rows: int) -> Shape:
     return (num_rows, *target_shaped_field(prediction).shape[1:])
+
+
+def unfitted(likelihood: object) -> Likelihood:
+    """`as_template`, which also takes a `Conditioned`."""
+    return likelihood._unfitted if isinstance(likelihood, Conditioned) else as_template(likelihood)
 
 
 def as_template(likelihood: object) -> Likelihood:

@@ -35,16 +35,16 @@ from mcbn_jax.calibration._labelled import (
     Model,
     Rows,
     RunOptions,
-    as_template,
     check_correlated,
     in_pieces,
     target_shape,
     target_shaped_field,
+    unfitted,
 )
 from mcbn_jax.kernel._linearize import check_conditioned_on
 from mcbn_jax.kernel._row_stats import check_describes_rows
 from mcbn_jax.kernel._samples import unchecked_summary
-from mcbn_jax.likelihoods import Conditioned, Likelihood
+from mcbn_jax.likelihoods import Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.likelihoods._regression import as_one_draw
 from mcbn_jax.neighbors._collect import Kept, collect
@@ -180,9 +180,10 @@ def fit(
     val = reader.with_columns_of(training.first).labelled(x_val, y_val, where, VALIDATION)
     if not is_concrete(params, stats, training.first, val):
         raise TypeError("neighbors.fit streams rows through the host. Call it outside jit.")
-    shapes = model.prediction_shapes(stats, val.x, _uncalibrated(likelihood))
+    template = unfitted(likelihood.likelihood if isinstance(likelihood, CrossFit) else likelihood)
+    shapes = model.prediction_shapes(stats, val.x, template)
     check_not_dense(shapes)
-    check_correlated(correlated, _uncalibrated(likelihood))
+    check_correlated(correlated, template)
     rows = Rows.of(val, shapes)
     is_classifier = isinstance(shapes, ClassificationPrediction)
     check_spread(rows.mask, by_output=not is_classifier)
@@ -262,11 +263,6 @@ def _warn_of_residuals(training: ValueLessons, indices: np.ndarray, val: ValueLe
             "The model misses y_train by far more than y_val. Are both in the same units, and is "
             "y_train in the order of x_train?"
         )
-
-
-def _uncalibrated(likelihood: Likelihood | type[Likelihood] | CrossFit) -> Likelihood:
-    given = likelihood.likelihood if isinstance(likelihood, CrossFit) else likelihood
-    return given._unfitted if isinstance(given, Conditioned) else as_template(given)
 
 
 def _calibrated(

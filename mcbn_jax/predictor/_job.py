@@ -30,10 +30,10 @@ from mcbn_jax._data.reader import (
 from mcbn_jax._data.targets import aligned, as_mask
 from mcbn_jax._engine.diagnose import reader_for
 from mcbn_jax.calibration._folds import check_spread
-from mcbn_jax.calibration._labelled import Model, Rows, RunOptions, as_template, target_shape
+from mcbn_jax.calibration._labelled import Model, Rows, RunOptions, target_shape, unfitted
 from mcbn_jax.conformal._thresholds import check_grouping
 from mcbn_jax.kernel._row_stats import check_describes_rows
-from mcbn_jax.likelihoods import Categorical, Conditioned, Likelihood
+from mcbn_jax.likelihoods import Categorical, Likelihood
 from mcbn_jax.likelihoods._classification import Classification
 from mcbn_jax.neighbors._fit import check_not_dense
 from mcbn_jax.network import Stats
@@ -192,7 +192,7 @@ def read(
     )
     _check_inputs(model, training.data.x, val.x, batch_size)
     prediction = _prediction_shapes(model, val.x, batch_size, template)
-    rows, numbers = _validation_rows(key, val, prediction)
+    rows, numbers = _validation_rows(key, val, prediction, VALIDATION)
 
     units, examples = None, None
     if not is_classifier:
@@ -226,13 +226,9 @@ def read_for(
     reader = replace(Reader.like(predictor._probe, predictor.columns), outputs=report.outputs)
     val = reader.labelled(x, y, where, ArgumentNames())
     check_model(model.net, model.params, val.x, "x", 2)
-    likelihood = predictor.likelihood
-    template = (
-        likelihood._unfitted if isinstance(likelihood, Conditioned) else as_template(likelihood)
-    )
-    rows, numbers = _validation_rows(
-        key, val, model.prediction_shapes(predictor.stats, val.x, template)
-    )
+    template = unfitted(predictor.likelihood)
+    prediction = model.prediction_shapes(predictor.stats, val.x, template)
+    rows, numbers = _validation_rows(key, val, prediction, ArgumentNames())
     units = predictor.units and as_units(*predictor.units, num_outputs(rows.y.shape))
     per_class = units is None and np.ndim(predictor.threshold) > 0
     promise = Promise(predictor._level_as_given, per_class, Note.JOINT in report._notes)
@@ -252,12 +248,12 @@ def read_for(
 
 
 def _validation_rows(
-    key: PRNGKeyArray, val: Data, prediction: Shapes
+    key: PRNGKeyArray, val: Data, prediction: Shapes, names: ArgumentNames
 ) -> tuple[Rows, Int[np.ndarray, " n"]]:
     """Those with a target, shuffled, and their numbers."""
-    rows = Rows.of(val, prediction)
-    numbers = _shuffled(key, np.flatnonzero(rows.has_target))
-    rows = _finite(take_rows(rows, numbers), numbers)
+    rows = Rows.of(val, prediction, names)
+    numbers = _shuffled(key, np.flatnonzero(rows.has_target), names.x)
+    rows = _finite(take_rows(rows, numbers), numbers, names.x)
     check_spread(rows.mask, by_output=isinstance(prediction, RegressionPrediction))
     return rows, numbers
 
@@ -309,24 +305,26 @@ def _prediction_shapes(model: Model, x: Inputs, batch_size: int, likelihood: Lik
     return model.prediction_shapes(stats, x, likelihood)
 
 
-def _shuffled(key: PRNGKeyArray, numbers: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+def _shuffled(
+    key: PRNGKeyArray, numbers: Int[np.ndarray, " n"], name: str
+) -> Int[np.ndarray, " n"]:
     if len(numbers) < _FEWEST_TO_FIT:
         raise ValueError(
-            f"x_val has {len(numbers)} rows with a target, too few to fit anything. Pass at least "
+            f"{name} has {len(numbers)} rows with a target, too few to fit anything. Pass at least "
             f"{_FEWEST_TO_FIT}, and {FEWEST_TO_JUDGE} for a verdict."
         )
     return np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(numbers)
 
 
-def _finite(rows: Rows, numbers: Int[np.ndarray, " n"]) -> Rows:
+def _finite(rows: Rows, numbers: Int[np.ndarray, " n"], name: str) -> Rows:
     for leaf in jax.tree.leaves(rows.x):
         is_finite = np.isfinite(leaf).all(tuple(range(1, leaf.ndim)))
         if not is_finite.all():
             raise ValueError(
-                f"Row {numbers[~is_finite].min()} of x_val is not finite. Drop or impute such "
+                f"Row {numbers[~is_finite].min()} of {name} is not finite. Drop or impute such "
                 "rows, or mask all their targets with `where=`."
             )
-    return rows._replace(x=narrowed_rows(rows.x, "x_val"))
+    return rows._replace(x=narrowed_rows(rows.x, name))
 
 
 def _examples(data: Data, prediction: Shapes, units: Units | None) -> Examples:

@@ -142,3 +142,14 @@ def test_neither_can_be_traced():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(tiny.fitted().recalibrate)(KEY, X_VAL, tiny.Y_VAL)
     same(tiny.fitted().adapt(X[:1]).stats, tiny.fitted().stats)
+
+
+def test_recalibrate_names_its_own_arguments():
+    spoiled = np.where(np.arange(len(X_VAL))[:, None] == 3, np.nan, X_VAL)
+    for x, y, words in [
+        (X_VAL[:5], tiny.Y_VAL[:5], "^x has 5 rows"),
+        (spoiled, tiny.Y_VAL, "^Row 3 of x is"),
+        (X_VAL, spoiled[:, :2], "^y must be finite"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            tiny.fitted().recalibrate(KEY, x, y)
