@@ -133,7 +133,7 @@ def original(net: Network, params: Params) -> tuple[Network, Params]:
 
 def cost_in_passes(net: Network, params: Params, stats: Stats, x: Inputs) -> int:
     """Of the linearized network, if a backward pass takes as long as two forward ones."""
-    program = trace_pass(net, params, stats, x, 1)
+    program = trace_pass(*original(net, params), stats, x, 1)
     is_allowed = _size(program.outputs) <= _MAX_OUTPUTS
     return 1 + 2 * _size(_features(_head(program)) if is_allowed else program.outputs)
 

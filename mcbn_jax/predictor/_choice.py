@@ -18,7 +18,7 @@ from mcbn_jax.calibration._cross_fit import rescaled
 from mcbn_jax.calibration._folds import Presumption, compare, is_worthwhile
 from mcbn_jax.calibration._labelled import Model
 from mcbn_jax.centering import recenter, running_stats
-from mcbn_jax.kernel._linearize import cost_in_passes, linearize
+from mcbn_jax.kernel._linearize import cost_in_passes, is_linearized, linearize
 from mcbn_jax.likelihoods import Bernoulli, Categorical, Conditioned, Likelihood
 from mcbn_jax.metrics import Comparison
 from mcbn_jax.neighbors._fit import retuned
@@ -185,7 +185,7 @@ class Trials:
                 "max_passes leaves. Raise it, or ask for another method."
             )
         model = Model(*linearize(net, params, pool), keywords)
-        return self._calibrated(Kind[f"LINEARIZED_{draws.name}"], pool, model, num_passes)
+        return self._calibrated(Kind[f"LINEARIZED_{draws.name}"], pool, model)
 
     def _best(self, rivals: list[Candidate]) -> Candidate:
         """Each rival costs no less than those before it, and so must be worth more."""
@@ -221,9 +221,7 @@ class Trials:
         with collecting():  # Calibrating raises the same cautions.
             return thin(net, params, pool, x, num_samples=count, likelihood=of_labels, **keywords)
 
-    def _calibrated(
-        self, kind: Kind, stats: Stats, model: Model | None = None, num_passes: int | None = None
-    ) -> Candidate:
+    def _calibrated(self, kind: Kind, stats: Stats, model: Model | None = None) -> Candidate:
         self.announce(kind.label)
         model, (x, y, mask) = model or self.job.model, self.job.val_in_outputs
         examples = self.job.examples if kind.draws is Kind.CONDITIONED else None
@@ -237,7 +235,9 @@ class Trials:
                 where_train=where_train,
                 **model.keywords,
             )
-        num_passes, judged = num_passes or length(stats), self._judged(fit.prediction)
+        num_passes, judged = length(stats), self._judged(fit.prediction)
+        if is_linearized(model.net):
+            num_passes = cost_in_passes(model.net, model.params, stats, x)
         self.tried[kind] = Candidate(kind, model, stats, num_passes, fit, None, *judged, cautions)
         return self.tried[kind]
 

@@ -94,6 +94,13 @@ def test_it_linearizes_where_that_costs_next_to_nothing(tmp_path):
     same(mcbn.Predictor.load(tmp_path / "file", NET, PARAMS).predict(X), predictor.predict(X))
 
 
+def test_a_network_that_is_linearized_already_costs_its_own_passes():
+    linear = mcbn.linearize(NET, PARAMS, tiny.fitted().stats)
+    keywords = {"batch_size": 16, "num_samples": 16, "method": "plain draws", "progress": False}
+    predictor = mcbn.fit(KEY, *linear, X_TRAIN, X_VAL, tiny.Y_VAL, mcbn.Gaussian, **keywords)
+    assert predictor.report.num_passes == 1 + 2 * 2
+
+
 def without_a_slope(params, stats, x):
     outputs = tiny.apply(params, stats, x)
     return jax.numpy.round(64 * outputs) / 64 @ np.eye(2, dtype=np.float32)
