@@ -125,7 +125,7 @@ def cross_fit(
     is_classifier = isinstance(template, Classification)
     check_correlated(correlated, template)
     reader, training = reader_for(net, params), None
-    if x_train is not None or y_train is not None:
+    if any(each is not None for each in (x_train, y_train, where_train)):
         if is_classifier or x_train is None:
             raise ValueError("Conditioning needs a regression, and x_train beside y_train.")
         training = reader.labelled(x_train, y_train, where_train, TRAINING)

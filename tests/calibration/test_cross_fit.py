@@ -59,6 +59,8 @@ def test_without_a_missed_label_the_temperature_does_not_fall():
 def test_refusals():
     with pytest.raises(ValueError, match="Conditioning needs a regression"):
         calibration.cross_fit(*MODEL, X_VAL, LABELS, mcbn.Categorical, **EXAMPLES)
+    with pytest.raises(ValueError, match="x_train beside y_train"):
+        calibration.cross_fit(*MODEL, X_VAL, Y_VAL, mcbn.Gaussian, where_train=FOLD)
     with pytest.raises(ValueError, match="too few to fit on some rows"):
         calibration.cross_fit(*MODEL, X_VAL, Y_VAL, mcbn.Gaussian, where=FOLD)
     with pytest.raises(TypeError, match="outside jit"):
