@@ -470,7 +470,7 @@ def _shade(
 ) -> None:
     """A band for each level. The narrower it is, the darker."""
     for i, level in enumerate(sorted(levels, reverse=True)):
-        label, alpha = f"{level:.0%} interval", min(0.15 + 0.1 * i, 1)
+        label, alpha = f"{100 * level:g}% interval", min(0.15 + 0.1 * i, 1)
         ax.fill_between(x, *interval(level), label=label, color=color, alpha=alpha, lw=0)
 
 

@@ -17,6 +17,8 @@ def test_bands(ax):
         ax.collections[0].get_paths()[0].vertices[:, 1].max(),
         prediction.interval(0.9)[1][:, 1].max(),
     )
+    plot.bands(x, prediction, levels=[0.999], output=1, ax=ax)
+    assert [band.get_label() for band in ax.collections] == ["90% interval", "99.9% interval"]
     with pytest.raises(ValueError, match="Choose one with output="):
         plot.bands(x, prediction)
     with pytest.raises(ValueError, match="column to plot against"):
