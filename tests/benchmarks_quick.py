@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, benchmark
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ def data(tmp_path):
     ],
 )
 def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
-    command = ["-m", f"benchmarks.{module}", "--quick", "--work", tmp_path]
+    command = [module, "--work", tmp_path]
     command += ["--data", data] if module.startswith(("uci", "images", "forecast")) else []
-    printed = python(*command)
+    printed = benchmark(*command)
     (results,) = tmp_path.glob("quick/*/results")
     committed = ROOT.glob(f"benchmarks/results/{module.removeprefix('images.')}_*.md")
     without_a_peer = {path.name for path in committed if "real_size" not in path.name}
@@ -60,12 +60,12 @@ def test_quick_mode_writes_every_committed_table(module, data, tmp_path):
     assert "jax" in json.loads(next(results.glob("*.json")).read_text())["versions"]
     if module == "uci":
         steps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.msgpack")}
-        assert python(*command) == printed and "nan" not in printed
+        assert benchmark(*command) == printed and "nan" not in printed
         assert steps == {path: path.stat().st_mtime_ns for path in steps}
 
 
 def test_the_accelerator_benchmark_names_its_device_and_compares_tiles(tmp_path):
-    printed = python("-m", "benchmarks.speed.accelerator", "--quick", "--work", tmp_path)
+    printed = benchmark("speed.accelerator", "--work", tmp_path)
     assert printed.startswith(f"Device: {jax.default_backend()}, ")
     assert all(name in printed for name in ("automatic tile", "tile=(1, 16)", "plain vmap"))
 
@@ -82,7 +82,7 @@ def test_quick_shift_writes_every_committed_table(data, tmp_path):
         archive.writestr("0.png", photo.getvalue())
         archive.writestr("labels.csv", "file,label\n0.png,0")
 
-    printed = python("-m", "benchmarks.shift", "--quick", "--work", tmp_path, "--data", data)
+    printed = benchmark("shift", "--work", tmp_path, "--data", data)
     assert "nan" not in printed
     written = {path.name for path in tmp_path.glob("quick/shift/results/*")}
     committed = {path.name for path in ROOT.glob("benchmarks/results/shift_*")}

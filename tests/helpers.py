@@ -1,12 +1,16 @@
 """A small trained-looking MLP, and the same network in float64 NumPy as its oracle."""
 
+import contextlib
 import functools
+import io
 import os
+import runpy
 import subprocess
 import sys
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +128,18 @@ def finish(process):
 
 def python(*args, **options):
     return finish(start_python(*args, **options))
+
+
+def benchmark(name, *args):
+    """What `python -m benchmarks.NAME --quick` prints. In this process it shares JAX's caches."""
+    command = [name, "--quick", *map(str, args)]
+    with (
+        mock.patch.object(sys, "argv", command),
+        jax.numpy_rank_promotion("allow"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_module(f"benchmarks.{name}", run_name="__main__", alter_sys=True)
+    return printed.getvalue()
 
 
 def abstract(model, row, num_draws, num_rows, **options):

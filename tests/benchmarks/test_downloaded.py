@@ -12,7 +12,7 @@ from PIL import Image
 from scipy import special
 
 from benchmarks.images import downloaded
-from tests.helpers import ROOT, close, python
+from tests.helpers import ROOT, benchmark, close
 from tests.test_docs import run
 
 PIXELS = np.random.default_rng(0).integers(256, size=(48, 12, 12, 3), dtype=np.uint8)
@@ -45,11 +45,8 @@ def test_the_calibrating_photos_are_not_scored():
     close(scores.hits, 100.0 * (probs.argmax(-1) == LABELS[8:]))
 
 
-@pytest.mark.subprocess
 def test_quick_mode_writes_every_committed_table(data):
-    printed = python(
-        "-m", "benchmarks.images.downloaded", "--quick", "--data", data, "--work", data
-    )
+    printed = benchmark("images.downloaded", "--data", data, "--work", data)
     results = data / "quick" / "downloaded" / "results"
     committed = {path.name for path in ROOT.glob("benchmarks/results/downloaded_*")}
     assert {path.name for path in results.iterdir()} == committed

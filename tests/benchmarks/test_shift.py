@@ -17,7 +17,7 @@ import mcbn_jax as mcbn
 from benchmarks.common import version
 from benchmarks.shift import cifar, detection, drift_tests, rows, watching
 from benchmarks.shift.tent import tent
-from tests.helpers import KEY, ROOT, close, normal, python
+from tests.helpers import KEY, ROOT, benchmark, close, normal
 
 needs_frouros = pytest.mark.skipif(not version("frouros"), reason="Frouros is not installed")
 
@@ -111,7 +111,6 @@ def test_tent_lowers_the_entropy_by_the_normalization_alone():
 
 
 @pytest.mark.torch
-@pytest.mark.subprocess
 def test_the_downloaded_part_writes_its_committed_table(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(36, 12, 12, 3), dtype=np.uint8)
     with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
@@ -122,7 +121,7 @@ def test_the_downloaded_part_writes_its_committed_table(tmp_path):
         labels = [f"{i}.png,{i % 3}" for i in range(len(images))]
         archive.writestr("labels.csv", "\n".join(["file,label", *labels]))
     folders = ["--data", tmp_path, "--work", tmp_path]
-    printed = python("-m", "benchmarks.shift", "--quick", "--parts", "downloaded", *folders)
+    printed = benchmark("shift", "--parts", "downloaded", *folders)
     written = {path.name for path in tmp_path.glob("quick/shift_downloaded/results/*")}
     assert written == {path.name for path in ROOT.glob("benchmarks/results/shift_downloaded_*")}
     assert "nan" not in printed
