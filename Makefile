@@ -3,10 +3,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
+WORKERS ?= 2
 # The tests of one file share shapes, so a worker that takes the whole file compiles them once.
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PYTEST = $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile
 
-.PHONY: demo test test-core test-contract test-torch lint docs notebooks quick-benchmarks accelerator
+.PHONY: demo test test-core test-torch lint docs notebooks quick-benchmarks accelerator
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m mcbn_jax.demo
@@ -15,16 +17,12 @@ demo: $(VENV)/.extra-demo
 # To run every test on it: XLA_FLAGS= make test
 test: $(VENV)/.extra-test
 	$(PYTEST) -m "not optimized"
-	XLA_FLAGS= $(PYTEST) -m optimized
+	XLA_FLAGS= $(PYTEST) -m optimized $$(grep -rl --include='*.py' mark.optimized tests)
 
-# The quick check while you work: no optional framework, and no second process.
-CORE := base checks door engine kernel likelihoods sampling test_centering.py test_predictions.py test_release.py
+# What a new release of JAX or of a framework can break, and the quick check while you work.
+CORE := base engine kernel sampling test_release.py adapters/test_contract.py
 test-core: $(VENV)/.extra-test
 	$(PYTEST) -m "not subprocess" $(addprefix tests/,$(CORE))
-
-# What every adapter must do, which is what a new release of a framework can break.
-test-contract: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n 2 tests/adapters/test_contract.py
 
 # PyTorch and jax2onnx are large, so their tests have an environment of their own.
 TORCH_VENV ?= .venv-torch
@@ -32,7 +30,7 @@ WITH_TORCH := adapters/pytorch adapters/test_contract.py benchmarks/test_classif
 	benchmarks/test_shift.py kernel/test_export.py predictor/test_onnx.py test_docs.py
 test-torch:
 	$(MAKE) VENV=$(TORCH_VENV) $(TORCH_VENV)/.extra-test-torch
-	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist loadfile --torch \
+	$(TORCH_VENV)/bin/python -m pytest -q -n $(WORKERS) --dist loadfile --torch \
 		$(addprefix tests/,$(WITH_TORCH))
 
 # mypy follows imports, so it needs the packages that the source and the manual's hook import.
@@ -49,7 +47,7 @@ notebooks: $(VENV)/.extra-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" python notebooks/run.py $(if $(WRITE),--write)
 
 quick-benchmarks: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/benchmarks_quick.py
+	$(PYTEST) --dist worksteal tests/benchmarks_quick.py
 
 # A short benchmark and the tests that run models, on a GPU or TPU if there is one. It installs
 # JAX's plugin for an NVIDIA GPU by itself. For another device, or an environment that is ready:
@@ -71,5 +69,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -1,5 +1,5 @@
+import gc
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 os.environ["KERAS_BACKEND"] = "jax"
@@ -19,23 +19,19 @@ import jax
 import pytest
 from hypothesis import settings
 
+from tests import quick_code
+
 # The tests compile thousands of small programs and run most of them once, so they ask XLA for code
 # that is quick to generate and slow to run. Tests that depend on the code itself are marked
 # `optimized`, and `make test` runs them apart. Any XLA_FLAGS, even an empty one, turns this off.
-QUICK_CODE = [
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-]
-if version("jaxlib").startswith("0.10."):  # XLA aborts on an unknown flag, and later drops this.
-    QUICK_CODE.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
+os.environ.setdefault("XLA_FLAGS", " ".join(quick_code.FLAGS))
 
 # Test files, workers and later runs share many programs, which they then compile only once.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".jax_cache"))
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering pytest's deep stacks is slow.
+gc.set_threshold(200_000)  # Tracing makes many short-lived objects, so collect less often.
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -57,6 +53,10 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     return True if collection_path in NEED_TORCH and not config.getoption("--torch") else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What was imported stays, so no collection has to walk it again.
 
 
 def pytest_collection_modifyitems(config, items):

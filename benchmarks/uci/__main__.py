@@ -83,7 +83,7 @@ def main() -> None:
     results: dict[str, dict[str, list[Any]]] = {}
     for kind, name, step, job in (bar := tqdm(jobs, unit="split")):
         bar.set_description(step)
-        if name not in results.get(kind, {}):
+        if name not in results.get(kind, {}) and not args.quick:
             jax.clear_caches()  # The programs of all parts together pass Linux's limit on mappings.
         results.setdefault(kind, {}).setdefault(name, []).append(run.step(step, job))
 

@@ -37,7 +37,9 @@ class Protocol:
         return self.protein_splits if name == "protein" else self.splits
 
 
-QUICK = Protocol(2, 2, 20, 20, 20, batch_sizes=(32,), epoch_divisors=(40,), heads=(True,))
+QUICK = Protocol(
+    2, 2, 20, 20, 20, batch_sizes=(32,), epoch_divisors=(40,), heads=(True,), member_seeds=((1, 2),)
+)
 
 
 class Candidate(NamedTuple):
