@@ -71,7 +71,8 @@ class _Answer(NamedTuple):
 class Predictor(Generic[PredictionT]):
     """A network with calibrated uncertainty. Get one from `fit` or `Predictor.load`.
 
-    It is an immutable pytree, so it passes through `jit` as an argument or by closure.
+    It is an immutable pytree, so it passes through `jit` as an argument or by closure. As an
+    argument, another one recompiles only if its shapes, its kind of choice or its columns differ.
 
     Attributes:
         net: The network.
