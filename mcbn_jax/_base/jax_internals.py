@@ -174,13 +174,21 @@ class Kernel(NamedTuple):
     window: Shape
 
 
+class Margins(NamedTuple):
+    """How many values are added along one axis."""
+
+    before: int
+    after: int
+    between: int = 0
+
+
 class Window(NamedTuple):
     """A pooling along one axis."""
 
     size: int
     stride: int
     dilation: int
-    margins: tuple[int, int]
+    margins: Margins
 
 
 Interpreter: TypeAlias = Callable[["Body", Sequence[AnyArray]], list[AnyArray]]
@@ -269,21 +277,34 @@ class Equation:
         return Body(branches[platforms.index(None)]) if None in platforms else None
 
     @property
-    def margins(self) -> list[tuple[int, int]] | None:
-        """What a `pad` adds before and after each axis. None if it does more, or is no `pad`."""
+    def margins(self) -> list[Margins] | None:
+        """What a `pad` adds along each axis. None if it also cuts, or is no `pad`."""
         config = self._eqn.params["padding_config"] if self.name == "pad" else None
-        if config is None or any(min(low, high) < 0 or inner for low, high, inner in config):
+        if config is None or any(min(low, high) < 0 for low, high, _ in config):
             return None
-        return [(low, high) for low, high, _ in config]
+        return [Margins(*each) for each in config]
 
     @property
     def max_windows(self) -> list[Window] | None:
         """Along each axis of a max pooling. None if its input is dilated, or if it is none."""
-        params = self._eqn.params
-        if self.name != "reduce_window_max" or set(params["base_dilation"]) != {1}:
+        if self.name != "reduce_window_max" or set(self._eqn.params["base_dilation"]) != {1}:
             return None
-        names = "window_dimensions", "window_strides", "window_dilation", "padding"
-        return [Window(*each) for each in zip(*map(params.get, names), strict=True)]
+        return self._windows
+
+    @property
+    def max_gradient_windows(self) -> list[Window] | None:
+        """The same for the gradient of one, whose inputs are a cotangent and the pooled array."""
+        if self.name != "select_and_scatter_add" or self._eqn.params["select_prim"].name != "ge":
+            return None
+        return self._windows
+
+    @property
+    def _windows(self) -> list[Window]:
+        params = self._eqn.params
+        sizes, strides = params["window_dimensions"], params["window_strides"]
+        dilations = params.get("window_dilation", [1] * len(sizes))
+        margins = [Margins(*each) for each in params["padding"]]
+        return [Window(*each) for each in zip(sizes, strides, dilations, margins, strict=True)]
 
     @property
     def is_view(self) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mcbn_jax._base import jax_internals
-from mcbn_jax._base.jax_internals import Body, Equation, Window
+from mcbn_jax._base.jax_internals import Body, Equation, Margins, Window
 from mcbn_jax._base.pytrees import is_concrete
 from mcbn_jax._base.types import AnyArray
 
@@ -50,6 +50,8 @@ def _step(equation: Equation, inputs: list[AnyArray]) -> Sequence[AnyArray]:
         return [_padded(inputs[0], inputs[1], margins)]
     if (windows := equation.max_windows) and jnp.issubdtype(inputs[0].dtype, jnp.floating):
         return [_max_pooled(inputs[0], windows)]
+    if windows := equation.max_gradient_windows:
+        return [_max_pooling_gradient(inputs[0], inputs[1], windows)]
     return equation.run(inputs, _interpret)
 
 
@@ -64,12 +66,36 @@ def _max_pooled(array: AnyArray, windows: list[Window]) -> AnyArray:
     return array
 
 
-def _padded(array: AnyArray, value: AnyArray, margins: list[tuple[int, int]]) -> AnyArray:
-    """By concatenation, since jax2onnx pads only arrays whose every size is known."""
-    for axis, sizes in enumerate(margins):
-        before, after = (
-            jax.lax.broadcast(value, (*array.shape[:axis], size, *array.shape[axis + 1 :]))
-            for size in sizes
-        )
-        array = jax.lax.concatenate([each for each in (before, array, after) if each.size], axis)
+def _max_pooling_gradient(cotangent: AnyArray, array: AnyArray, windows: list[Window]) -> AnyArray:
+    """By slices too. As in JAX, each window's cotangent goes to its first maximum."""
+    padded = _padded(array, np.array(-np.inf, array.dtype), [each.margins for each in windows])
+    maxima, strides = _max_pooled(array, windows), np.array([each.stride for each in windows])
+    spans = (np.array(maxima.shape) - 1) * strides + 1
+    zero, total = np.zeros((), cotangent.dtype), jnp.zeros_like(padded)
+    for starts in np.ndindex(*(each.size for each in windows)):
+        ends = starts + spans
+        is_maximum = jax.lax.slice(padded, starts, ends.tolist(), strides.tolist()) == maxima
+        margins = list(map(Margins, starts, (padded.shape - ends).tolist(), (strides - 1).tolist()))
+        total += _padded(jnp.where(is_maximum, cotangent, zero), zero, margins)
+        cotangent = jnp.where(is_maximum, zero, cotangent)
+    starts = tuple(each.margins.before for each in windows)
+    return jax.lax.slice(total, starts, np.add(starts, array.shape).tolist())
+
+
+def _padded(array: AnyArray, value: AnyArray, margins: list[Margins]) -> AnyArray:
+    """By concatenation, since jax2onnx pads only the ends of arrays whose every size is known."""
+    for axis, (before, after, between) in enumerate(margins):
+        if between:
+            spaced = _extended(jnp.expand_dims(array, axis + 1), value, axis + 1, 0, between)
+            joined = jax.lax.collapse(spaced, axis, axis + 2)
+            array = jax.lax.slice_in_dim(joined, 0, -between, axis=axis)
+        array = _extended(array, value, axis, before, after)
     return array
+
+
+def _extended(array: AnyArray, value: AnyArray, axis: int, before: int, after: int) -> jax.Array:
+    first, last = (
+        jax.lax.broadcast(value, (*array.shape[:axis], size, *array.shape[axis + 1 :]))
+        for size in (before, after)
+    )
+    return jax.lax.concatenate([each for each in (first, array, last) if each.size], axis)

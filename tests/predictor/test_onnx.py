@@ -110,6 +110,27 @@ def test_the_file_answers_as_the_predictor_does(kind, tmp_path):
         assert np.isnan(values[7]).all() or (values[7] == -1).all()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_linearized_draws_take_the_gradients_of_pooling_with_ties(tmp_path):
+    import onnxruntime
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    stem = nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)
+    x = np.sign(normal(60, 2, 8, 8))
+    net, params = mcbn.from_torch(
+        nn.Sequential(*stem, nn.Flatten(), nn.Linear(16, 1)), torch.tensor(x)
+    )
+    keywords = {"batch_size": 8, "num_samples": 4, "method": "linearized plain draws"}
+    predictor = mcbn.fit(KEY, net, params, x, x, normal(60), mcbn.Gaussian, **keywords)
+    predictor.to_onnx(tmp_path / "model.onnx", x)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        ["epistemic_var"], {"x": x}
+    )
+    np.testing.assert_allclose(found, predictor.predict(x).epistemic_var, rtol=5e-3)
+
+
 def test_the_file_names_its_columns_and_says_that_it_is_stale(tmp_path):
     import onnxruntime
 
