@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mcbn_jax._base.programs import quick_jit
+from mcbn_jax._base.programs import numpy_if_small, quick_jit
 from mcbn_jax._base.pytrees import take_rows, unsharded
 from mcbn_jax._base.types import ArrayLike, Samples, Scalar
 from mcbn_jax._checks.settings import num_outputs
@@ -86,6 +86,18 @@ class Residuals(NamedTuple):
         return loss * self.unit if objective == "crps" else loss + jnp.log(self.unit)
 
 
+class _Sizes(NamedTuple):
+    """Each row's errors, and the draws' standard deviations, in units of the noise."""
+
+    errors: Float[Array, "N K D"]
+    spread: Float[Array, "N K D"]
+
+    @numpy_if_small
+    @quick_jit()
+    def outliers(self) -> Outliers:
+        return Outliers.of(self.errors, self.spread)
+
+
 def residuals(
     samples: Samples,
     y: ArrayLike,
@@ -102,8 +114,8 @@ def residuals(
     targets = read_values(y, shape, where, name)
     if not math.prod(shape):
         raise ValueError(f"{name} has no rows, so there is nothing to fit. Pass validation data.")
-    data, unit, found = _residuals(samples, targets, likelihood, objective == "mixture")
-    outliers.warn_of(found.rows, name)
+    data, unit, sizes = _residuals(samples, targets, likelihood, objective == "mixture")
+    outliers.warn_of(sizes.outliers().rows, name)
     check_unit(unit, f"The errors in {name}", "Rescale the targets and the outputs alike", _ROOM)
     return data
 
@@ -111,8 +123,8 @@ def residuals(
 @quick_jit(3)
 def _residuals(
     samples: Samples, targets: Targets, likelihood: Regression, keep_draws: bool
-) -> tuple[Residuals, Float[Array, " D"], Outliers]:
-    """The residuals, whose unit is NaN if out of range, the unit as it was found, and outliers."""
+) -> tuple[Residuals, Float[Array, " D"], _Sizes]:
+    """The residuals, whose unit is NaN if out of range, the unit as it was found, and the sizes."""
     samples = unsharded(samples)
     y, mask = targets.as_values(jax.tree.leaves(samples)[0].shape[1:])
     means, noise = likelihood._components(samples)
@@ -144,9 +156,9 @@ def _residuals(
     errors = jnp.where(mask, y - means.mean(0), 0)
     by_row = len(jnp.atleast_1d(y)), -1, width
     std = jnp.sqrt(noise.mean(0))
-    found = Outliers.of((errors / std).reshape(by_row), (means.std(0) / std).reshape(by_row))
+    sizes = _Sizes((errors / std).reshape(by_row), (means.std(0) / std).reshape(by_row))
     unit = jnp.where(is_out_of_range(data.unit, _ROOM), jnp.nan, data.unit)
-    return data._replace(unit=unit), data.unit, found
+    return data._replace(unit=unit), data.unit, sizes
 
 
 @quick_jit(1)
