@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mcbn_jax._base import jax_internals
 from mcbn_jax._base.identity import Watched
 from mcbn_jax._base.jax_internals import Body, Equation
+from mcbn_jax._base.programs import quick_jit
 from mcbn_jax._base.pytrees import copy_host_arrays, length
 from mcbn_jax._base.types import AnyArray, Inputs, Outputs, Params, PyTree, Samples
 from mcbn_jax._checks.errors import ModelError, check_network
@@ -102,16 +103,20 @@ def check_conditioned_on(net: Network, likelihood: Likelihood) -> None:
 
 def check_linear_about(net: Network, params: Params, stats: Stats) -> None:
     """`network_for` finds a `Conditioned`'s network again from its draws alone."""
-    if not is_linearized(net):
-        return
-    steps = _step(_checked(params).center, average(stats))
-    for path, step in steps.items():
-        var = stats[path].var.mean(0, keepdims=True) + EPSILON
-        if (step.mean**2 / var + (step.var / var) ** 2).max() > _ROUNDING**2:
-            raise ValueError(
-                "net was linearized about other draws than stats, and conditioning needs the "
-                "same. Pass both results of `linearize(net, params, stats)`."
-            )
+    if is_linearized(net) and _is_off_center(_checked(params).center, average(stats)):
+        raise ValueError(
+            "net was linearized about other draws than stats, and conditioning needs the "
+            "same. Pass both results of `linearize(net, params, stats)`."
+        )
+
+
+@quick_jit()
+def _is_off_center(center: Stats, mean: Stats) -> Bool[Array, ""]:
+    is_off = jnp.array(False)
+    for path, step in _step(center, mean).items():
+        var = mean[path].var + EPSILON
+        is_off |= (step.mean**2 / var + (step.var / var) ** 2).max() > _ROUNDING**2
+    return is_off
 
 
 def network_for(
