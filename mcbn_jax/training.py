@@ -196,7 +196,9 @@ def _epochs(
         rate = job.learning_rate * (1 + jnp.cos(angle)) / 2
         updates, adam = optax.scale_by_adam().update(grads, adam)
         weights = optax.apply_updates(weights, jax.tree.map(lambda u: -rate * u, updates))
-        return _State({**variables, **updated, "params": weights}, adam), value
+        stepped = _State({**variables, **updated, "params": weights}, adam)
+        # Flax widens its running statistics to 64-bit inputs, but a loop's state keeps its types.
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), stepped, state), value
 
     def epoch(i: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
         state, losses = carry

@@ -34,6 +34,15 @@ def test_the_other_losses_learn(capsys):
     assert 0.2 < np.sqrt(np.median(model.apply(variables, X)[1])) < 0.7
 
 
+def test_64_bit_inputs_learn_and_their_statistics_are_kept():
+    model, x = mcbn.models.MLP(1, (8,)), X.astype(np.float64) + 3
+    with jax.enable_x64():
+        variables, _ = mcbn.training.fit(KEY, model, x, Y, **RECIPE)
+        assert np.mean((model.apply(variables, x)[:, 0] - Y) ** 2) < 0.1
+    hidden = x @ np.asarray(variables["params"]["dense_0"]["kernel"])
+    close(variables["batch_stats"]["norm_0"]["mean"], hidden.mean(0), 1e-2)
+
+
 @pytest.mark.parametrize(
     ("changes", "match"),
     [
