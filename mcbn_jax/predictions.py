@@ -341,8 +341,8 @@ def mix(predictions: Sequence[_Mixed] | _Mixed) -> _Mixed:
     given = cast(Sequence[_Mixed], predictions if is_listed else [predictions])
     if not given or not all(isinstance(each, Prediction) for each in given):
         raise TypeError(
-            "mix takes a list of predictions, or one that is stacked over the members. Make a "
-            "list of a generator. For several heads, mix each head's."
+            "mix takes a non-empty list of predictions, or one that is stacked over the members. "
+            "Make a list of a generator. For several heads, mix each head's."
         )
     members: list[_Mixed] = [each._expanded() for each in given]
     members = jax.tree.map(lambda leaf: as_float(leaf, "predictions"), members)
